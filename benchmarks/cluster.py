@@ -10,7 +10,8 @@ import time
 from statistics import median
 from unittest.mock import patch
 
-from harness import LAB, FakeGpus, build_nvml, install_standin, lab, until
+from fake_gpus import FakeGpus, build_nvml
+from harness import LAB, install_standin, lab, until
 
 from benchmarks.costs import browser_rate
 from benchmarks.measure import RUNS, head, megabytes, new_place, row, seconds, typical

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from harness import FakeGpus, Kernel, build_nvml
+from fake_gpus import FakeGpus, build_nvml
+from harness import Kernel
 
 from benchmarks import launchers
 from benchmarks.measure import RUNS, cpu_percent, everything, head, new_place, row, seconds, typical

@@ -14,6 +14,7 @@ from hpc_session.wire import Interface, NodeReport
 
 LOOPBACK = "127.0.0.1"
 _VIRTUAL = ("docker", "virbr", "veth", "br-", "cni", "flannel")
+_FABRICS = ("ib", "hsn")  # InfiniBand and Slingshot
 
 
 def interfaces() -> list[Interface]:
@@ -65,6 +66,15 @@ def choose(nodes: Sequence[NodeReport], name: str | None) -> list[Interface]:
         if all(shared) and not network.startswith("127."):
             return [item for item in shared if item]
     return own
+
+
+def shared_fabric(nodes: Sequence[NodeReport]) -> str | None:
+    """How the interfaces of a fast network that joins all nodes begin. The coordinator is seldom reached through it."""
+    for prefix in _FABRICS if len(nodes) > 1 else ():
+        networks = [{item.network for item in node.interfaces if item.name.startswith(prefix)} for node in nodes]
+        if set.intersection(*networks):
+            return prefix
+    return None
 
 
 def _owner(node: NodeReport, address: str) -> Interface:

@@ -49,6 +49,9 @@ class GroupTrace(Struct, omit_defaults=True):
     pending: Op | None = None  # the oldest
     pending_for: float = 0
     recent: list[Op] = []
+    queued: bool = False  # the pending one is behind other work on the GPU, and waits for no rank yet
+    sent: dict[int, int] = {}  # on NCCL, how many sends and receives were posted so far, by peer
+    received: dict[int, int] = {}
 
 
 class PeerWait(Struct):
@@ -57,7 +60,12 @@ class PeerWait(Struct):
     name: str
     peer: int | None
     pending_for: float
-    blocking: bool = False  # on NCCL it may only be queued behind other work, which proves nothing
+    blocking: bool = False  # the main thread waits for it, as on gloo
+    group: str | None = None  # on NCCL, where that group's counts show whether it has been matched
+    queued: bool = False
+
+
+Failure = Literal["network", "timeout"]
 
 
 class Trace(Struct, omit_defaults=True):
@@ -68,6 +76,10 @@ class Trace(Struct, omit_defaults=True):
     place: str = ""  # the user's line, such as "line 7"
     in_collective: bool = False
     intact: bool = True  # whether the session's own process group is in place
+    interrupted_in: int = 0  # the latest cell, if its code has received a KeyboardInterrupt
+    failure: Failure | None = None  # of an NCCL collective, which then never ends by itself
+    unfinished: bool = False  # whether NCCL work is pending, or was aborted
+    spare_cache: int = 0  # bytes of GPU memory that torch holds and has never needed
 
 
 # From a rank, or from its agent on its behalf
@@ -98,10 +110,11 @@ class Finished(Message):
     error: str = ""  # the traceback
     summary: str = ""  # its last line, and the user's line
     kind: Literal["ok", "error", "secondary", "interrupted", "fatal"] = "ok"
+    advice: str = ""
 
 
 class Regrouped(Message):
-    pass
+    aborted_work: bool = False
 
 
 class Mended(Message):

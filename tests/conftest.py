@@ -2,14 +2,34 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from functools import cache
 
 import pytest
-from harness import FakeGpus, Place, build_nvml, lab
+from backend import Backend
+from fake_gpus import FakeGpus, build_nvml
+from harness import Place, lab
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+# Time on a real GPU is short, so the tests that say most about one come first.
+FIRST_ON_GPUS = ["test_gpu", "test_gpu_memory", "test_gpu_failures", "test_recovery", "test_frameworks", "test_cells"]
+BEGAN = time.monotonic()
+BACKEND = pytest.StashKey[Backend]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpus", choices=["pretend", "real"], help="run the tests marked `both` or `gpu`, on NCCL")
+    parser.addoption("--minutes", type=float, help="skip the tests that have not begun after so long")
+
+
+def pytest_configure(config):
+    config.stash[BACKEND] = backend = Backend(config.getoption("gpus"))
+    backend.prepare()  # before any worker starts, so that only one process builds
+    if backend.size == 0:
+        raise pytest.UsageError("torch finds no GPU here. It needs a CUDA build of torch, and a driver.")
 
 
 @cache
@@ -20,62 +40,88 @@ def missing(need):
         return "" if is_up else "needs the Slurm lab: as root, run `tests/lab/slurm-lab up`"
     if need == "browser":
         return "" if shutil.which("chromium") else "needs chromium on PATH"
-    if need == "hub":
-        return "" if shutil.which("configurable-http-proxy") else "needs `npm install -g configurable-http-proxy`"
-    probe = subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"], timeout=120)
-    return "needs a GPU and a CUDA build of torch" if probe.returncode else ""
+    return "" if shutil.which("configurable-http-proxy") else "needs `npm install -g configurable-http-proxy`"
 
 
 def is_required(need):
     return need in os.environ.get("HPC_DDP_TESTS_REQUIRE", "").split(",")
 
 
+def gpus_needed(item):
+    """None for a test that doesn't run on NCCL."""
+    marks = [mark for mark in item.iter_markers() if mark.name in ("both", "gpu")]
+    return marks[0].kwargs.get("needs", 1) if marks else None
+
+
+def belongs(item, backend):
+    if not backend.on_gpu:
+        return not item.get_closest_marker("gpu")
+    needs_pretence = item.get_closest_marker("pretend") or item.get_closest_marker("cluster")
+    return gpus_needed(item) is not None and not (backend.gpus == "real" and needs_pretence)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A module's tests share sessions, and the lab's tests share its nodes, so each lot stays on one worker."""
+def pytest_collection_modifyitems(config, items):
+    backend = config.stash[BACKEND]
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item, backend)])
+    items[:] = [item for item in items if belongs(item, backend)]
+    if backend.gpus == "real":
+        items.sort(key=lambda item: [*FIRST_ON_GPUS, item.path.stem].index(item.path.stem))
     for item in items:
+        # A module's tests share sessions, and the lab's tests share its nodes, so each lot stays on one worker.
         item.add_marker(pytest.mark.xdist_group("lab" if item.get_closest_marker("cluster") else item.path.stem))
+        if not {"place", "shared_place"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.fast)
+        if backend.on_gpu and gpus_needed(item) > backend.size:
+            item.add_marker(pytest.mark.skip(f"needs {gpus_needed(item)} GPUs"))
 
 
 def pytest_runtest_setup(item):
-    for need in ("cluster", "browser", "hub", "gpu"):
+    if (minutes := item.config.getoption("minutes")) and time.monotonic() - BEGAN > 60 * minutes:
+        pytest.skip("the time given by --minutes is up")
+    for need in ("cluster", "browser", "hub"):
         if item.get_closest_marker(need) and (reason := missing(need)):
             (pytest.fail if is_required(need) else pytest.skip)(reason)
 
 
+@pytest.fixture(scope="session")
+def backend(pytestconfig):
+    return pytestconfig.stash[BACKEND]
+
+
 @pytest.fixture
-def place(tmp_path):
-    place = Place(tmp_path)
+def place(tmp_path, backend):
+    place = backend.equip(Place(tmp_path))
     yield place
     place.close()
 
 
 @pytest.fixture(scope="module")
-def shared_place(tmp_path_factory):
-    place = Place(tmp_path_factory.mktemp("shared"))
+def shared_place(tmp_path_factory, backend):
+    place = backend.equip(Place(tmp_path_factory.mktemp("shared")))
     yield place
     place.close()
 
 
 @pytest.fixture(scope="module")
-def four_ranks(shared_place):
+def shared_ranks(shared_place, backend):
     kernel = shared_place.kernel()
-    kernel.ok("%hpc_ddp start --cpu-ranks 4")
+    kernel.ok(backend.start())
     return kernel
 
 
 @pytest.fixture
-def nb(four_ranks):
-    """A notebook with four CPU ranks, shared within a module."""
-    yield four_ranks
-    if four_ranks.status()["state"] != "ready":
-        four_ranks.ok("%hpc_ddp restart")
+def nb(shared_ranks):
+    """A notebook with `backend.size` ranks, shared within a module."""
+    yield shared_ranks
+    if shared_ranks.status()["state"] != "ready":
+        shared_ranks.ok("%hpc_ddp restart")
 
 
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler for the stand-in NVML")
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler for the stand-in NVML")
     return build_nvml(tmp_path_factory.mktemp("nvml"))
 
 
@@ -83,6 +129,7 @@ def nvml_library(tmp_path_factory):
 def gpus(nvml_library, place):
     gpus = FakeGpus(nvml_library, place.folder)
     place.env |= gpus.env
+    place.env.pop("LD_PRELOAD", None)
     place.env.pop("CUDA_VISIBLE_DEVICES", None)
     return gpus
 

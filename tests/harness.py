@@ -4,14 +4,11 @@ import contextlib
 import json
 import os
 import queue
-import random
 import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -169,6 +166,13 @@ class Kernel:
     def status(self):
         return self.value("__import__('hpc_session').current().status()")
 
+    def stop(self, code, seconds=120):
+        """Presses the stop button once the cell has printed "begun"."""
+        self.send(code)
+        self.wait(lambda result: "begun" in result.text)
+        self.interrupt()
+        return self.wait(seconds=seconds)
+
     def assert_sums(self):
         size = self.status()["world_size"]
         self.ok("%%ddp\n_sum = torch.tensor([rank + 100.0], device=device); dist.all_reduce(_sum)")
@@ -182,7 +186,7 @@ class Place:
         self.folder, self.kernels, self.hosts = folder, [], set()
         self.home = folder / "home"
         (folder / "slurm.conf").touch()  # outside the lab, no real scheduler must answer
-        dropped = ("SLURM", "PBS", "LSB", "HPC_DDP", "JPY", "NCCL", "GLOO")
+        dropped = ("SLURM", "PBS", "LSB", "HPC_DDP", "JPY", "NCCL_", "GLOO")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
             "HPC_DDP_HOME": str(self.home),
             "XDG_CONFIG_HOME": str(folder / "config"),
@@ -246,51 +250,3 @@ def install_standin(place, dialect, gpus, hosts):
     argv = [sys.executable, TESTS / "lab" / "standin.py", "install", folder, dialect, str(gpus), *hosts]
     subprocess.run(argv, check=True, timeout=60)
     place.env["PATH"] = f"{folder}/bin:{place.env['PATH']}"
-
-
-def build_nvml(folder):
-    source = TESTS / "lab" / "fake-nvml.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True, timeout=60)
-    return folder
-
-
-class FakeGpus:
-    """The stand-in NVML's machines."""
-
-    def __init__(self, library, folder):
-        self.folder = folder / "nvml"
-        self.folder.mkdir()
-        self.env = {"LD_LIBRARY_PATH": str(library), "FAKE_NVML": str(self.folder)}
-
-    @staticmethod
-    def uuid(index, host=None):
-        return f"GPU-{str(index) * 4}{(host or 'aaaa')[-2:] * 2}-0000-0000-0000-000000000000"
-
-    @contextlib.contextmanager
-    def changing(self, hosts, count):
-        """Meanwhile, every GPU's utilization wanders in the nineties."""
-
-        def wander():
-            while not finished.wait(0.4):
-                for host in hosts:
-                    self.set(*(chance.randint(88, 99) for _ in range(count)), host=host)
-
-        finished, chance = threading.Event(), random.Random(0)
-        with ThreadPoolExecutor() as pool:
-            pool.submit(wander)
-            try:
-                yield
-            finally:
-                finished.set()
-
-    def set(self, *gpus, host=None):
-        """Each GPU is its utilization, or a dict of uuid, load, used, total, watts and pids."""
-        lines = []
-        for index, gpu in enumerate(gpus):
-            gpu = {"uuid": self.uuid(index, host), "used": 100 + index, "total": 81920, "watts": 70, "pids": []} | (
-                gpu if isinstance(gpu, dict) else {"load": gpu}
-            )
-            fields = [gpu["uuid"], gpu.get("load", 0), gpu["used"], gpu["total"], gpu["watts"], *gpu["pids"]]
-            lines.append(" ".join(map(str, fields)) + "\n")
-        (self.folder / "draft").write_text("".join(lines))
-        (self.folder / "draft").replace(self.folder / (host or os.uname().nodename))

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from browser import TOKEN, Lab, chromium, server
-from harness import ROOT, TESTS, FakeGpus, Place, build_nvml
+from fake_gpus import FakeGpus, build_nvml
+from harness import ROOT, TESTS, Place
 from playwright.sync_api import expect
 
 TRAIN = """%%ddp

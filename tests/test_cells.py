@@ -1,4 +1,4 @@
-"""Output, editing and data, through a real kernel with four real ranks."""
+"""Output, editing and data, through a real kernel with real ranks."""
 
 import json
 import re
@@ -6,16 +6,19 @@ import re
 import pytest
 from harness import until
 
+pytestmark = [pytest.mark.both(needs=4), pytest.mark.fast]
+any_size = pytest.mark.both(needs=1)
 VIEW = "application/vnd.jupyter.widget-view+json"
 
 
+@any_size
 def test_ddp_gives_the_weights_of_one_process_on_the_whole_batch(nb):
     nb.ok("""
 import torch, hpc_session
-def train(wrap, part):
-    x, y = (torch.from_numpy(array[:1600])[part] for array in hpc_session.load_digits())
+def train(wrap, part, where):
+    x, y = (torch.from_numpy(array[:1500])[part].to(where) for array in hpc_session.load_digits())
     torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Tanh(), torch.nn.Linear(32, 10)).double()
+    net = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Tanh(), torch.nn.Linear(32, 10)).double().to(where)
     model, optimizer = wrap(net), torch.optim.SGD(net.parameters(), 0.5, momentum=0.9)
     for _ in range(25):
         optimizer.zero_grad(); loss = torch.nn.functional.cross_entropy(model(x.double()), y)
@@ -23,16 +26,21 @@ def train(wrap, part):
     assert loss < 0.6
     return torch.nn.utils.parameters_to_vector(net.parameters()).detach()
 %hpc_ddp push train""")
-    nb.ok("%%ddp\nweights = train(DDP, slice(rank, None, world_size))\n%hpc_ddp pull weights --rank all")
-    assert nb.value("(torch.stack(weights) - train(lambda net: net, slice(None))).abs().max().item()") < 1e-12
+    nb.ok("%%ddp\nweights = train(DDP, slice(rank, None, world_size), device)\n%hpc_ddp pull weights --rank all")
+    assert nb.value("(torch.stack(weights) - train(lambda net: net, slice(None), 'cpu')).abs().max().item()") < 1e-12
 
 
-def test_ranks_begin_with_their_names_and_their_own_random_numbers(nb):
+def test_ranks_begin_with_their_names_and_their_own_random_numbers(nb, backend):
     assert nb.each("[rank, local_rank, world_size, str(device), dist.get_rank()]") == [
-        [n, n, 4, "cpu", n] for n in range(4)
+        [n, n, 4, backend.device(n), n] for n in range(4)
     ]
     nb.ok("%hpc_ddp restart")
-    for draw in ("torch.rand(1).item()", "__import__('numpy').random.rand()", "__import__('random').random()"):
+    for draw in (
+        "torch.rand(1).item()",
+        "torch.rand(1, device=device).item()",
+        "__import__('numpy').random.rand()",
+        "__import__('random').random()",
+    ):
         assert len(set(nb.each(draw))) == 4
 
 
@@ -150,7 +158,8 @@ def test_completion_and_help_come_from_rank_0(nb):
     assert complete("%hpc_ddp start --gpus-") == ["--gpus-per-node"]
 
 
-def test_push_and_pull_carry_what_cells_define(nb):
+@any_size
+def test_push_and_pull_carry_what_cells_define(nb, backend):
     nb.ok("""
 import dataclasses, numpy, torch
 @dataclasses.dataclass
@@ -161,19 +170,21 @@ config, array, half = Config(0.5), numpy.arange(6).reshape(2, 3).T, torch.arange
 odd = [torch.empty(0), torch.tensor(True), torch.eye(2).to_sparse(), torch.ones(1, dtype=torch.cfloat).conj()]
 %hpc_ddp push config, scaled array half odd""")
     assert nb.each("[scaled(), array.tolist(), half.tolist()]") == [
-        [n / 2, [[0, 3], [1, 4], [2, 5]], [0, 2, 4]] for n in range(4)
+        [n / 2, [[0, 3], [1, 4], [2, 5]], [0, 2, 4]] for n in range(backend.size)
     ]
-    assert nb.each("repr(odd)") == [nb.value("repr(odd)")] * 4
+    assert nb.each("repr(odd)") == [nb.value("repr(odd)")] * backend.size
     nb.ok("""%%ddp
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__(); self.layer = torch.nn.Linear(2, 1)
     def forward(self, x): return torch.relu(self.layer(x)) + 1
-model = DDP(Net()); state = model.module.state_dict(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model = DDP(Net().to(device)); state = model.module.state_dict(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
 torch.save(model.module, f'net{rank}.pt'); assert type(torch.load(f'net{rank}.pt', weights_only=False)) is Net
 %hpc_ddp pull model state optimizer""")
     assert nb.value("type(model).__name__") == "Net"
-    assert nb.value("model(torch.ones(2)).item()") == nb.each("model(torch.ones(2)).item()")[0]
+    assert nb.value("model(torch.ones(2)).item()") == pytest.approx(
+        nb.each("model(torch.ones(2).to(device)).item()")[0]
+    )
     assert nb.value("torch.equal(state['layer.weight'], model.layer.weight)")
     assert nb.value("optimizer.param_groups[0]['params'][0] is model.layer.weight")
 
@@ -218,11 +229,12 @@ def test_auto_leaves_installing_and_writing_files_to_the_notebook(nb):
         nb.ok("%hpc_ddp auto off")
 
 
-def test_large_values_travel_whole(nb):
+@any_size
+def test_large_values_travel_whole(nb, backend):
     result = nb.ok("import torch\nlarge = torch.arange(10_000_000)\n%hpc_ddp push large")
     assert "push |" in result.raw
-    nb.ok("%%ddp\nlarge += rank\n%hpc_ddp pull large --rank 3")
-    assert nb.value("torch.equal(large, torch.arange(10_000_000) + 3)")
+    nb.ok(f"%%ddp\nlarge = large.to(device) + rank + 1\n%hpc_ddp pull large --rank {backend.size - 1}")
+    assert nb.value(f"torch.equal(large, torch.arange(10_000_000) + {backend.size})")
 
 
 def test_what_cannot_be_carried_is_named_and_nothing_is_assigned(nb):
@@ -257,22 +269,23 @@ def test_bad_input_leaves_the_session_as_it_is(nb, cell, expected):
     assert nb.status()["state"] == "ready"
 
 
-def test_starting_again_changes_nothing_and_showing_the_monitor_again_leaks_nothing(nb):
+def test_starting_again_changes_nothing_and_showing_the_monitor_again_leaks_nothing(nb, backend):
     counts = "[__import__('threading').active_count(), len(__import__('comm').get_comm_manager().comms)]"
     nb.ok("%%ddp\nkept = 1")
     before = nb.value(counts)
-    assert "already running" in nb.ok("%hpc_ddp start --cpu-ranks=4").text
+    assert "already running" in nb.ok(backend.start().replace("s 4", "s=4")).text
     (shown,) = nb.ok("%hpc_ddp monitor").displays
     assert {VIEW, "text/html", "text/plain"} <= shown.keys()
-    assert "CPU use" in shown["text/html"]
+    assert ("CPU use" in shown["text/html"]) != backend.on_gpu
     assert nb.value(counts) == before
     assert nb.each("kept") == [1] * 4
-    assert nb.status()["ranks"][0]["gpu"] is None
+    assert (nb.status()["ranks"][0]["gpu"] is None) != backend.on_gpu
 
 
-def test_check_confirms_each_rank_and_leaves_the_variables_alone(nb):
+@any_size
+def test_check_confirms_each_rank_and_leaves_the_variables_alone(nb, backend):
     nb.ok("%%ddp\nnames = None; before = torch.get_rng_state(); names = set(globals())")
     text = nb.ok("%hpc_ddp check").text
-    assert "4 of 4 CPU ranks confirmed" in text
-    assert re.search(r"all_reduce within \S+: \d+\.\d\d GB/s", text)
+    assert f"{backend.size} of {backend.size} {backend.unit}s confirmed" in text
+    assert bool(re.search(r"all_reduce within \S+: \d+\.\d\d GB/s", text)) == (backend.size > 1)
     nb.ok("%%ddp\nassert names == set(globals()) and torch.equal(before, torch.get_rng_state())")

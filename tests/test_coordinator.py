@@ -1,8 +1,10 @@
 """The coordinator's decisions and the monitor's judgement, over simulated minutes."""
 
+import pytest
 from simulation import Simulation
 
 from hpc_session import wire
+from hpc_session.client import check
 from hpc_session.coordinator import history
 from hpc_session.options import Request
 from hpc_session.schedulers.base import JobStatus
@@ -55,9 +57,61 @@ def test_a_small_dev_shm_is_named_at_the_start():
 
 def test_a_sites_own_interface_wins_unless_the_user_names_one():
     (spawn, _) = Simulation(2, 1).sent(wire.Spawn)
-    assert spawn.defaults["NCCL_SOCKET_IFNAME"] == "=ib0"
+    assert spawn.defaults["GLOO_SOCKET_IFNAME"] == "ib0"
     assert "NCCL_SOCKET_IFNAME" not in spawn.specs[0].env
     assert Simulation(2, 1, Request(interface="ib0")).sent(wire.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"] == "=ib0"
+
+
+@pytest.mark.parametrize(("fabric", "expected"), [("ib0", "ib"), ("hsn1", "hsn"), ("eth1", "=eth0")])
+def test_nccl_takes_a_fast_network_although_the_coordinator_is_reached_through_another(fabric, expected):
+    interfaces = [wire.Interface("eth0", "10.1.0.1", "10.1.0.0/24"), wire.Interface(fabric, "10.2.0.1", "10.2.0.0/16")]
+    assert Simulation(2, 1, interfaces=interfaces).sent(wire.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
+
+
+def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
+    assert "NCCL 2.21.5 on gpu01 is slow to abort" in Simulation(1, 2, versions={"NCCL": "2.21.5"}).run(1).notes[0]
+    assert Simulation(1, 2, versions={"NCCL": "2.26.2"}).run(1).notes == []
+
+
+def test_a_new_nccl_group_gets_as_long_as_the_first():
+    simulation = running(1, 2)
+    for rank in range(2):
+        simulation.tell(rank, wire.Finished(1, wire.Trace([], intact=False)))
+    assert simulation.run(150).state == "recovering"
+    assert "could not be rebuilt in time" in simulation.run(40).reason
+
+
+def test_a_crash_on_nccl_is_not_blamed_on_gloo():
+    simulation = running(1, 1)
+    simulation.tell(0, wire.Died("SIGABRT", ""))
+    simulation.run(1)
+    assert simulation.sent(wire.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
+
+
+def test_ranks_that_all_hold_the_gil_on_busy_gpus_are_reported_and_then_given_up():
+    simulation = running(1, 2)
+    simulation.run(6)
+    for rank in range(2):
+        simulation.tell(rank, wire.Stack("line 3"))
+    assert kinds(simulation.run(50)) == []
+    assert kinds(simulation.run(10)) == ["stalled"]
+    assert simulation.run(540).state == "broken"
+    assert "ranks 0, 1 hold Python's lock" in simulation.sent(wire.Outcome)[0].remarks[0]
+
+
+def test_a_rank_that_holds_the_gil_on_an_idle_gpu_is_only_slow():
+    simulation = running(1, 2)
+    simulation.tell(1, wire.Finished(1, wire.Trace([]), "", "boom", "error"))
+    assert simulation.run(900, lambda rank: 0).state == "recovering"
+    assert {type(orders.order) for orders in simulation.sent(wire.Orders)} == {wire.Probe}
+
+
+def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
+    snapshot, ranks = running(2, 1).run(1), dict.fromkeys(range(2), 1.0)
+    said = [
+        check.report(snapshot, ranks, {}, ranks, {}, *speeds)[0] for speeds in ((1e9, 25e9), (2e10, 25e9), (1e9, 0))
+    ]
+    assert ["plain sockets" in text for text in said] == [True, False, False]
 
 
 def test_ranks_get_their_share_of_the_cpus():
@@ -93,12 +147,12 @@ def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
 
 
 def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
-    for kind, expected in (("fatal", "CUDA context"), ("error", "lacks _abort_process_group")):
+    for kind, expected in (("fatal", "CUDA context"), ("error", "lacks abort")):
         simulation = running(1, 2)
         simulation.tell(0, wire.Finished(1, wire.Trace([]), "", "boom", kind))
         simulation.tell(1, wire.Finished(1, wire.Trace([])))
         simulation.run(0.25)
-        simulation.tell(0, wire.Failed("torch lacks _abort_process_group"))
+        simulation.tell(0, wire.Failed("torch lacks abort"))
         snapshot = simulation.run(1)
         assert (snapshot.state, expected in snapshot.reason) == ("broken", True)
         assert "%hpc_ddp restart" in simulation.sent(wire.Outcome)[0].remarks[-1]

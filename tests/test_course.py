@@ -28,6 +28,10 @@ SHOWN = {
     "05": ["Lightning sees rank 1 of 2", "cube root of x. -> mathematics", "Delete a directory. -> system"],
     "06": ["4 of 4 CPU ranks confirmed", "[0-3] I hold 25%", "Run it with: bash train-"],
 }
+SHOWN_ON_GPUS = {
+    "01": ["on cuda:1", "All 2 GPUs active", "All 2 replicas agree", "went on from step 6000 to step 6050"],
+    "02": ["with cuda:3", *SHOWN["02"][1:]],
+}
 
 
 def run_notebook(kernel, path):
@@ -35,7 +39,7 @@ def run_notebook(kernel, path):
     shown, plots = [], 0
     for cell in json.loads(path.read_text())["cells"]:
         if cell["cell_type"] == "code":
-            result = kernel.run("".join(cell["source"]))
+            result = kernel.run("".join(cell["source"]), 300)
             fails = "raises-exception" in cell["metadata"].get("tags", [])
             assert result.status == ("error" if fails else "ok"), result.text
             shown += [*(str(message["data"]) for message in result.of("comm_msg")), result.text]
@@ -44,16 +48,23 @@ def run_notebook(kernel, path):
     return "\n".join(shown)
 
 
-@pytest.mark.parametrize("number", SHOWN)
-def test_on_a_laptop(place, number, request):
+def on_both(number):
+    """06 asks for two nodes, so on GPUs it needs the cluster."""
+    needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2}.get(number)
+    return pytest.param(number, marks=[pytest.mark.both(needs=needs)] if needs else [])
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("number", [on_both(number) for number in SHOWN])
+def test_on_one_machine(place, number, request, backend):
     if number == "05":
         request.getfixturevalue("pretrained")
     place.shell("tutorial", ".")
-    if number != "01":
+    if number != "01" and not backend.on_gpu:
         shutil.copy(place.folder / "rehearse.toml", place.folder / "hpc-session.toml")
-    kernel = place.kernel(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
+    kernel = place.kernel(HF_HUB_OFFLINE="1", **{} if backend.on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     rest = run_notebook(kernel, next(place.folder.glob(f"{number}-*.ipynb")))
-    for text in SHOWN[number]:
+    for text in (SHOWN | SHOWN_ON_GPUS if backend.on_gpu else SHOWN)[number]:
         _, found, rest = rest.partition(text)
         assert found, text
     place.assert_nothing_left()
@@ -63,9 +74,11 @@ def test_on_a_laptop(place, number, request):
         assert (place.folder / "whole.pt").exists()
 
 
+@pytest.mark.both
 @pytest.mark.cluster
-def test_on_a_cluster(place):
-    place.configure('[defaults]\ndevice = "cpu"')
+def test_on_a_cluster(place, backend):
+    if not backend.on_gpu:
+        place.configure('[defaults]\ndevice = "cpu"')
     shown = run_notebook(place.kernel("login"), next(ROOT.glob("notebooks/06-*.ipynb")))
     assert all(text in shown for text in ("all_reduce across gpu01, gpu02", "#SBATCH --nodes=2", "I hold 25%"))
 

@@ -1,10 +1,12 @@
 """GPU identity and readings, through the real NVML bindings and a stand-in library."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+from fake_gpus import NO_PERMISSION
 from harness import TESTS, until
 
 from hpc_session.devices import Gpu, visible
@@ -168,7 +170,22 @@ def test_apptainer_gets_the_image_and_mounts_and_another_python_version_is_named
     assert argv[:8] == ["exec", "--nv", "--bind", str(place.folder), "--bind", "/data:/in", "my image.sif", "python3"]
 
 
+def listed(place, **env):
+    argv = [sys.executable, "-m", "hpc_session.node.gpus"]
+    return json.loads(subprocess.run(argv, env=place.env | env, capture_output=True, check=True, timeout=60).stdout)
+
+
+def test_gpus_of_other_jobs_have_no_number(place, gpus):
+    gpus.set(NO_PERMISSION, NO_PERMISSION, 0, 0)
+    assert [gpu["uuid"] for gpu in listed(place, CUDA_VISIBLE_DEVICES="1,0")] == [gpus.uuid(3), gpus.uuid(2)]
+
+
+def test_the_mps_server_and_the_hosts_cached_pages_dont_make_a_gpu_busy(place, gpus):
+    server = shutil.copy(shutil.which("cat"), place.folder / "nvidia-cuda-mps-server")
+    with subprocess.Popen([server], stdin=subprocess.PIPE) as mps:
+        gpus.set({"pids": [mps.pid]}, {"used": 9000, "numa_node": 1}, {"used": 9000}, {"used": 900}, {"pids": [1]})
+        assert [gpu.get("busy", False) for gpu in listed(place)] == [False, False, True, False, True]
+
+
 def test_no_driver_and_no_variable_means_no_gpu(place):
-    env = place.env | {"CUDA_VISIBLE_DEVICES": ""}
-    listed = subprocess.run([sys.executable, "-m", "hpc_session.node.gpus"], env=env, capture_output=True, timeout=60)
-    assert json.loads(listed.stdout) == []
+    assert listed(place, CUDA_VISIBLE_DEVICES="") == []

@@ -1,7 +1,10 @@
 """Users' code runs unchanged, in surroundings that mislead frameworks: a one-task Slurm job in a pod."""
 
+import subprocess
+
 import pytest
 
+pytestmark = pytest.mark.both(needs=2)
 MISLEADING = {
     "SLURM_JOB_ID": "7",
     "SLURM_JOB_NAME": "spawner",
@@ -49,9 +52,9 @@ if __name__ == '__main__':
 
 
 @pytest.fixture(scope="module")
-def nb(shared_place):
+def nb(shared_place, backend):
     kernel = shared_place.kernel(**MISLEADING)
-    kernel.ok("%hpc_ddp start --cpu-ranks 2")
+    kernel.ok(backend.start(2))
     kernel.ok(DATA)
     return kernel
 
@@ -124,9 +127,9 @@ assert steps == 2 and fingerprint(model) != before""")
 def test_plain_ddp_with_loader_workers_on_a_dataset_from_a_cell(nb):
     nb.ok("""%%ddp
 sampler = torch.utils.data.DistributedSampler(Digits())
-model = DDP(torch.nn.Linear(64, 10)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for x, y in torch.utils.data.DataLoader(Digits(), 8, sampler=sampler, num_workers=2):
-    optimizer.zero_grad(); loss_of(model(x), y).backward(); optimizer.step()""")
+model = DDP(torch.nn.Linear(64, 10).to(device)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in torch.utils.data.DataLoader(Digits(), 8, sampler=sampler, num_workers=2, pin_memory=device.type == 'cuda'):
+    optimizer.zero_grad(); loss_of(model(x.to(device)), y.to(device)).backward(); optimizer.step()""")
     assert_in_step(nb, "sampler.rank", "sampler.num_replicas")
 
 
@@ -135,18 +138,74 @@ def test_fsdp2_matches_one_process_across_a_recovery_and_is_not_pulled_in_pieces
 import copy
 from torch.distributed.fsdp import fully_shard
 torch.manual_seed(0)
-whole = torch.nn.Sequential(torch.nn.Linear(64, 16), torch.nn.Linear(16, 10))
+whole = torch.nn.Sequential(torch.nn.Linear(64, 16), torch.nn.Linear(16, 10)).to(device)
 sharded = copy.deepcopy(whole)
 for module in (*sharded, sharded): fully_shard(module)
 def step(model, part):
     optimizer = torch.optim.SGD(model.parameters(), 0.1); optimizer.zero_grad()
-    loss_of(model(Digits.x[part]), Digits.y[part]).backward(); optimizer.step()
+    loss_of(model(Digits.x[part].to(device)), Digits.y[part].to(device)).backward(); optimizer.step()
 step(whole, slice(None)); step(sharded, slice(rank, None, 2))""")
-    nb.fails("%%ddp\nassert rank == 0\nstep(sharded, slice(rank, None, 2))")
+    nb.fails("%%ddp\nassert rank == 0\nsharded(Digits.x.to(device)).sum().backward()")
     nb.ok("""%%ddp
 step(whole, slice(None)); step(sharded, slice(rank, None, 2))
 for a, b in zip(whole.parameters(), sharded.parameters()): torch.testing.assert_close(a, b.full_tensor())""")
     assert "sharded over the ranks" in nb.fails("%hpc_ddp pull sharded")
+
+
+def test_async_save_and_collectives_on_cpu_tensors(nb, tmp_path, backend):
+    nb.ok(f"""%%ddp
+import torch.distributed.checkpoint as dcp
+state = {{'shared': torch.arange(4.0, device=device), f'own{{rank}}': torch.full([2], rank + 1.0, device=device)}}
+saving = dcp.async_save(state, checkpoint_id='{tmp_path}')
+for _ in range(50 * (device.type == 'cuda')): dist.all_reduce(torch.ones(1, device=device))  # as training would
+saving.result()
+total = torch.tensor([rank + 1.0]); dist.all_reduce(total); dist.all_reduce(total, group=dist.new_group([0, 1]))""")
+    assert nb.each("[total.item(), dist.get_backend()]") == [[6, backend.name]] * 2
+    nb.ok(f"""import torch, torch.distributed.checkpoint.format_utils as formats
+formats.dcp_to_torch_save('{tmp_path}', 'whole.pt')""")
+    saved = nb.value("{name: tensor.tolist() for name, tensor in torch.load('whole.pt').items()}")
+    assert saved == {"shared": [0, 1, 2, 3], "own0": [1, 1], "own1": [2, 2]}
+
+
+def test_a_backend_that_is_asked_for_is_honoured_or_refused(nb, backend):
+    def ask(name):
+        cell = f"%%ddp\ndist.init_process_group({name!r}); given = dist.get_backend_config()\n"
+        return nb.ok(cell + "model(torch.ones(1, 2, device=device) * rank).sum().backward()").text, nb.each("given")[0]
+
+    nb.ok("%%ddp\nmodel = DDP(torch.nn.Linear(2, 1).to(device))")
+    said, given = ask("gloo")
+    assert given == "cpu:gloo,cuda:gloo"
+    assert ("The next cells use nccl again" in said) == backend.on_gpu
+    assert ask("cpu:gloo,cuda:nccl") == ("", f"cpu:gloo,cuda:{backend.name}")
+    said, given = ask("nccl")
+    assert given == f"cpu:gloo,cuda:{backend.name}"
+    assert said == "" if backend.on_gpu else "asked for nccl, but these ranks compute on the CPU" in said
+    assert nb.each("model.module.weight.grad.tolist()") == [[[1.5, 1.5]]] * 2
+    for name in ("mpi", "nonsense", "cpu:nccl"):
+        assert f"backend {name!r}, but a session can only use" in nb.fails(f"%%ddp\ndist.init_process_group({name!r})")
+
+
+def test_an_exported_script_gives_the_notebooks_result_under_torchrun(nb, shared_place):
+    nb.ok("%hpc_ddp restart")
+    nb.ok(DATA)
+    nb.ok("""%%ddp
+import json
+dist.init_process_group()
+torch.manual_seed(0)
+model = DDP(torch.nn.Linear(64, 10).to(device)); optimizer = torch.optim.Adam(model.parameters(), 0.1)
+for _ in range(5):
+    optimizer.zero_grad()
+    loss_of(model(Digits.x[rank::2].to(device)), Digits.y[rank::2].to(device)).backward(); optimizer.step()
+alone = dist.new_group([0], backend='gloo')
+count = torch.ones(1); dist.all_reduce(count)""")
+    nb.ok("%%ddp\ndist.init_process_group('gloo'); dist.all_reduce(count); name = dist.get_backend()")
+    nb.ok("%%ddp --ranks 1\nopen('result', 'w').write(json.dumps([fingerprint(model), count.item(), name]))")
+    expected = (shared_place.folder / "result").read_text()
+    assert expected.endswith('4.0, "gloo"]')
+    (shared_place.folder / "result").unlink()
+    nb.ok("%hpc_ddp export exported.py")
+    subprocess.run(["bash", "exported.sh"], cwd=shared_place.folder, env=shared_place.env, check=True, timeout=150)
+    assert (shared_place.folder / "result").read_text() == expected
 
 
 def test_code_for_torchrun_runs_twice_as_a_script_and_as_a_cell(nb, shared_place):
@@ -162,10 +221,10 @@ def test_code_for_torchrun_runs_twice_as_a_script_and_as_a_cell(nb, shared_place
 
 
 @pytest.mark.cluster
-def test_lightning_on_uneven_nodes_from_inside_a_real_one_task_step(place):
+def test_lightning_on_uneven_nodes_from_inside_a_real_one_task_step(place, backend):
     job = ["salloc", "-N2", "--gpus=3", "--cpus-per-gpu=1", "srun", "-N1", "-n1", "--gpus=1"]
     nb = place.kernel("login", job, KUBERNETES_PORT="tcp://127.0.0.1:443")
-    nb.ok("%hpc_ddp start --device cpu")
+    nb.ok(backend.start_on_cluster)
     nb.ok(DATA)
     nb.ok(LIGHTNING.format(package="lightning", arguments="num_nodes=2, strategy='ddp', ", folder=place.folder / "out"))
     assert_in_step(nb, "trainer.global_rank", "trainer.world_size", size=3)

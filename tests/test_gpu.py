@@ -1,96 +1,139 @@
-"""For a machine with real GPUs: `make test-gpu`. With one GPU, the tests that need two are skipped."""
+"""Healthy work on NCCL, and what the monitor says of it."""
+
+import subprocess
+import sys
 
 import pytest
-from harness import until
+from harness import TESTS, until
+from training import MODEL, assert_trains
 
 pytestmark = pytest.mark.gpu
-MODEL = """%%ddp
-model = DDP(torch.nn.Linear(2048, 2048).to(device)); optimizer = torch.optim.SGD(model.parameters(), 0.01)
-def step():
-    optimizer.zero_grad(); model(torch.randn(2048, 2048, device=device)).pow(2).mean().backward(); optimizer.step()
-for _ in range(3): step()
-"""
+two = pytest.mark.gpu(needs=2)
 
 
-@pytest.fixture(scope="module")
-def gpu_ranks(shared_place):
-    kernel = shared_place.kernel()
-    kernel.ok("import torch; assert torch.cuda.is_available()")  # which would spoil ranks forked from the kernel
-    kernel.ok("%hpc_ddp start --scheduler local --gpus all")
-    return kernel
+def kinds(status):
+    return [finding["kind"] for finding in status["findings"]]
 
 
-@pytest.fixture
-def nb(gpu_ranks):
-    if gpu_ranks.status()["state"] != "ready":
-        gpu_ranks.ok("%hpc_ddp restart")
-    return gpu_ranks
-
-
-def assert_trains(nb):
-    nb.ok("%%ddp\nstep()")
-    assert len(set(nb.each("model.module.weight.double().sum().item()"))) == 1
-    nb.assert_sums()
-
-
-def test_nccl_starts_with_one_forked_rank_on_each_gpu(nb):
-    status, size = nb.status(), nb.value("torch.cuda.device_count()")
+def test_nccl_starts_with_one_forked_rank_on_each_gpu(nb, backend):
+    status, size = nb.status(), backend.size
     assert (status["backend"], status["world_size"]) == ("nccl", size)
-    assert nb.each("[torch.cuda.current_device(), torch.cuda.device_count()]") == [[n, size] for n in range(size)]
+    assert nb.each("[torch.cuda.current_device(), dist.get_backend()]") == [[n, "nccl"] for n in range(size)]
     uuids = nb.each("f'GPU-{torch.cuda.get_device_properties(device).uuid}'")
     assert uuids == [rank["gpu"]["uuid"] for rank in status["ranks"]]
     assert nb.each("'hpc_session.engine.forker' in __import__('sys').orig_argv") == [True] * size
 
 
-def test_a_ddp_step_and_its_pulled_model(nb):
+def test_a_convolutional_network_learns_the_digits_while_the_monitor_shows_each_gpu(nb, shared_place, backend):
+    nb.send("""%%ddp
+import os, hpc_session
+from torch import nn
+images, labels = (torch.from_numpy(array).to(device) for array in hpc_session.load_digits())
+images = images.view(-1, 1, 8, 8)
+torch.manual_seed(0)
+net = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10)).to(device)
+model = DDP(net); optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+steps, is_seen = 0, torch.zeros(1, device=device)
+while steps < 60 or not is_seen.item():
+    loss = nn.functional.cross_entropy(model(images[rank:1500:world_size]), labels[rank:1500:world_size])
+    optimizer.zero_grad(); loss.backward(); optimizer.step(); steps += 1
+    dist.all_reduce(is_seen.fill_(os.path.exists('seen')))""")
+    active = f"All {backend.size} GPUs active" if backend.size > 1 else "The GPU is active"
+    nb.wait(lambda result: any(active in str(update["data"]) for update in result.of("comm_msg")))
+    status = shared_place.status()
+    (shared_place.folder / "seen").touch()
+    assert nb.wait().status == "ok"
+    assert len({rank["gpu"]["uuid"] for rank in status["ranks"]}) == backend.size
+    assert all(rank["gpu"]["memory_used"] > 100 << 20 for rank in status["ranks"])
+    assert "stray" not in kinds(status)
+    nb.ok("%hpc_ddp pull model\nimport torch, hpc_session\nx, y = map(torch.from_numpy, hpc_session.load_digits())")
+    assert nb.value("(model.eval()(x[1500:].view(-1, 1, 8, 8)).argmax(1) == y[1500:]).float().mean().item()") > 0.85
+    contexts = nb.each("[n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]")
+    assert contexts == [[rank] for rank in range(backend.size)]
+
+
+def test_tensors_on_the_notebooks_own_gpu_can_be_pushed(place, backend):
+    nb = place.kernel()
+    nb.ok("import torch; values = torch.arange(6.0, device='cuda')")  # which would spoil ranks forked from the kernel
+    nb.ok(f"{backend.start(1)}\n%hpc_ddp push values")
+    assert nb.each("values.to(device).sum().item()") == [15]
+
+
+def test_collectives_queued_behind_long_kernels_raise_no_alarm(nb, shared_place):
     nb.ok(MODEL)
+    nb.send("%%ddp\nkeep_gpu_busy(6)\nfor _ in range(3): loss = step()\nprint('queued'); loss.item();")
+    nb.wait(lambda result: "queued" in result.text)
+    result = nb.wait()
+    assert len(result.lines) == 1, result.text
+    assert not any("wait" in str(update["data"]).partition("<table")[0] for update in result.of("comm_msg"))
     assert_trains(nb)
-    nb.ok("%hpc_ddp pull model")
-    assert nb.value("str(model.weight.device)") == "cpu"
 
 
-def test_real_readings_follow_the_load(nb):
-    size = nb.status()["world_size"]
-    assert f"{size} of {size} GPUs confirmed" in nb.ok("%hpc_ddp check").text
-    assert all(rank["gpu"]["memory_used"] > 100 << 20 for rank in nb.status()["ranks"])
-    assert "stray" not in [finding["kind"] for finding in nb.status()["findings"]]
-
-
-def test_queued_work_raises_no_alarm(nb):
+@two
+def test_a_slow_gpu_is_named_although_its_host_is_as_early_as_the_others(nb, shared_place):
     nb.ok(MODEL)
-    assert nb.ok("%%ddp\ntorch.cuda._sleep(6 * 10**9)\nfor _ in range(20): step()").text == ""
-    assert_trains(nb)
+    nb.send("%%ddp\nkeep_gpu_busy(6 * (rank == 1))\ndist.all_reduce(x); x.item();")
+    until(lambda: "for rank 1 in all_reduce, line 3" in shared_place.status()["verdict"], 20, shared_place.status)
+    assert nb.wait().status == "ok"
 
 
-def test_an_aborted_group_is_rebuilt_and_training_goes_on(nb):
+@two
+def test_a_gpu_that_is_always_a_little_late_is_a_straggler(nb, shared_place):
     nb.ok(MODEL)
-    nb.send("%%ddp\nprint('begun')\nwhile True: step()")
-    nb.wait(lambda result: "begun" in result.text)
-    nb.interrupt()
-    assert "could not" not in nb.wait(seconds=60).error
-    assert_trains(nb)
-    assert "made a new one" in nb.ok("%%ddp\ndist.destroy_process_group(); dist.init_process_group()").text
-    assert_trains(nb)
+    nb.send("""%%ddp
+while not x.fill_(os.path.exists('found')).add_(dist.all_reduce(x) or 0).item():
+    for _ in range(10): keep_gpu_busy(0.2 if rank == 1 else 0.01); dist.all_reduce(x)""")
+    try:
+        (finding,) = until(lambda: shared_place.status()["findings"], 40, shared_place.status)
+    finally:
+        (shared_place.folder / "found").touch()
+    assert (finding["kind"], finding["ranks"]) == ("straggler", [1])
+    assert nb.wait().status == "ok"
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("assert rank != 1\ndist.all_reduce(x); x.item()", "rank 1: AssertionError"),
-        ("if rank: dist.all_reduce(x)", "rank 0 finished the cell without it"),
-    ],
-)
-def test_pending_nccl_work_is_aborted(nb, body, expected):
-    if nb.status()["world_size"] < 2:
-        pytest.skip("needs two GPUs")
-    nb.ok(MODEL)
-    error = nb.fails(f"%%ddp\nx = torch.ones(1, device=device)\n{body}", 60)
-    assert expected in error
-    assert "may be corrupt" in error
-    assert_trains(nb)
+@two
+def test_batches_and_uneven_collectives_with_a_slow_rank_raise_no_alarm(nb, backend):
+    result = nb.ok("""%%ddp
+import time
+time.sleep(2.5 * (rank == 1))
+parts = [torch.empty(n + 1, device=device) for n in range(world_size)]
+dist.all_gather(parts, torch.full([rank + 1], float(rank), device=device))
+mine, left = torch.tensor([float(rank)], device=device), torch.empty(1, device=device)
+ring = [dist.P2POp(dist.isend, mine, (rank + 1) % world_size), dist.P2POp(dist.irecv, left, (rank - 1) % world_size)]
+for work in dist.batch_isend_irecv(ring): work.wait()
+try: dist.all_reduce(mine.int(), dist.ReduceOp.BAND)
+except (ValueError, RuntimeError): time.sleep(2.5)""")
+    assert result.text == ""
+    assert not any(" wait in " in str(update["data"]) for update in result.of("comm_msg")[-1:])
+    ranks = range(backend.size)
+    assert nb.each("[left.item(), parts[-1].tolist()]") == [[ranks[n - 1], [ranks[-1]] * len(ranks)] for n in ranks]
 
 
-def test_a_broken_cuda_context_is_named(nb):
-    cell = "%%ddp --ranks 0\ntorch.ones(1, device=device)[torch.tensor([9], device=device)].item()"
-    assert "CUDA context there is broken" in nb.fails(cell, 60)
-    until(lambda: nb.status()["state"] == "broken")
+@pytest.mark.gpu(needs=4)
+def test_every_way_to_make_a_subgroup_works_also_after_a_recovery(nb):
+    nb.fails("%%ddp\nassert rank != 1\ndist.barrier()")
+    result = nb.ok("""%%ddp
+from torch.distributed.device_mesh import init_device_mesh
+mesh = init_device_mesh('cuda', (2, 2), mesh_dim_names=('data', 'tensor'))
+groups = [mesh['data'].get_group(), mesh['tensor'].get_group(), dist.new_group([0, 3], backend='gloo')]
+groups.append(dist.distributed_c10d.split_group(split_ranks=[[0, 1, 2]]))
+groups.append(dist.new_group([1, 2], use_local_synchronization=True))
+sums = []
+for group in groups:
+    value = torch.tensor([10.0**rank], device=device)
+    if group not in (None, dist.GroupMember.NON_GROUP_MEMBER): dist.all_reduce(value, group=group)
+    sums.append(value.item())""")
+    assert result.text == ""
+    assert nb.each("sums") == [
+        [101, 11, 1001, 111, 1],
+        [1010, 11, 10, 111, 110],
+        [101, 1100, 100, 111, 110],
+        [1010, 1100, 1001, 1000, 1000],
+    ]
+    nb.ok("%hpc_ddp restart")
+
+
+@pytest.mark.pretend
+def test_the_stand_in_behaves_as_described_under_plain_torch(place):
+    argv = [sys.executable, TESTS / "lab" / "fakegpu" / "selftest.py"]
+    subprocess.run(argv, env=place.env | {"CUDA_VISIBLE_DEVICES": "0,1"}, check=True, timeout=120)

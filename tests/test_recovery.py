@@ -1,19 +1,22 @@
-"""Each way in which a cell can fail, through a real kernel with four real ranks."""
+"""Each way in which a cell can fail, through a real kernel with real ranks."""
 
 import re
 
 import pytest
 from harness import until
 
+pytestmark = pytest.mark.both(needs=4)
+one, two = pytest.mark.both(needs=1), pytest.mark.both(needs=2)
 MODEL = """%%ddp
 import time
 torch.manual_seed(0)
-model = DDP(torch.nn.Sequential(torch.nn.Linear(8, 600), torch.nn.Linear(600, 600), torch.nn.Linear(600, 1)))
+layers = torch.nn.Linear(8, 600), torch.nn.Linear(600, 600), torch.nn.Linear(600, 1)
+model = DDP(torch.nn.Sequential(*layers).to(device))
 optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 torch.manual_seed(rank)
 def backward():
     optimizer.zero_grad()
-    model(torch.randn(4, 8)).pow(2).mean().backward()
+    model(torch.randn(4, 8, device=device)).pow(2).mean().backward()
 def step():
     backward()
     optimizer.step()
@@ -26,19 +29,22 @@ def assert_trains(nb):
     before = nb.each("fingerprint()")
     nb.ok("%%ddp\nfor _ in range(3): step()")
     after = nb.each("fingerprint()")
-    assert after == [after[0]] * 4
+    assert after == [after[0]] * len(after)
     assert after != before
 
 
-def test_a_rank_that_raises_is_the_root_cause_and_the_next_sum_is_right(nb):
+@two
+def test_a_rank_that_raises_is_the_root_cause_and_the_next_sum_is_right(nb, backend):
     nb.ok("%%ddp\nkept = rank")
-    error = nb.fails("%%ddp\nx = torch.ones(1)\nif rank == 1: raise ValueError('boom')\ndist.all_reduce(x)")
+    error = nb.fails(
+        "%%ddp\nx = torch.ones(1, device=device)\nif rank == 1: raise ValueError('boom')\ndist.all_reduce(x)"
+    )
     assert "rank 1: ValueError at line 3: boom" in error
     assert "if rank == 1: raise ValueError('boom')" in error
     assert "Connection" not in error
     assert "your variables are kept" in error
     nb.assert_sums()
-    assert nb.each("kept") == [0, 1, 2, 3]
+    assert nb.each("kept") == list(range(backend.size))
 
 
 def test_the_traceback_shows_at_once_while_a_busy_rank_finishes_its_own_work(nb, shared_place):
@@ -57,30 +63,70 @@ dist.barrier()""")
     nb.assert_sums()
 
 
+# On NCCL a call returns once it is enqueued, so it takes `.item()` to keep a rank at its line.
 @pytest.mark.parametrize(
     ("cell", "expected"),
     [
         (
-            "%%ddp\nx = torch.ones(1)\nif rank != 2:\n    dist.all_reduce(x)",
-            "ranks 0, 1, 3 wait in all_reduce at line 4; rank 2 finished the cell without it",
+            "%%ddp\nif rank != 2:\n    dist.all_reduce(x); x.item()",
+            "ranks 0, 1, 3 wait in all_reduce at line 3; rank 2 finished the cell without it",
         ),
         ("%%ddp --ranks 0\ndist.barrier()", "rank 0 waits in barrier at line 2; ranks 1-3 finished the cell without"),
         (
-            "%%ddp\nx = torch.ones(1)\ndist.barrier() if rank else dist.all_reduce(x)",
-            "rank 0 waits in all_reduce at line 3; ranks 1-3 wait in barrier at line 3",
+            "%%ddp\ndist.barrier() if rank else dist.all_reduce(x.repeat(2)); x.item()",
+            "rank 0 waits in all_reduce at line 2; ranks 1-3 wait in barrier at line 2",
         ),
-        ("%%ddp\nif rank == 0: dist.recv(torch.ones(1), 1)", "rank 0 waits in recv at line 2; rank 1 finished"),
-        ("%%ddp\nif rank == 0: dist.irecv(torch.ones(1), 1).wait()", "rank 0 waits in wait() at line 2"),
+        ("%%ddp\nif rank == 0: dist.recv(x, 1); x.item()", "rank 0 waits in recv at line 2; rank 1 finished"),
+        ("%%ddp\nif rank == 0: dist.irecv(x, 1).wait(); x.item()", r"rank 0 waits in (wait\(\)|recv) at line 2"),
         ("%%ddp\nif rank == 0: dist.new_group([0, 1])", "rank 0 waits in new_group at line 2; rank 1 finished"),
         (
-            "%%ddp\nif rank: work = dist.all_reduce(torch.ones(1), async_op=True)",
+            "%%ddp\nif rank == 0: dist.new_group([0, 1], use_local_synchronization=True)",
+            "rank 0 waits in new_group at line 2; rank 1 finished",
+        ),
+        (
+            "%%ddp\nif rank: work = dist.all_reduce(x, async_op=True)",
             "ranks 1-3 wait in all_reduce; rank 0 finished the cell without it",
         ),
+        (
+            "%%ddp\nif rank: dist.all_reduce(torch.ones(1))",
+            "ranks 1-3 wait in all_reduce at line 2; rank 0 finished the cell without it",
+        ),
+        (
+            "%%ddp\ndist.barrier() if rank else dist.all_gather_object([None] * 4, 0)",
+            "rank 0 waits in all_gather at line 2; ranks 1-3 wait in barrier at line 2",
+        ),
     ],
-    ids=["skipped", "some ranks", "different", "recv", "irecv", "new_group", "left pending"],
+    ids=["skipped", "some ranks", "different", "recv", "irecv", "new_group", "local", "left pending", "cpu", "object"],
 )
 def test_a_deadlock_names_the_ranks_and_the_line(nb, cell, expected):
-    assert expected in nb.fails(cell)
+    nb.ok("%%ddp\nx = torch.ones(1, device=device)")
+    result = nb.run(cell)
+    assert re.search(expected, result.error), result.text
+    assert not re.search(r"\.cpp|Traceback|could not", result.text), result.text
+    nb.assert_sums()
+
+
+@two
+@pytest.mark.parametrize(
+    "call",
+    [
+        "dist.new_group([0, 1])",
+        "dist.new_group(backend='gloo')",
+        "init_device_mesh(device.type, (world_size // 2, 2))",
+        "dist.init_process_group()",
+        "DDP(torch.nn.Linear(200, 200).to(device))",
+    ],
+    ids=["new_group", "gloo", "mesh", "init", "DDP"],
+)
+def test_ranks_are_freed_from_setting_up_and_the_next_attempt_works(nb, call):
+    nb.ok("%%ddp\nfrom torch.distributed.device_mesh import init_device_mesh")
+    before = "dist.destroy_process_group()" if "init_process" in call else "pass"
+    result = nb.run(f"%%ddp\n{before}\nassert rank != 1\n{call}")
+    assert "rank 1: AssertionError at line 3" in result.error
+    assert "your variables are kept" in result.error
+    assert not re.search(r"\.cpp|could not be freed", result.text), result.text
+    assert "corrupt" not in result.text or "DDP" in call
+    nb.ok(f"%%ddp\n{before}\n{call};")
     nb.assert_sums()
 
 
@@ -102,14 +148,14 @@ def test_healthy_patterns_raise_no_alarm(nb):
 import time
 from torch.distributed.algorithms.join import Join
 pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
-x = torch.ones(1)
-for _ in range(1 + 300 * (rank // 2)): dist.all_reduce(torch.ones(1), group=pairs[rank // 2])
+x = torch.ones(1, device=device)
+for _ in range(1 + 300 * (rank // 2)): dist.all_reduce(torch.ones(1, device=device), group=pairs[rank // 2])
 if rank == 0: time.sleep(2.5); dist.send(x, 1)
 if rank == 1: dist.recv(x, 0)
 work = dist.all_reduce(x, async_op=True)
 time.sleep(0.5 * (rank == 2))
 work.wait()
-uneven = DDP(torch.nn.Linear(1, 1))
+uneven = DDP(torch.nn.Linear(1, 1).to(device))
 with Join([uneven]):
     for _ in range(2 + rank): uneven(x).sum().backward()
 del uneven
@@ -123,6 +169,7 @@ if rank < 2: time.sleep(2.5 * rank); dist.all_reduce(x, group=pairs[0])
     assert "Subgroups could not be kept" in nb.fails("%%ddp\nassert rank\ndist.barrier()")
 
 
+@one
 @pytest.mark.parametrize(
     "body",
     [
@@ -136,17 +183,15 @@ if rank < 2: time.sleep(2.5 * rank); dist.all_reduce(x, group=pairs[0])
 )
 def test_the_stop_button_ends_the_cell_and_training_goes_on(nb, body):
     nb.ok(MODEL)
-    nb.send(f"%%ddp\nprint('begun')\n{body}")
-    nb.wait(lambda result: "begun" in result.text)
-    nb.interrupt()
-    result = nb.wait()
+    result = nb.stop(f"%%ddp\nprint('begun')\n{body}")
     assert (result.status, result.reply["ename"]) == ("error", "KeyboardInterrupt")
     assert "could not" not in result.error
     assert_trains(nb)
 
 
+@one
 @pytest.mark.parametrize("iteration", [0, 1, 2])
-@pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.parametrize("culprit", ["0", "world_size - 1"], ids=["first", "last"])
 def test_a_failure_in_any_early_iteration_leaves_the_model_trainable(nb, iteration, culprit):
     nb.ok(MODEL)
     nb.fails(f"%%ddp\nfor i in range(5):\n    assert (rank, i) != ({culprit}, {iteration})\n    step()")
@@ -168,6 +213,46 @@ def test_an_unrelated_error_keeps_weights_that_one_rank_loaded(nb):
     assert nb.each("model.module[2].bias.item()")[0] == 7
 
 
+@one
+def test_one_press_of_stop_lets_the_users_clean_up_finish(nb):
+    nb.ok(MODEL)
+    result = nb.stop("""%%ddp
+try:
+    print('begun')
+    time.sleep(600) if rank == 0 else step(); torch.ones(1, device=device).item(); time.sleep(600)
+except KeyboardInterrupt:
+    time.sleep(5.5)  # longer than a rank gets that doesn't react
+    saved = True""")
+    assert "handling the interrupt" in result.text
+    assert "could not" not in result.error
+    assert nb.each("globals().pop('saved', False)")[0]
+    assert_trains(nb)
+
+
+@one
+def test_collectives_work_in_the_clean_up_and_a_second_press_breaks_it_off(nb, backend):
+    nb.send("""%%ddp
+import time
+try:
+    dist.barrier(); print('begun'); time.sleep(600)
+except KeyboardInterrupt:
+    time.sleep(2.5 * (rank == 0))
+    total = torch.ones(1, device=device); dist.all_reduce(total); print('total', total.item())
+    time.sleep(600)""")
+    nb.wait(lambda result: "begun" in result.text)
+    nb.interrupt()
+    nb.wait(lambda result: f"total {backend.size}.0" in result.text)
+    nb.interrupt()
+    assert "could not" not in nb.wait().error
+    nb.assert_sums()
+
+
+@two
+def test_a_late_rank_that_destroys_the_group_has_skipped_nothing(nb):
+    nb.ok("%%ddp\n__import__('time').sleep(2.6 * (rank == 0)); dist.barrier(); dist.destroy_process_group()")
+
+
+@one
 def test_a_destroyed_group_is_replaced_before_the_next_cell(nb):
     nb.ok(MODEL)
     assert "made a new one" in nb.ok("%%ddp\nif rank != 1: dist.destroy_process_group()").text
@@ -175,8 +260,9 @@ def test_a_destroyed_group_is_replaced_before_the_next_cell(nb):
 
 
 def test_a_send_left_by_a_failure_does_not_pair_with_a_later_receive(nb):
-    nb.fails("%%ddp\nassert rank != 1\nif rank == 0: stale = dist.isend(torch.tensor([1.0]), 1)")
-    nb.ok("%%ddp\nx = torch.tensor([2.0 * (rank == 0)])\nif rank == 0: dist.send(x, 1)\nif rank == 1: dist.recv(x, 0)")
+    nb.fails("%%ddp\nassert rank != 1\nif rank == 0: stale = dist.isend(torch.tensor([1.0], device=device), 1)")
+    nb.ok("%%ddp\nx = torch.tensor([2.0 * (rank == 0)], device=device)")
+    nb.ok("%%ddp\nif rank == 0: dist.send(x, 1)\nif rank == 1: dist.recv(x, 0)")
     assert nb.each("x.item()") == [2, 2, 0, 0]
 
 
@@ -225,6 +311,7 @@ def test_a_rank_that_dies_between_cells_is_reported_by_the_next(nb):
     assert re.search(r"rank 1 \(\S+\) died \(SIGSEGV\)", nb.fails("%%ddp\n1"))
 
 
+@one
 def test_the_shell_can_interrupt_and_restart_a_busy_notebook(nb, shared_place):
     for command, expected in (("interrupt", "interrupted"), ("restart", "restarted")):
         nb.send("%%ddp\nprint('begun'); __import__('time').sleep(600)")

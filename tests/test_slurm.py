@@ -1,4 +1,4 @@
-"""A real Slurm on two nodes with four GPUs each. The GPUs are device files, so ranks compute on the CPU."""
+"""A real Slurm on two nodes with four GPUs each. Ranks compute on the CPU, or on pretend GPUs."""
 
 import re
 import subprocess
@@ -19,6 +19,45 @@ def queue(form="%i"):
 def pid_on(host, pattern):
     lines = lab("ps", "-eo", "pid,args", host=host).splitlines()
     return next(line.split()[0] for line in lines if re.search(pattern, line))
+
+
+@pytest.mark.gpu
+def test_eight_gpus_on_two_nodes_train_over_nccl_and_survive_faults(place):
+    (place.folder / "nccl.conf").write_text("# the site's\nNCCL_SOCKET_IFNAME=eth\n")
+    nb = place.kernel("login", NCCL_CONF_FILE=str(place.folder / "nccl.conf"))
+    assert "8 ranks on 8 GPUs, verified" in nb.ok("%hpc_ddp start --gpus 8").text
+    assert nb.each(f"[{HOSTS}, str(device), dist.get_backend()]") == [
+        [host, f"cuda:{index}", "nccl"] for host in ("gpu01", "gpu02") for index in range(4)
+    ]
+    assert nb.each("__import__('os').environ.get('NCCL_SOCKET_IFNAME')") == [None] * 8
+    nb.send("""%%ddp
+import os, hpc_session
+x, y = (torch.from_numpy(array).to(device) for array in hpc_session.load_digits())
+model = DDP(torch.nn.Linear(64, 10).to(device))
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+def step():
+    optimizer.zero_grad(); torch.nn.functional.cross_entropy(model(x[rank::8]), y[rank::8]).backward(); optimizer.step()
+for _ in range(30): step()
+accuracy = (model(x).argmax(1) == y).float().mean().item()
+while not os.path.exists('seen'): torch.cuda._sleep(10**8); torch.cuda.synchronize()""")
+    until(lambda: place.status(host="login")["verdict"] == "All 8 GPUs active")
+    shown = [rank["gpu"]["uuid"] for rank in place.status(host="login")["ranks"]]
+    assert shown == [place.gpus.uuid(index, host) for host in ("gpu01", "gpu02") for index in range(4)]
+    (place.folder / "seen").touch()
+    assert nb.wait().status == "ok"
+    (accuracy,) = set(nb.each("accuracy"))
+    assert accuracy > 0.85
+
+    # Across nodes an abort or a death also breaks connections, which must not be taken for the cause.
+    result = nb.run("%%ddp\nassert rank != 5\nstep(); torch.cuda.synchronize()")
+    assert "rank 5: AssertionError" in result.error
+    assert not re.search(r"Transport error|\.cpp|could not", result.text), result.text
+    place.gpus.network_error(2, "gpu02").touch()
+    assert "Transport error: NCCL lost a connection of rank 6 (gpu02)" in nb.fails("%%ddp\ndist.barrier()")
+    nb.assert_sums()
+    result = nb.run("%%ddp\nif rank == 7: os.kill(os.getpid(), 9)\ndist.barrier()")
+    assert "rank 7 (gpu02) died (SIGKILL)" in result.error
+    assert not re.search(r"Transport error|\.cpp", result.text), result.text
 
 
 def test_eight_ranks_train_on_two_nodes_under_the_monitor_and_export_a_batch_job(place, gpus):
@@ -200,8 +239,8 @@ def test_a_killed_agent_ends_the_session_and_its_job(place):
     assert "the agent on gpu02" in nb.fails("%%ddp\n1")
 
 
-def test_a_power_cut_ends_the_session_within_a_minute(place):
-    nb = place.kernel("login")
+def test_a_power_cut_ends_the_session(place):
+    nb = place.kernel("login", HPC_DDP_TESTS_TIMEOUT_FACTOR="0.25")
     nb.ok(f"{START} --gpus 2 --nodes 2")
     lab("ip", "link", "set", "gpu02", "nomaster")  # a real power cut closes no connection
     subprocess.run([LAB, "down", "gpu02"], check=True, timeout=60)

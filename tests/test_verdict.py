@@ -1,31 +1,60 @@
-"""The pure verdict on records shaped like NCCL's, where collectives return once enqueued."""
+"""The pure verdict on what torch's flight recorder really said on NCCL: see `lab/record_nccl.py`."""
 
+import json
+import subprocess
+import sys
+
+import pytest
+from harness import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpc_session.coordinator import verdict
 from hpc_session.engine.records import summarize
-from hpc_session.wire import GroupTrace, Op, PeerWait, Trace
+from hpc_session.wire import GroupTrace, PeerWait, Trace
+
+SCENES = json.loads((TESTS / "data" / "nccl-records.json").read_text())
+# For each rank: the oldest pending collective, and the oldest pending send or receive.
+PENDING = {
+    "in step": [(None, None)] * 2,
+    "skipped": [("all_reduce", None), (None, None)],
+    "different": [("all_reduce", None), ("broadcast", None)],
+    "different sizes": [("all_reduce", None)] * 2,
+    "slow gpu": [("all_reduce", None), ("queued all_reduce", None)],
+    "first collective": [("all_reduce", None), (None, None)],
+    "first recv": [(None, "recv"), (None, None)],
+    "numbers coincide": [("all_reduce", None), (None, None)],
+    "batch": [(None, None)] * 2,
+    "unmatched batch": [(None, "batch_isend_irecv"), (None, None)],
+    "uneven all_gather": [(None, None)] * 2,
+    "refused": [(None, None)] * 2,
+    "network error": [(None, None), ("all_reduce", None)],
+}
 
 
-def entry(number, name="all_reduce", done=True, size=4, **more):
-    return {
-        "pg_id": 0,
-        "collective_seq_id": number,
-        "profiling_name": f"nccl:{name}",
-        "input_sizes": [[size]],
-        "state": "completed" if done else "scheduled",
-        "retired": done,
-        "is_p2p": False,
-        "time_created_ns": 0,
-    } | more
+def summary_of(record):
+    return summarize(record["entries"], record["status"], on_gpu=True, in_torch=record["blocked"])
 
 
-def trace(enqueued, completed, age=9.0, members=None, **last):
-    entries = [entry(n, done=n <= completed, **(last if n == enqueued else {})) for n in range(1, enqueued + 1)]
-    status = {"0": {"last_enqueued_collective": enqueued, "last_completed_collective": completed}}
-    summary = summarize(entries, status, ordered=True)
-    return Trace([GroupTrace("0", members, summary.enqueued or 0, True, summary.pending, age, summary.recent)])
+def trace_of(record, age=9.0, members=None):
+    summary = summary_of(record)
+    group = GroupTrace("0", members, summary.enqueued or 0, recent=summary.recent)
+    if summary.pending:
+        group.pending, group.pending_for, group.queued = summary.pending.op, age, summary.pending.queued
+    return Trace([group])
+
+
+def scene(name, **options):
+    return [trace_of(record, **options) for record in SCENES[name]]
+
+
+def trace(enqueued, completed, age):
+    """A longer run, made of the recorded entries for completed, started and queued work."""
+    done, started, queued = SCENES["skipped"][0]["entries"]
+    states = [*[done] * completed, started, *[queued] * enqueued][:enqueued]
+    same = {"profiling_name": done["profiling_name"]}
+    entries = [entry | same | {"collective_seq_id": number} for number, entry in enumerate(states, start=1)]
+    return trace_of({"entries": entries, "status": None, "blocked": False}, age)
 
 
 def waits(traces, done=(), dead=()):
@@ -43,42 +72,87 @@ def test_ranks_that_run_the_same_program_never_look_deadlocked(length, data):
     assert len(done) < len(traces) or verdict.out_of_step(dict(enumerate(traces))) == ""
 
 
+def assert_understood(scenes):
+    def name(pending):
+        return pending and ("queued " if pending.queued else "") + pending.op.name
+
+    summaries = {title: list(map(summary_of, scenes[title])) for title in PENDING}
+    assert {title: [(name(s.pending), name(s.peer_op)) for s in both] for title, both in summaries.items()} == PENDING
+    assert [title for title, both in summaries.items() if any(s.failed for s in both)] == ["network error"]
+
+
+def test_each_recorded_scene_is_understood():
+    assert_understood(SCENES)
+
+
+@pytest.mark.gpu
+@pytest.mark.pretend
+def test_the_installed_torch_records_the_scenes_alike(place):
+    argv = [sys.executable, TESTS / "lab" / "record_nccl.py", place.folder / "records.json"]
+    subprocess.run(argv, env=place.env, check=True, timeout=170)
+    assert_understood(json.loads((place.folder / "records.json").read_text()))
+
+
 def test_pending_work_is_waiting_only_after_two_seconds():
-    assert waits([trace(5, 3, age=1.9), trace(3, 3)]) == []
-    assert verdict.describe(waits([trace(5, 3), trace(3, 3)])) == "rank 0 waits for rank 1 in all_reduce"
+    assert waits(scene("skipped", age=1.9)) == []
+    assert verdict.describe(waits(scene("skipped"))) == "rank 0 waits for rank 1 in all_reduce"
 
 
-def test_a_waiting_rank_may_have_finished_its_cell():
-    (wait,) = waits([trace(4, 3), trace(3, 3)], done=[0])
+@pytest.mark.parametrize("name", ["skipped", "first collective", "numbers coincide"])
+def test_a_waiting_rank_may_have_finished_its_cell(name):
+    (wait,) = waits(scene(name), done=[0])
     assert not wait.is_deadlock
-    found = waits([trace(4, 3), trace(3, 3)], done=[0, 1])
+    found = waits(scene(name), done=[0, 1])
     assert verdict.describe(found) == "rank 0 waits in all_reduce; rank 1 finished the cell without it"
 
 
 def test_death_and_a_different_collective_are_proof():
-    assert waits([trace(4, 3), trace(4, 3)], dead=[1])[0].dead == [1]
-    assert waits([trace(4, 3), trace(4, 3, name="broadcast")])[0].different == {Op(4, "broadcast", 4): [1]}
-    assert "all_reduce of 8 elements" in verdict.describe(waits([trace(4, 3), trace(4, 3, size=8)]))
+    assert waits(scene("slow gpu"), dead=[1])[0].dead == [1]
+    assert verdict.describe(waits(scene("different"))) == "rank 0 waits in all_reduce; rank 1 waits in broadcast"
+    assert all(wait.is_deadlock for wait in waits(scene("different")))
+    assert "all_reduce of 8 elements" in verdict.describe(waits(scene("different sizes")))
 
 
-def test_different_collectives_that_completed_are_found_at_the_end():
-    difference = verdict.out_of_step({0: trace(4, 4), 1: trace(4, 4, name="all_reduce_barrier")})
-    assert difference == "rank 0 called all_reduce; rank 1 called barrier"
+def test_a_slow_gpu_is_waited_for_although_its_host_has_finished():
+    started, queued = waits(scene("slow gpu"), done=[0, 1])
+    assert (started.absent, started.is_deadlock, queued.queued) == ([1], False, True)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("slow gpu", True), ("skipped", False), ("different", False)])
+def test_only_work_that_all_have_enqueued_is_left_to_finish(name, expected):
+    assert verdict.is_draining(dict(enumerate(scene(name))), 2, set()) == expected
+
+
+def test_collectives_are_compared_at_the_end():
+    assert (
+        verdict.out_of_step(dict(enumerate(scene("different")))) == "rank 0 called all_reduce; rank 1 called broadcast"
+    )
+    assert verdict.out_of_step(dict(enumerate(scene("uneven all_gather")))) == ""
+
+
+def test_a_batch_that_is_still_being_enqueued_is_no_different_collective():
+    whole, other = SCENES["uneven all_gather"]
+    begun = other | {"entries": other["entries"][:1]}
+    assert verdict.out_of_step({0: trace_of(whole), 1: trace_of(begun)}) == ""
 
 
 def test_ranks_outside_a_subgroup_prove_nothing():
-    (wait,) = waits([trace(1, 0, members=(0, 1)), trace(0, 0, members=(0, 1)), Trace([])], done=[2])
+    (wait,) = waits([*scene("skipped", members=(0, 1)), Trace([])], done=[2])
     assert (wait.absent, wait.is_deadlock) == ([1], False)
 
 
-def test_a_receive_that_may_only_be_queued_proves_nothing():
-    assert not waits([Trace([], PeerWait("recv", None, 9)), Trace([])], done=[1])[0].is_deadlock
+@pytest.mark.parametrize(("sent", "is_deadlock"), [(2, True), (3, False)])
+def test_a_receive_is_a_deadlock_only_if_its_send_was_never_posted(sent, is_deadlock):
+    receiver = Trace([GroupTrace("0", received={1: 3})], PeerWait("recv", None, 9, group="0"))
+    sender = Trace([GroupTrace("0", sent={0: sent})])
+    assert waits([receiver, sender], done=[1])[0].is_deadlock == is_deadlock
+    assert not waits([receiver, sender])[0].is_deadlock
+    assert bool(verdict.out_of_step({0: receiver, 1: sender})) == is_deadlock
 
 
-def test_parts_of_a_batch_are_not_pending_and_a_batch_that_counts_stops_comparisons():
-    status = {"0": {"last_enqueued_collective": 2, "last_completed_collective": 1}}
-    batch = [entry(1), entry(1, "send 0->1", False, is_p2p=True), entry(1, "coalesced", is_p2p=True)]
-    summary = summarize(batch, status, ordered=True)
-    assert (summary.pending, summary.peer_op, summary.enqueued, summary.comparable) == (None, None, 1, True)
-    assert summarize(batch[:2], status, ordered=True).peer_op == "send"
-    assert not summarize([entry(1), entry(2, "coalesced")], status, ordered=True).comparable
+def test_a_batch_that_counts_as_a_collective_stops_comparisons():
+    record = SCENES["batch"][0]
+    assert summary_of(record).comparable
+    first, *batch = record["entries"]
+    counted = [first, *(entry | {"collective_seq_id": 2} for entry in batch)]  # as torch 2.6 numbers it
+    assert not summary_of(record | {"entries": counted}).comparable

@@ -15,6 +15,7 @@ from hpc_session.units import name_ranks, some
 LOAD_SECONDS = 2.0  # NVML averages over up to a second, and agents sample more often than that
 RISE = 20  # percentage points
 OUTLIER = 0.7
+SOCKET_LIKE = 0.15  # of a port's speed
 
 
 def check(session: Attachment) -> None:
@@ -37,10 +38,11 @@ def check(session: Attachment) -> None:
     line.draw("Measuring all_reduce", every=0)
     within = session.call("bandwidth", teams=list(nodes.values()))
     across = session.call("bandwidth", teams=[list(range(len(snapshot.ranks)))])[0][0] if len(nodes) > 1 else None
+    fabric = min(speed for speed, _ in session.call("fabric").values()) if across else 0
     line.erase()
     at_rest = {rank.rank: min([*rests[rank.rank], *_known(rank.load)], default=0) for rank in snapshot.ranks}
     bandwidths = {host: within[ranks[0]][0] for host, ranks in nodes.items() if len(ranks) > 1}
-    text, unconfirmed = report(snapshot, at_rest, peaks, speeds, bandwidths, across)
+    text, unconfirmed = report(snapshot, at_rest, peaks, speeds, bandwidths, across, fabric)
     frontend.say(text)
     if unconfirmed:
         raise HpcSessionError(
@@ -80,6 +82,7 @@ def report(
     speeds: Mapping[int, float],
     within: Mapping[str, float],
     across: float | None,
+    fabric: float,
 ) -> tuple[str, list[int]]:
     """The text, and the ranks whose reading failed to rise."""
     lines, unconfirmed = [], []
@@ -103,6 +106,12 @@ def report(
     if across:
         hosts = some(dict.fromkeys(rank.host for rank in snapshot.ranks), 4)
         lines.append(f"all_reduce across {hosts}: {across / 1e9:.2f} GB/s bus bandwidth")
+        if across < SOCKET_LIKE * fabric:
+            lines.append(
+                f"That is SLOW for nodes whose InfiniBand or RoCE ports carry {fabric / 1e9:.1f} GB/s: NCCL probably "
+                "uses plain sockets. Start with `--env NCCL_DEBUG=INFO`, and look for NET/IB in the log. In a "
+                "container, libibverbs may be missing."
+            )
     confirmed = len(peaks) - len(unconfirmed)
     lines.append(f"{confirmed} of {len(snapshot.ranks)} {snapshot.unit}s confirmed.")
     return "\n".join(lines), unconfirmed

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpc_session import backends
 from hpc_session.client.attachment import Attachment, Journal
 from hpc_session.errors import HpcSessionError
 from hpc_session.options import Request
@@ -20,6 +21,7 @@ from hpc_session.schedulers.site import Site
 _PROLOGUE = '''"""Exported from a notebook by hpc_session. Run it with torchrun."""
 {futures}
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -27,17 +29,29 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
 {setup}
+# As in the notebook, ranks wait for one that has long work of its own.
+dist.init_process_group("{backend}", timeout=timedelta(days=1))
 torch.seed()
 '''
 _SETUP = {
-    "nccl": 'device = torch.device("cuda", local_rank)\ntorch.cuda.set_device(device)\n'
-    'dist.init_process_group("nccl", device_id=device)',
-    "gloo": 'device = torch.device("cpu")\nos.environ["ACCELERATE_USE_CPU"] = "true"\ndist.init_process_group("gloo")',
+    "nccl": 'device = torch.device("cuda", local_rank)\ntorch.cuda.set_device(device)',
+    "gloo": 'device = torch.device("cpu")\nos.environ["ACCELERATE_USE_CPU"] = "true"',
 }
 _REJOIN = """
 # A cell below calls init_process_group itself; the group exists already, as it did in the notebook.
-_init_process_group = dist.init_process_group
-dist.init_process_group = lambda *args, **kwargs: dist.is_initialized() or _init_process_group(*args, **kwargs)
+_init_process_group, _store = dist.init_process_group, next(dist.rendezvous("env://"))[0]
+
+
+def _join(backend=None, *args, **kwargs):
+    backend = "gloo" if backend == "gloo" else "{backend}"
+    if dist.is_initialized() and dist.get_backend() != backend:
+        dist.destroy_process_group()
+    if not dist.is_initialized():
+        store = dist.PrefixStore(f"again/{{_store.add(f'joins/{{rank}}', 1)}}", _store)
+        _init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(days=1))
+
+
+dist.init_process_group = _join
 """
 _EPILOGUE = "\nif dist.is_initialized():\n    dist.barrier()\n    dist.destroy_process_group()\n"
 
@@ -56,7 +70,7 @@ def export(session: Attachment, target: Path) -> str:
     if not request.world_size:
         request = replace(request, gpus=sum(sizes))
     request = resolve_tools(request, snapshot.scheduler, Site())
-    text, lost = script(session.journal, request.backend)
+    text, lost = script(session.journal, request.backend, sum(sizes))
     files = {target: text, node: _node_script(request, target.absolute(), sizes)}
     files[batch] = _batch_script(request, snapshot.scheduler, node.absolute())
     try:
@@ -70,7 +84,7 @@ def export(session: Attachment, target: Path) -> str:
     return "\n".join(lines + [f"Not carried over: {item}" for item in lost])
 
 
-def script(journal: Journal, backend: str) -> tuple[str, list[str]]:
+def script(journal: Journal, backend: str, size: int) -> tuple[str, list[str]]:
     """The script, and what it lacks."""
     lost = [f"the pushed variable {name}; define or load it in the script" for name in sorted(journal.pushed)]
     lost += [f"%hpc_ddp run {command}" for command in journal.scripts]
@@ -91,8 +105,9 @@ def script(journal: Journal, backend: str) -> tuple[str, list[str]]:
         if ranks is not None and tree.body:  # from the tree, since indenting would change multi-line strings
             text = ast.unparse(ast.If(ast.parse(f"rank in {ranks}", mode="eval").body, tree.body, []))
         body += f"\n# Cell {number}\n{text}\n"
-    prologue = _PROLOGUE.format(futures="".join(sorted(futures)), setup=_SETUP[backend])
-    prologue += _REJOIN if "init_process_group" in body else ""
+    chosen = backends.extended(backend, size)
+    prologue = _PROLOGUE.format(futures="".join(sorted(futures)), setup=_SETUP[backend], backend=chosen)
+    prologue += _REJOIN.format(backend=chosen) if "init_process_group" in body else ""
     prologue += "display = print\n" if "display(" in body else ""
     return prologue + body + _EPILOGUE, lost
 

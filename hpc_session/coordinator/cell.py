@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
-from hpc_session import wire
+from hpc_session import timeouts, wire
 from hpc_session.coordinator import explain, verdict
 from hpc_session.coordinator.roster import Rank
-from hpc_session.coordinator.verdict import WAITING_AFTER, Wait
+from hpc_session.coordinator.silence import Silence
+from hpc_session.coordinator.stop import Stop
+from hpc_session.coordinator.verdict import STILL, WAITING_AFTER, Wait
 
-STILL = 0.25  # cutting gloo in mid-transfer strands ranks, so they must have stood still this long
 ANNOUNCE_WAIT = 5.0
 ANNOUNCE_STALL = 60.0
 ANNOUNCE_FAILURE = 1.0
-UNSTOPPABLE = 4.0  # after an interrupt
 UNFREEABLE = 30.0  # after a cut
-REGROUP_DEADLINE = 30.0
+REGROUP_DEADLINE = 30.0  # on gloo
 MEND_DEADLINE = 600.0  # it may copy a large model
 LONG_CELL = 30.0
 
@@ -42,7 +42,11 @@ class Cell:
         self._announced: set[str] = set()
         self._peer_ops = self._count_peer_ops()
         self._failed_at: float | None = None
-        self._interrupted_at: float | None = None
+        self._on_nccl = any(rank.on_nccl for rank in ranks)
+        self._stop: Stop | None = None
+        self._silence = Silence(ranks, now)
+        self._transport_error = ""
+        self._disconnected: set[int] = set()  # the ranks that reported it
         self._settling_since: float | None = None
         self._probed_at = self._cut_at = self._mend_began = now
         self._forming: set[int] = set()
@@ -56,6 +60,9 @@ class Cell:
     def _fail(self, now: float) -> None:
         self._failed_at = now if self._failed_at is None else self._failed_at
 
+    def _remark(self, notes: Iterable[str]) -> None:
+        self._remarks += [note for note in notes if note not in self._remarks]
+
     def hear(self, rank: int, event: wire.RankEvent, now: float) -> None:
         match event:
             case wire.Finished() if event.cell == self.number and rank in self.running:
@@ -67,18 +74,25 @@ class Cell:
                 self.running.discard(rank)
                 self._deaths[rank] = explain.death(self.ranks[rank], event)
                 self._fail(now)
-            case wire.Regrouped():
+            case wire.Stack(text):
+                self._silence.hear(rank, text)
+            case wire.Regrouped(aborted_work):
                 self._forming.discard(rank)
+                self._remark([explain.ABORTED] if aborted_work else [])
             case wire.Mended(_, notes) if self.mending is not None:
                 self.mending.discard(rank)
-                self._remarks += [note for note in notes if note not in self._remarks]
+                self._remark(notes)
             case wire.Failed(text) if self.mending is not None:
                 self._give_up(f"the process group could not be rebuilt: {self.ranks[rank].label}: {text}")
 
     def interrupt(self, now: float, only_unstarted: bool = False) -> None:
         self.orders.append((sorted(self.running), wire.Interrupt(self.number, only_unstarted)))
-        if not only_unstarted and self.running and self._interrupted_at is None:
-            self._interrupted_at = now
+        if only_unstarted:
+            return
+        if self._stop:
+            self._stop.press_again(now)
+        elif self.mending is None and (self.running or self._is_draining(now)):
+            self._stop = Stop(self.number, self.ranks, now)
             self._fail(now)
 
     def repair(self, now: float) -> None:
@@ -91,43 +105,80 @@ class Cell:
             return
         if self.mending is not None:
             self._watch_mending(now)
-        elif self.running or not self._settle(now):
+            return
+        self._notice_failures(now)
+        if self.running or not self._settle(now):
             self._watch(now)
 
     # While ranks run
 
     def _watch(self, now: float) -> None:
-        urgent = now - max(self._failed_at or -9, self._interrupted_at or -9, self._cut_at if self._cut else -9) < 3
-        if now - self._probed_at >= (0.07 if urgent else 0.25) + self._slack / 50:
-            self._probed_at = now
-            self.orders.append((None, wire.Probe(closely=self.is_troubled or not self.running)))
-        self.waits = self._find_waits(now, WAITING_AFTER)
+        self._probe(now)
+        is_draining = self._is_draining(now)
+        self.waits = self._find_waits(now, WAITING_AFTER, is_draining)
         # Once the cell is lost, ranks that have only just begun to wait count too.
         is_lost = self.is_troubled or any(wait.is_deadlock for wait in self.waits)
-        waits = self._find_waits(now, STILL) if is_lost else self.waits
+        waits = self._find_waits(now, STILL, is_draining) if is_lost else self.waits
         deadlocks = [wait for wait in waits if wait.is_deadlock]
         if deadlocks and not self.is_troubled:
             self._diagnose(explain.deadlock(deadlocks), [r for w in deadlocks for r in w.finished or w.ranks], now)
-        all_wait = bool(self.running) and self.running <= {rank for wait in self.waits for rank in wait.ranks}
+        waiting = {rank for wait in self.waits for rank in wait.ranks}
+        computing = {rank for rank, trace in self._traces(now).items() if verdict.has_queued_work(trace)}
+        all_wait = bool(self.running) and self.running | computing <= waiting
         self._watch_stall(all_wait, now)
         doomed = {rank for wait in deadlocks for rank in wait.ranks}
-        if self.is_troubled and all_wait:
+        doomed |= self._failures(now).keys()  # their work looks finished, but their GPUs spin on
+        if self._disconnected:
+            doomed |= {rank for wait in waits for rank in wait.ranks}
+        if self.is_troubled and all_wait and not is_draining:
             doomed |= self.running
-        if self._interrupted_at is not None:
-            doomed |= self._interrupted_and_blocked(waits, now - self._interrupted_at)
+        if self._stop and is_draining:
+            self._stop.wait_for_gpus(now)
+        elif self._stop:
+            doomed |= self._stop.blocked(self.running, waits, now)
         self._free(doomed, now)
-        self._announce(now)
+        self._announce(is_draining, now)
+        self._watch_the_silent(waiting, now)
         self._abandon_the_stuck(doomed, now)
 
-    def _find_waits(self, now: float, after: float) -> list[Wait]:
-        dead = {rank.rank for rank in self.ranks if rank.is_dead}
-        done = {rank.rank for rank in self.ranks if rank.stuck_in is None} - dead - self.running
-        traces = {
-            rank.rank: rank.trace
-            for rank in self.ranks
-            if rank.trace and (rank.rank in done or rank.traced_at > max(self.began, now - 1.5 - self._slack))
-        }
-        return verdict.find_waits(traces, len(self.ranks), done, dead, after)
+    def _probe(self, now: float) -> None:
+        events = self._failed_at, self._stop.pressed_at if self._stop else None, self._cut_at if self._cut else None
+        urgent = any(moment is not None and now - moment < 3 for moment in events)
+        if now - self._probed_at >= (0.07 if urgent else 0.25) + self._slack / 50:
+            self._probed_at = now
+            self.orders.append((None, wire.Probe(closely=self.is_troubled or not self.running)))
+
+    @property
+    def _dead(self) -> set[int]:
+        return {rank.rank for rank in self.ranks if rank.is_dead}
+
+    @property
+    def _done(self) -> set[int]:
+        return {rank.rank for rank in self.ranks if rank.stuck_in is None} - self._dead - self.running
+
+    def _traces(self, now: float) -> dict[int, wire.Trace]:
+        done, recent = self._done, max(self.began, now - 1.5 - self._slack)
+        return {r.rank: r.trace for r in self.ranks if r.trace and (r.rank in done or r.traced_at > recent)}
+
+    def _find_waits(self, now: float, after: float, is_draining: bool) -> list[Wait]:
+        waits = verdict.find_waits(self._traces(now), len(self.ranks), self._done, self._dead, after)
+        return [wait for wait in waits if not wait.queued or (wait.is_deadlock and not is_draining)]
+
+    def _is_draining(self, now: float) -> bool:
+        if not self._on_nccl or self._cut or self._disconnected or (self._stop and self._stop.is_insistent):
+            return False
+        return verdict.is_draining(self._traces(now), len(self.ranks), self._dead)
+
+    def _failures(self, now: float) -> dict[int, wire.Failure]:
+        traces = self._traces(now) if self._on_nccl else {}
+        return {rank: trace.failure for rank, trace in traces.items() if trace.failure}
+
+    def _notice_failures(self, now: float) -> None:
+        is_echo = self._cut or self._dead or self.broken or self._disconnected  # each of these breaks connections
+        if not is_echo and (failures := self._failures(now)):
+            self._disconnected = set(failures)
+            self._transport_error = explain.failure(min(failures.values()), [self.ranks[rank] for rank in failures])
+            self._fail(now)
 
     def _diagnose(self, text: str, culprits: list[int], now: float) -> None:
         self._diagnosis, self._culprits = text, sorted(set(culprits))
@@ -144,11 +195,25 @@ class Cell:
         if seconds >= limit:
             self._diagnose(self.stalled, sorted(self.running), now)
 
-    def _interrupted_and_blocked(self, waits: list[Wait], elapsed: float) -> set[int]:
-        still = all((trace := self.ranks[rank].trace) and trace.still >= STILL for rank in self.running)
-        if elapsed > 2 or (still and elapsed > 1):  # also those in a wait that leaves no record
-            return set(self.running)
-        return {rank for wait in waits for rank in wait.ranks} if still else set()
+    def _watch_the_silent(self, waiting: set[int], now: float) -> None:
+        if unasked := self._silence.update(self.running, self._slack, now):
+            self.orders.append((unasked, wire.DumpStack()))
+        stacks = self._silence.stacks
+        if not stacks or not self.running <= waiting | stacks.keys():  # a rank at work may yet set them free
+            return
+        text = explain.silent(stacks, self.waits, self._done)
+        seconds = min(self._silence.seconds(rank, now) for rank in stacks)
+        if self.is_troubled:
+            if self.running <= stacks.keys():
+                self._remark([text])
+                self._abandon()
+        elif seconds >= (self._stall_timeout or float("inf")):
+            self._diagnose("No rank can go on.", list(stacks), now)
+        elif len(stacks) < len(self.ranks) or seconds >= ANNOUNCE_STALL:
+            self.stalled = text.partition("\n")[0]
+            self._say(text + ("\n" + explain.stall_deadline(self._stall_timeout).strip()).rstrip())
+        if self.stalled or self.is_troubled:
+            self.waits = [*self.waits, Wait(sorted(stacks), wire.Op(0, "a call that holds Python's lock"), "", seconds)]
 
     def _free(self, doomed: set[int], now: float) -> None:
         if doomed and (doomed - self._cut.keys() or now - self._cut_at > 2):
@@ -157,12 +222,18 @@ class Cell:
             self.orders.append((sorted(targets), wire.Cut(self.number)))
             self._cut, self._cut_at = dict.fromkeys(targets, now) | self._cut, now
 
-    def _announce(self, now: float) -> None:
+    def _announce(self, is_draining: bool, now: float) -> None:
         if self._failed_at is None:
             if slow := [wait for wait in self.waits if wait.seconds >= ANNOUNCE_WAIT and wait.absent]:
                 self._say(f"{verdict.describe(slow)}.")
-        elif now - self._failed_at >= ANNOUNCE_FAILURE and self.running and (cause := self._root_cause()):
-            self._say(f"{cause}\n{explain.still_running(self.running)}", urgent=True)
+        elif now - self._failed_at >= ANNOUNCE_FAILURE and (self.running or is_draining):
+            if cause := self._root_cause():
+                self._say(f"{cause}\n{explain.still_running(self.running)}", urgent=True)
+            if self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
+                if is_draining:
+                    self._say(explain.DRAINING, urgent=True)
+                elif cleaning := self._stop.cleaning_up(self.running):
+                    self._say(explain.cleaning_up(cleaning), urgent=True)
 
     def _say(self, text: str, urgent: bool = False) -> None:
         if text not in self._announced and len(self._announced) < (40 if urgent else 10):
@@ -170,18 +241,21 @@ class Cell:
             self.notices.append(wire.Notice(self.number, text, urgent))
 
     def _abandon_the_stuck(self, doomed: set[int], now: float) -> None:
-        late = self._interrupted_at is not None and now - self._interrupted_at > UNSTOPPABLE + self._slack
+        late = self._stop and self._stop.is_overdue(self.running, self._slack, now)
         overdue = any(now - self._cut[rank] > UNFREEABLE for rank in doomed & self.running)
-        if self.running and (late or overdue):
-            for rank in self.running:
-                self.ranks[rank].stuck_in = self.number
-            self._remarks.append(explain.stuck([self.ranks[rank] for rank in sorted(self.running)]))
-            self._end()
+        if self.running and (late or overdue) and not self.outcome:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        for rank in self.running:
+            self.ranks[rank].stuck_in = self.number
+        self._remarks.append(explain.stuck([self.ranks[rank] for rank in sorted(self.running)]))
+        self._end()
 
     # Once all have finished
 
     def _settle(self, now: float) -> bool:
-        """False while ranks that differ may yet come into step, through a background thread."""
+        """False while GPUs finish sound work that a repair would abort, or while ranks may yet come into step."""
         if self.broken or any(rank.lost or rank.stuck_in is not None for rank in self.ranks):
             self._end()
             return True
@@ -189,26 +263,33 @@ class Cell:
         intact = all(trace.intact for trace in traces.values())
         difference = verdict.out_of_step({rank: trace for rank, trace in traces.items() if trace.intact})
         self._settling_since = now if self._settling_since is None else self._settling_since
-        waited = now - self._settling_since
-        pending = any(group.pending for trace in traces.values() for group in trace.groups or [])
-        if pending and not intact and not self.is_troubled and waited < UNFREEABLE:
-            return False  # replacing the group would abort sound work that the GPUs still have queued
+        if (self.is_troubled or not intact) and self._is_draining(now):
+            return False
         if difference and not self.is_troubled:
-            if waited < WAITING_AFTER + 0.6:
+            if now - self._settling_since < WAITING_AFTER + 0.6:
                 return False
-            if any(trace.still < 1 for trace in traces.values()):  # a thread of the user's is still communicating
-                difference = ""
-            else:
+            if not self._has_communicating_thread(traces):
                 self._diagnose(explain.out_of_step(difference), [], now)
+                return False
+            difference = ""
         # A send or receive that a failure left unmatched would pair with a later one.
         unmatched = self._count_peer_ops() != self._peer_ops or any(trace.peer_wait for trace in traces.values())
         unknown = any(group.enqueued is None for trace in traces.values() for group in trace.groups or [])
-        regroup = bool(difference or self._cut or not intact or (self.is_troubled and (unmatched or unknown)))
+        unfinished = any(trace.unfinished for trace in traces.values())
+        regroup = bool(
+            difference or self._cut or not intact or (self.is_troubled and (unmatched or unknown or unfinished))
+        )
         if regroup or (self.is_troubled and len(self.targets) == len(self.ranks)):
             self._mend(regroup, now)
         else:
             self._end()
         return True
+
+    def _has_communicating_thread(self, traces: dict[int, wire.Trace]) -> bool:
+        if not self._on_nccl:
+            return any(trace.still < 1 for trace in traces.values())
+        # Queued work goes on completing after the cell, so here only a new call shows a thread.
+        return any(_calls(traces[rank]) != _calls(event.trace) for rank, event in self._finished.items())
 
     def _count_peer_ops(self) -> int:
         return sum(rank.trace.peer_ops for rank in self.ranks if rank.trace)
@@ -224,10 +305,16 @@ class Cell:
         elapsed = now - self._mend_began
         if self._deaths or not self.mending:
             self._end()
-        elif self._forming and elapsed > REGROUP_DEADLINE + 10 * self._slack:
+        elif self._forming and elapsed > self._regroup_deadline:
             self._give_up(explain.not_rebuilt([self.ranks[rank] for rank in sorted(self._forming)]))
-        elif elapsed > MEND_DEADLINE:
+        elif not self._forming and elapsed > MEND_DEADLINE:
             self._give_up("comparing the replicas did not finish")
+
+    @property
+    def _regroup_deadline(self) -> float:
+        if self._on_nccl:
+            return timeouts.TO_ABORT + timeouts.to_connect(len(self.ranks))
+        return REGROUP_DEADLINE + 10 * self._slack
 
     def _give_up(self, reason: str) -> None:
         if not self.outcome:
@@ -238,20 +325,26 @@ class Cell:
 
     def _root_cause(self) -> str:
         errors = {rank: event for rank, event in self._finished.items() if event.kind in ("error", "fatal")}
-        parts = [*list(self._deaths.values())[:3], self._diagnosis, explain.errors(errors)]
+        # A death also breaks its connections, and that news may come first.
+        parts = [*(list(self._deaths.values())[:3] or [self._transport_error]), self._diagnosis, explain.errors(errors)]
         return "\n".join(filter(None, parts))
 
     def _end(self) -> None:
         text = self._root_cause()
         errors = [rank for rank, event in self._finished.items() if event.kind in ("error", "fatal")]
-        if not text and self._interrupted_at is None:  # nothing explains the secondary errors, so they are the news
+        if not text and not self._stop:  # nothing explains the secondary errors, so they are the news
             secondary = {rank: event for rank, event in self._finished.items() if event.kind != "ok"}
             text, errors = explain.errors(secondary), list(secondary)
             self._remarks += [f"The session is broken: {self.broken}."] if text and self.broken else []
         if self._deaths or any(event.kind == "fatal" for event in self._finished.values()):
             self._remarks = [explain.survivors(self.ranks)]
+        self._remark([event.advice for event in self._finished.values() if event.advice][:1])
         outcome = wire.Outcome(self.number, "error" if text else "ok", sorted(self._finished), text, [], self._remarks)
-        outcome.culprits = sorted({*self._deaths, *errors, *self._culprits})
-        if self._interrupted_at is not None:
+        outcome.culprits = sorted({*(self._deaths or self._disconnected), *errors, *self._culprits})
+        if self._stop:
             outcome.status = "interrupted"
         self.outcome = outcome
+
+
+def _calls(trace: wire.Trace) -> list[object]:
+    return [(group.enqueued, group.sent, group.received) for group in trace.groups or []]

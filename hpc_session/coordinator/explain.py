@@ -1,7 +1,7 @@
 """The words in which a failed cell is explained."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from hpc_session import wire
 from hpc_session.coordinator import verdict
@@ -13,15 +13,21 @@ RENEWED = "The process group is new and in step, and your variables are kept."
 REPLACED = "The cell destroyed or replaced the process group, so the session has made a new one."
 RESTART = "`%hpc_ddp restart` gives fresh ranks in the same allocation."
 NETWORK_REMEDIES = (
-    "Try `--interface NAME` with the network that connects the nodes, or `--env NCCL_P2P_DISABLE=1`; "
-    "`--env NCCL_DEBUG=INFO` shows NCCL's own log."
+    "Try `--interface NAME` with the network that connects the nodes, `--env NCCL_P2P_DISABLE=1` or "
+    "`--env NCCL_NVLS_ENABLE=0`; `--env NCCL_DEBUG=INFO` shows NCCL's own log."
 )
+ABORTED = (
+    "Pending NCCL work was aborted: tensors and files written since it began may be corrupt, weights included. "
+    "If an optimizer stepped meanwhile, load a checkpoint."
+)
+DRAINING = "The GPUs are finishing work that was already queued. Press stop again to abort it."
 _EVERY_RANK = "Every rank must call the same collectives, in the same order."
 _CAUSES = {
     "SIGKILL": " That usually means that the node or the job ran out of memory.",
     "SIGSEGV": " Compiled code crashed.",
-    "SIGABRT": " Compiled code gave up, as gloo does when ranks pass tensors of different sizes.",
+    "SIGABRT": " Compiled code gave up.",
 }
+_GLOO_ABORTS = " gloo does so when ranks pass tensors of different sizes."
 
 
 def agents_ended(statuses: Mapping[str, str]) -> str:
@@ -34,7 +40,8 @@ def short_death(rank: Rank, event: wire.Died) -> str:
 
 def death(rank: Rank, event: wire.Died) -> str:
     output = "".join(f"\n  {line}" for line in event.last_output.splitlines())
-    return f"{short_death(rank, event)}.{_CAUSES.get(event.cause, '')}{f' Its last output:{output}' if output else ''}"
+    cause = _CAUSES.get(event.cause, "") + (_GLOO_ABORTS if event.cause == "SIGABRT" and not rank.on_nccl else "")
+    return f"{short_death(rank, event)}.{cause}{f' Its last output:{output}' if output else ''}"
 
 
 def errors(finished: Mapping[int, wire.Finished]) -> str:
@@ -70,11 +77,38 @@ def stall(waits: Sequence[Wait], ranks: Sequence[Rank]) -> str:
     )
 
 
+def failure(kind: wire.Failure, failed: Sequence[Rank]) -> str:
+    who, log = some(rank.label for rank in failed), f"`%hpc_ddp logs --rank {failed[0].rank}` has NCCL's own words."
+    if kind == "timeout":
+        return f"A collective on {who} outlasted the timeout that its group was made with. Raise that timeout. {log}"
+    return (
+        f"Transport error: NCCL lost a connection of {who}. {log} Run the cell again; if this recurs, tell the "
+        f"site's administrators. {NETWORK_REMEDIES}"
+    )
+
+
+def silent(stacks: Mapping[int, str], others: Sequence[Wait], finished: Collection[int]) -> str:
+    evidence = [verdict.describe(others)] if others else []
+    evidence += [f"{ranks_do(finished, 'has', 'have')} left the cell"] if finished else []
+    return (
+        f"{ranks_do(stacks, 'holds', 'hold')} Python's lock and can't be asked, while the GPU is busy"
+        f"{''.join(f'; {part}' for part in evidence)}. That line probably waits behind a collective that another "
+        "rank never joined, and nothing can free it there. Put `torch.cuda.synchronize()` before it, or use `.item()`."
+        f"\n{next(iter(stacks.values()))}"
+    )
+
+
+def cleaning_up(ranks: Iterable[int]) -> str:
+    return f"{ranks_do(ranks, 'is', 'are')} handling the interrupt. Press stop again to break that off."
+
+
 def stall_deadline(timeout: float | None) -> str:
     return f" The cell fails after {format_duration(timeout)} of this (--stall-timeout)." if timeout else ""
 
 
-def still_running(ranks: Iterable[int]) -> str:
+def still_running(ranks: Collection[int]) -> str:
+    if not ranks:
+        return "The cell ends when the GPUs have finished the work that was already queued."
     return f"The cell ends when {ranks_do(ranks, 'has', 'have')} finished; the stop button ends it now."
 
 
@@ -92,13 +126,14 @@ def not_rebuilt(ranks: Sequence[Rank]) -> str:
 
 
 def survivors(ranks: Sequence[Rank]) -> str:
-    alive = [rank.rank for rank in ranks if not rank.is_dead and rank.stuck_in is None]
+    alive = [rank.rank for rank in ranks if not rank.lost and rank.stuck_in is None]
     if not alive:
         return RESTART
+    is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
     return (
         f"{ranks_do(alive, 'keeps its', 'keep their')} variables: save them in a `%%ddp --ranks {span(alive)}` cell, "
         f"or use `%hpc_ddp pull NAME --rank {alive[0]}`. Then {RESTART}"
-    )
+    ) + (f"\n{ABORTED}" if is_spoilt else "")
 
 
 def usage(ranks: Sequence[Rank], seconds: float) -> str:

@@ -108,8 +108,8 @@ def _full(rank: Rank) -> float:
 
 def _of_the_devices(ranks: Sequence[Rank], now: float) -> list[Finding]:
     def memory(rank: Rank) -> bool:
-        gpu = rank.gpu(now)
-        return bool(gpu and gpu.memory_total and (gpu.memory_used or 0) > 0.95 * gpu.memory_total)
+        gpu, spare = rank.gpu(now), rank.trace.spare_cache if rank.trace else 0
+        return bool(gpu and gpu.memory_total and (gpu.memory_used or 0) - spare > 0.95 * gpu.memory_total)
 
     rules: list[tuple[str, Callable[[Rank], object], str, str]] = [
         ("lost", lambda r: (gpu := r.gpu(now)) and gpu.lost, "the driver has lost the GPU", _LOST),

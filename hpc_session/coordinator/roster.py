@@ -25,6 +25,7 @@ class Rank:
     cpu_share: float  # its part of the node's CPUs, in percent of one
     has_gpu: bool  # whether readings of a GPU are expected
     uuid: str | None = None
+    on_nccl: bool = False
     pid: int | None = None
     stage: str = "spawn"
     lost: str = ""  # why it can run no more cells

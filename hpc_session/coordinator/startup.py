@@ -53,11 +53,17 @@ class Layout:
                 "or rehearse with --device cpu."
             )
         self.interfaces = network.choose(nodes, request.interface)
+        self._fabric = network.shared_fabric(nodes)
         self.store_address = self.interfaces[0].address
 
     def notes(self) -> list[str]:
         request, nodes = self.plan.request, [place.node for place in self.placements]
         notes = _version_notes(nodes, self.plan.python)
+        if request.backend == "nccl" and (old := [node for node in nodes if _has_old_nccl(node)]):
+            notes.append(
+                f"NCCL {old[0].versions['NCCL']} on {some(node.host for node in old)} is slow to abort, so recovering "
+                "from a failed cell may need a restart. torch 2.7 and later come with NCCL 2.26 or newer."
+            )
         if self._packed:
             notes.append(f"The scheduler put the job on {count(len(nodes), 'host')} instead of {request.nodes}.")
         if small := [node for node in nodes if node.shm_bytes is not None and node.shm_bytes < SMALL_SHM]:
@@ -82,7 +88,7 @@ class Layout:
         store, world_size = (self.store_address, store_port), self.placements[-1].ranks.stop
         for place, agent, interface in zip(self.placements, self.agents, self.interfaces, strict=True):
             sockets = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
-            orders[agent] = wire.Spawn(epoch, [], controller, sockets)
+            orders[agent] = wire.Spawn(epoch, [], controller, self._defaults(sockets))
             for local_rank, rank in enumerate(place.ranks):
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
                 env = ranks.variables(place, local_rank, self.placements, store, request.slurm_variables)
@@ -101,7 +107,20 @@ class Layout:
                 orders[agent].specs.append(spec)
                 share, has_gpu = 100 * place.node.cpus / place.size, bool(uuid) or request.backend == "nccl"
                 roster.append(Rank(rank, local_rank, place.node.host, agent, spec.identity, share, has_gpu, uuid))
+                roster[-1].on_nccl = request.backend == "nccl"
         return roster, orders
+
+    def _defaults(self, sockets: dict[str, str]) -> dict[str, str]:
+        # NCCL then connects when a group is made, and not inside a first collective, where an abort isn't safe.
+        defaults = sockets | {"NCCL_RUNTIME_CONNECT": "0"}
+        if self._fabric:
+            defaults["NCCL_SOCKET_IFNAME"] = self._fabric
+        return defaults
+
+
+def _has_old_nccl(node: wire.NodeReport) -> bool:
+    version = node.versions.get("NCCL")
+    return bool(version and not node.amd and tuple(map(int, version.split("."))) < (2, 26))
 
 
 def _version_notes(nodes: Sequence[wire.NodeReport], notebook_python: str) -> list[str]:

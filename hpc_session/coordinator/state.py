@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpc_session import ranks, wire
+from hpc_session import ranks, timeouts, wire
 from hpc_session.coordinator import explain, startup
 from hpc_session.coordinator.cell import LONG_CELL, Cell
 from hpc_session.coordinator.lifetime import Lifetime
@@ -13,9 +13,8 @@ from hpc_session.schedulers.plan import Plan
 from hpc_session.units import format_duration, some
 
 PING = 1.0
-SILENCE = 40.0  # outlasts a network pause of 20 s and TCP's back-off after it
+SILENCE = timeouts.long(40)  # outlasts a network pause of 20 s and TCP's back-off after it
 UNREACHABLE = 2.5
-PROOF_DEADLINE = 120.0
 
 
 @dataclass
@@ -314,7 +313,7 @@ class State:
             return
         if self.ranks:
             if limit == type(self.request)().start_timeout:  # the default allows for pulling images; ranks need less
-                limit = round(PROOF_DEADLINE + len(self.ranks) / 2)
+                limit = round(timeouts.to_connect(len(self.ranks)))
             if now - self._spawned_at > limit:
                 self.end(startup.unproven(self.ranks, limit))
         elif now - self.began > limit:

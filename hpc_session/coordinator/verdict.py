@@ -2,16 +2,19 @@
 
 A rank is waiting when its group's oldest pending collective has not changed for a while. That alone is no fault.
 A deadlock needs proof: a member finished or died without enqueuing that collective, or enqueued a different one.
+On NCCL a collective may also be *queued* behind other work on its GPU. That rank is computing, and not waiting yet.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from hpc_session.units import name_ranks, ranks_do
 from hpc_session.wire import GroupTrace, Op, PeerWait, Trace
 
 WAITING_AFTER = 2.0
+STILL = 0.25  # cutting gloo in mid-transfer strands ranks, so they must have stood still this long
+LONGEST_TRANSFER = 10.0  # after this, a collective that all have started is no longer trusted to finish
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Wait:
     finished: list[int] = field(default_factory=list)
     dead: list[int] = field(default_factory=list)
     different: dict[Op, list[int]] = field(default_factory=dict)
+    queued: bool = False
 
     @property
     def is_deadlock(self) -> bool:
@@ -38,26 +42,44 @@ def find_waits(
     traces: Mapping[int, Trace], world_size: int, done: Set[int], dead: Set[int], after: float = WAITING_AFTER
 ) -> list[Wait]:
     """`done` are the live ranks that run no cell any more. A rank without a trace is taken to be at work."""
-    groups = {rank: {group.name: group for group in trace.groups or []} for rank, trace in traces.items()}
+    groups = _by_name(traces)
     waits: dict[object, Wait] = {}
     for rank, trace in sorted(traces.items()):
         if rank in dead:
             continue
         for group in groups[rank].values():
             if group.pending and group.pending_for >= after:
-                key: object = (group.name, group.members, group.pending, trace.place)
+                key: object = (group.name, group.members, group.pending, trace.place, group.queued)
                 if key not in waits:
-                    waits[key] = Wait([], group.pending, trace.place, group.pending_for)
+                    waits[key] = Wait([], group.pending, trace.place, group.pending_for, queued=group.queued)
                     _judge(waits[key], group, group.members or range(world_size), groups, done, dead)
                 waits[key].ranks.append(rank)
                 waits[key].seconds = min(waits[key].seconds, group.pending_for)
         if (peer := trace.peer_wait) and peer.pending_for >= after:
-            key = (peer.name, peer.peer, trace.place)
-            if key not in waits:
-                waits[key] = Wait([], Op(0, peer.name), trace.place, peer.pending_for)
-                _judge_peer(waits[key], peer, set(range(world_size)) - {rank}, done, dead)
-            waits[key].ranks.append(rank)
+            wait = Wait([], Op(0, peer.name), trace.place, peer.pending_for, queued=peer.queued)
+            if peer.group in groups[rank]:
+                _judge_unmatched(wait, _unmatched_peers(rank, groups[rank][peer.group], groups), done, dead)
+            else:
+                _judge_peer(wait, peer, set(range(world_size)) - {rank}, done, dead)
+            key = (peer.name, trace.place, peer.queued, *map(tuple, (wait.absent, wait.finished, wait.dead)))
+            waits.setdefault(key, wait).ranks.append(rank)
     return list(waits.values())
+
+
+def is_draining(traces: Mapping[int, Trace], world_size: int, dead: Set[int]) -> bool:
+    """Whether GPUs are getting through work that every member has enqueued. An abort would spoil that."""
+    waits = find_waits(traces, world_size, set(range(world_size)), dead, after=0)
+    if any(wait.is_deadlock and not wait.queued for wait in waits):  # what is behind that can't finish either
+        return False
+    return any(not wait.is_deadlock and (wait.queued or wait.seconds < LONGEST_TRANSFER) for wait in waits)
+
+
+def has_queued_work(trace: Trace) -> bool:
+    return any(group.queued for group in trace.groups or []) or bool(trace.peer_wait and trace.peer_wait.queued)
+
+
+def _by_name(traces: Mapping[int, Trace]) -> dict[int, dict[str, GroupTrace]]:
+    return {rank: {group.name: group for group in trace.groups or []} for rank, trace in traces.items()}
 
 
 def _judge(
@@ -80,6 +102,25 @@ def _judge(
             op = next((op for op in (theirs.pending, *theirs.recent) if op and op.number == wait.op.number), wait.op)
             if op != wait.op:
                 wait.different.setdefault(op, []).append(member)
+            elif theirs.queued and theirs.pending and theirs.pending.number <= op.number:
+                wait.absent.append(member)
+
+
+def _unmatched_peers(rank: int, own: GroupTrace, groups: Mapping[int, Mapping[str, GroupTrace]]) -> dict[int, str]:
+    """Those that have not posted the other half of one of this rank's calls, and that call's name."""
+    found = {}
+    for peer in {*own.sent, *own.received}:
+        theirs = groups.get(peer, {}).get(own.name) or GroupTrace(own.name)
+        if own.received.get(peer, 0) > theirs.sent.get(rank, 0):
+            found[peer] = "recv"
+        elif own.sent.get(peer, 0) > theirs.received.get(rank, 0):
+            found[peer] = "send"
+    return found
+
+
+def _judge_unmatched(wait: Wait, peers: Iterable[int], done: Set[int], dead: Set[int]) -> None:
+    for peer in sorted(peers):
+        (wait.dead if peer in dead else wait.finished if peer in done else wait.absent).append(peer)
 
 
 def _judge_peer(wait: Wait, peer: PeerWait, others: Set[int], done: Set[int], dead: Set[int]) -> None:
@@ -131,4 +172,10 @@ def out_of_step(traces: Mapping[int, Trace]) -> str:
             what = extra.name if extra else "new_group" if name == "new_group" else "a collective"
             ahead, behind = name_ranks(by_count[most]), name_ranks(by_count[least])
             return f"{ahead} called {what}; {behind} finished the cell without it"
+    groups = _by_name(traces)
+    for rank, own in groups.items():
+        for group in own.values():
+            for peer, name in _unmatched_peers(rank, group, groups).items():
+                if groups.get(peer):
+                    return f"rank {rank} called {name}; rank {peer} finished the cell without it"
     return ""

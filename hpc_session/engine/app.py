@@ -41,6 +41,7 @@ class Requests:
         self.calls = Calls(kernel.shell.user_ns, cells.group)
         kernel.shell_handlers[wire.RUN] = self._accept
         kernel.pre_handler_hook = kernel.post_handler_hook = lambda: None  # they would replace our SIGINT handler
+        cells.variables = kernel.shell.user_ns
         cells.on_main_thread = self.loop.call_soon_threadsafe
         cells.busy = False
 

@@ -1,17 +1,20 @@
 """Runs one cell at a time on the main thread, and tells the coordinator how it ended."""
 
+import gc
 import os
 import re
-import signal
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
 
 from hpc_session import wire
 from hpc_session.channel import Channel
-from hpc_session.engine import frames, replicas
+from hpc_session.engine import frames, memory, replicas
 from hpc_session.engine.group import Group
+from hpc_session.engine.interrupts import Aborted, Interrupts
 from hpc_session.engine.output import Output
 from hpc_session.engine.tracing import Tracer
 from hpc_session.errors import HpcSessionError
@@ -26,14 +29,17 @@ _PEER_FAILURE = re.compile(
 class Cells:
     def __init__(self, group: Group, output: Output, channel: Channel) -> None:
         self.group, self.output, self.channel = group, output, channel
-        self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None  # set once the engine runs
+        # These two are set once the engine runs.
+        self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
+        self.variables: dict[str, Any] = {}
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
         self.tracer = Tracer(group)
         self.replicas = replicas.Replicas(group, lambda: self.number)
         self._lock = threading.Lock()
         self._on_all_ranks = True
-        self._interruptible = self._interrupted = self._aborted_work = False
+        self._interrupts = Interrupts(must_wait=group.is_delicate)
+        self._aborted_work = False
         self._pid = os.getpid()
 
     def is_on_all_ranks(self) -> bool:
@@ -41,38 +47,55 @@ class Cells:
 
     def trace(self, closely: bool) -> wire.Trace:
         try:
-            return self.tracer.trace(closely)
+            trace = self.tracer.trace(closely)
         except Exception:  # the recorder's format is private; without it there is no diagnosis, but cells still run
-            return wire.Trace(place=frames.place(), intact=self.group.intact)
+            trace = wire.Trace(place=frames.place(), intact=self.group.intact)
+        trace.unfinished |= self._aborted_work
+        trace.interrupted_in = self.number if self._interrupts.was_delivered else 0
+        return trace
 
     def run(self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None]) -> None:
         with self._lock:
             if number <= self.number:  # it was cancelled before it arrived
                 return
-            signal.signal(signal.SIGINT, self._on_signal)  # libraries replace the handler and leave it so
-            self.number, self._on_all_ranks, self._interrupted, self.busy = number, on_all_ranks, False, True
+            self._interrupts.begin_cell()
+            self.number, self._on_all_ranks, self.busy = number, on_all_ranks, True
         self.replicas.begin_cell()
-        try:
-            try:
-                self._interruptible = True
-                error = work()
-            finally:
-                self._interruptible = False
-        except BaseException as raised:
-            error = raised
+        self.tracer.begin_cell()
+        before = {name: id(value) for name, value in list(self.variables.items())} if self.group.on_gpu else {}
+        error = self._attempt(work)
         if os.getpid() != self._pid:  # the cell forked, and this is the child
             os._exit(0)
         self.output.flush()
         finished = self._ending(error)
-        self.busy = False
+        if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
+            ran_out = memory.ran_out(error)
+            del error
+            if ran_out:
+                memory.drop_graphs(self.variables, before)
+            gc.collect()  # a cycle holds the failed frames, and they hold their tensors
+            finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
+        with self._lock:
+            self._interrupts.end_cell()
+            self.busy = False
         self.channel.send(finished)
+
+    def _attempt(self, work: Callable[[], BaseException | None]) -> BaseException | None:
+        try:
+            try:
+                self.group.in_cell = self._interrupts.is_armed = True
+                return work()
+            finally:
+                self.group.in_cell = self._interrupts.is_armed = False
+        except BaseException as raised:
+            return raised
 
     def _ending(self, error: BaseException | None) -> wire.Finished:
         finished = wire.Finished(self.number, self.trace(closely=True))
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return finished
         finished.kind = "error"
-        if self._interrupted:
+        if self._interrupts.was_requested:
             finished.kind = "secondary" if self.group.is_cut else "interrupted"
             return finished
         finished.error, finished.summary = frames.describe_error(error)
@@ -83,7 +106,9 @@ class Cells:
         self.channel.send(wire.Log(f"{finished.error or finished.summary}\n"))
         if self.group.context_is_broken():
             finished.kind = "fatal"
-        elif isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error):
+        elif (isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error)) or (
+            self.group.is_cut and isinstance(error, dist.DistError)
+        ):
             finished.kind = "secondary"
         return finished
 
@@ -93,28 +118,21 @@ class Cells:
                 self.number = number
                 self.channel.send(wire.Finished(number, self.trace(closely=True), kind="interrupted"))
             elif number == self.number and self.busy and not only_unstarted:
-                self._interrupted = True
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
-        """Raises only inside the user's work: anywhere else it would lose the cell's ending."""
-        if os.getpid() != self._pid or (self._interruptible and _is_in_work(frame)):
-            raise KeyboardInterrupt
-        if self.busy and self._interrupted:
-            threading.Timer(0.02, self.interrupt, [self.number]).start()
+                self._interrupts.request(KeyboardInterrupt)
 
     def cut(self, number: int) -> None:
-        if self.group.device.type == "cpu":
-            return self.group.cut()
-        # NCCL's aborted work looks completed, so the cell would go on with unreduced tensors.
-        trace = self.trace(closely=True)
-        self._aborted_work |= bool(trace.peer_wait) or any(group.pending for group in trace.groups or [])
+        if self.group.on_gpu:
+            self._aborted_work = self.trace(closely=True).unfinished
+            # NCCL's aborted work looks completed, so the cell would go on with garbage. A cell that has been
+            # interrupted is left alone: it may be running the user's clean-up.
+            with self._lock:
+                if number == self.number and self.busy and not self._interrupts.was_requested:
+                    self._interrupts.request(Aborted)
         self.group.cut()
-        if number == self.number:
-            self.interrupt(number)
 
     def mend(self, order: wire.Mend) -> None:
         self.busy = True
+        self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
         try:
             notes = self._mend(order)
             self.channel.send(wire.Mended(self.trace(closely=True), notes))
@@ -127,19 +145,8 @@ class Cells:
     def _mend(self, order: wire.Mend) -> list[str]:
         notes = []
         if order.generation is not None:
-            if self.group.device.type == "cuda":
-                self.cut(-1)
+            self._aborted_work = self.group.on_gpu and self.trace(closely=True).unfinished
             notes += self.replicas.regroup(order.generation)
-        self.channel.send(wire.Regrouped())
-        if self._aborted_work:
-            notes.append("Pending NCCL work was aborted: tensors and files written since it began may be corrupt.")
-            self._aborted_work = False
+        self.channel.send(wire.Regrouped(self._aborted_work))
+        self._aborted_work = False
         return notes + self.replicas.mend(order.compare_replicas)
-
-
-def _is_in_work(frame: FrameType | None) -> bool:
-    while frame:
-        if frame.f_code.co_filename in frames.user_files or frame.f_code.co_name in ("run_call", "run_awaiting"):
-            return True
-        frame = frame.f_back
-    return False

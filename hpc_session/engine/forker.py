@@ -66,6 +66,8 @@ def _import() -> wire.Imported:
     gc.enable()
     builds = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     gpu_build = bool(torch.version.cuda or torch.version.hip) and torch.distributed.is_nccl_available()
+    if gpu_build:
+        builds["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
     return wire.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
 
 

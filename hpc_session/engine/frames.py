@@ -9,11 +9,14 @@ import traceback
 from types import FrameType
 
 import IPython
+import torch
 
 import hpc_session
 from hpc_session import wire
+from hpc_session.engine import noise
 
 _HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
+_CALLING_TORCH = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))  # we wrap some of it
 _MAX_TEXT = 20_000
 user_files: set[str] = set()  # cells and scripts
 
@@ -34,6 +37,13 @@ def main_stack() -> list[FrameType]:
         stack.append(frame)
         frame = frame.f_back
     return stack[::-1]
+
+
+def is_in_torch() -> bool:
+    """Whether the main thread, seen from another, is inside one of torch's calls."""
+    if threading.current_thread() is threading.main_thread():
+        return False
+    return any(frame.f_code.co_filename.startswith(_CALLING_TORCH) for frame in main_stack()[-1:])
 
 
 def _describe(frames: list[tuple[str, int | None]]) -> str:
@@ -68,7 +78,7 @@ def describe_error(error: BaseException) -> tuple[str, str]:
             seen.add(id(link))
             link.stack = _visible(link.stack)
             chain += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
-    text = "".join(report.format()).rstrip()
+    text = noise.without_stacks("".join(report.format())).rstrip()
     if len(text) > _MAX_TEXT:
         text = f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"
     summary = type(error).__name__ + (f" at {where}" if where else "")

@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
+import sys
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
@@ -11,38 +11,55 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from hpc_session import wire
-from hpc_session.engine import connections, internals, rendezvous
+from hpc_session import backends, wire
+from hpc_session.engine import connections, frames, graphs, internals, nccl_internals, rendezvous
+from hpc_session.engine.abort import Abort
 from hpc_session.engine.connections import Descriptor
+from hpc_session.engine.creation import Creation
 
 # The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
 PATIENCE = timedelta(days=20)
-ABORT_DEADLINE = 20
+_SUBGROUPS_LOST = "Subgroups could not be kept: call new_group or init_device_mesh again, and rewrap their models."
+_BACK_ON_NCCL = "The backend that the cell asked for lasted until its end. The next cells use nccl again."
 
 
 class Group:
     def __init__(self, spec: wire.EngineSpec) -> None:
-        self.spec = spec
-        self.device = torch.device("cuda", spec.local_rank) if spec.backend == "nccl" else torch.device("cpu")
+        self.spec, self.on_gpu = spec, spec.backend == "nccl"
+        self.device = torch.device("cuda", spec.local_rank) if self.on_gpu else torch.device("cpu")
         self.world: Any = None  # the group that `form` made
         self.turn = 0  # how often user code has made a default group since then
         self.is_cut = self._had_subgroups = False
-        self.creating: tuple[tuple[int, ...] | None, float] | None = None  # members, and since when
-        self.links: set[Descriptor] = set()
+        self.in_cell = False  # whether the main thread runs the user's code
+        self.creation, self.graphs = Creation(spec.rank, self.device), graphs.Graphs()
         self.before_forming: Callable[[], None] = lambda: None
+        self.before_destroying: Callable[[], None] = lambda: None
+        self.after_replacing: Callable[[], None] = lambda: None
         self._store_links: set[Descriptor] = set()
-        self._generation = 0
-        self._abort: threading.Thread | None = None
-        self._init = dist.init_process_group
+        self._generation, self._backend = 0, spec.backend
+        self._abort: Abort | None = None
+        self._numbers: torch.Tensor | None = None
+        self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
         internals.set_default_timeout(PATIENCE)
-        internals.on_group_creation(self._create)
         internals.show_waits_in_stacks()
         for module in (dist, internals.c10d):
             internals.wrap(module, "init_process_group", self._init_by_user)
+            internals.wrap(module, "destroy_process_group", self._destroy_by_user)
+        if self.on_gpu:
+            self._prepare_for_nccl()
+
+    def _prepare_for_nccl(self) -> None:
+        self.graphs.watch()
+        nccl_internals.wait_for_gpu_without_gil()
+        nccl_internals.close_failed_batches()
+        # Another thread, such as that of `async_save`, must not mix its collectives into the cell's.
+        nccl_internals.keep_objects_on_nccl(
+            lambda: self.in_cell and threading.current_thread() is threading.main_thread()
+        )
 
     def claim_device(self) -> str | None:
         """Must come before anything else touches CUDA. Returns the UUID of the GPU that CUDA really gave."""
-        if self.device.type == "cpu":
+        if not self.on_gpu:
             return None
         torch.cuda.set_device(self.device)
         if torch.version.hip or (self.spec.uuid or "").startswith("MIG-"):
@@ -51,35 +68,43 @@ class Group:
 
     def form(self, generation: int, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
         self._generation, self.turn = generation, 0
-        self._join(reached)
+        self._join(self.spec.backend, reached)
         reached("group")
         # Communicators connect lazily, so only a collective with a checked result proves anything.
-        size = self.spec.world_size
-        proof = torch.tensor([1, self.spec.rank], device=self.device)
-        dist.all_reduce(proof)
-        if proof.tolist() != [size, size * (size - 1) // 2]:
-            raise RuntimeError(f"an all_reduce over {size} ranks gave the wrong result, {proof.tolist()}")
+        size, proof = self.spec.world_size, self.reduce(1, self.spec.rank)
+        if proof != [size, size * (size - 1) // 2]:
+            raise RuntimeError(f"an all_reduce over {size} ranks gave the wrong result, {proof}")
         self.world = dist.group.WORLD
 
-    def _join(self, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
+    def reduce(self, first: int, second: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
+        """An all_reduce of two numbers. Their tensor is kept from the start, so it works on a full GPU."""
+        if self._numbers is None:
+            self._numbers = torch.zeros(2, dtype=torch.int64, device=self.device)
+        self._numbers.copy_(torch.tensor([first, second], device="cpu"))
+        dist.all_reduce(self._numbers, op)
+        return self._numbers.tolist()
+
+    def _join(self, backend: str, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
         spec = self.spec
         self.before_forming()
-        self.is_cut, self.links = False, set()
+        self.creation.forget()
+        internals.forget_groups_made()
+        self.is_cut, self._abort, self._backend = False, None, backend
         before = connections.open_sockets()
         store = rendezvous.connect(spec.store, PATIENCE)
         self._store_links = connections.connected(connections.open_sockets() - before, {"{}:{}".format(*spec.store)})
         reached("store")
         self._init(
-            spec.backend,
+            backend,
             store=dist.PrefixStore(f"{spec.prefix}/{self._generation}/{self.turn}", store),
             rank=spec.rank,
             world_size=spec.world_size,
             timeout=PATIENCE,
-            device_id=self.device if self.device.type == "cuda" else None,
+            device_id=self.device if "nccl" in backend else None,
         )
 
     def _init_by_user(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        """Code written for torchrun gets the session's group."""
+        """Code written for torchrun gets the session's group, or one like it with the backend that it asks for."""
         asked = inspect.signature(original).bind(*args, **kwargs).arguments
         for name in ("rank", "world_size"):
             if asked.get(name, -1) not in (-1, getattr(self.spec, name)):
@@ -87,61 +112,73 @@ class Group:
                     f"init_process_group was given {name}={asked[name]}, but here it is {getattr(self.spec, name)}. "
                     "Leave it out, or read it from the RANK and WORLD_SIZE variables."
                 )
+        backend = backends.understand(asked.get("backend"), self.spec.backend)
+        if not self.on_gpu:
+            if backend == "nccl":
+                print(backends.NOT_ON_CPU, file=sys.stderr)
+            backend = "gloo"
+        if dist.is_initialized() and not backends.serves(internals.backends_of(dist.group.WORLD), backend):
+            self._had_subgroups |= internals.has_subgroups()
+            dist.destroy_process_group()
         if not dist.is_initialized():
             self.turn += 1
-            self._join()
+            self._join(backend)
+            self.after_replacing()
 
-    def _create(self, create: Callable[[], Any], members: list[int], backend: str) -> Any:
-        before = connections.open_sockets()
-        self.creating = tuple(members) or None, time.monotonic()
-        try:
-            group, store = made = create()
-            if store is not None and ("gloo" in backend or backend == "undefined"):
-                fresh = connections.open_sockets() - before
-                store.set(f"listeners/{group.rank()}", " ".join(connections.listening(fresh)) + " ")
-                everyone = b"".join(store.multi_get([f"listeners/{rank}" for rank in range(group.size())]))
-                self.links = self.links | connections.connected(fresh, set(everyone.decode().split()))
-            return made
-        finally:
-            self.creating = None
+    def _destroy_by_user(self, original: Any, group: Any = None) -> None:
+        self.before_destroying()
+        # torch would wait for unfinished work and for graphs while it holds a lock that an abort needs.
+        if self.on_gpu and group != dist.GroupMember.NON_GROUP_MEMBER and dist.is_initialized():
+            torch.cuda.synchronize(self.device)
+            self.graphs.release(None if group in (None, dist.group.WORLD) else group.group_name)
+            if self._abort:
+                self._abort.wait()
+        original(group)
+
+    def is_delicate(self) -> bool:
+        """Whether an interrupt must wait. A rank that left in the middle of NCCL's start would strand the others."""
+        return self.on_gpu and bool(self.creation.underway or nccl_internals.is_closing_batch(frames.main_stack()))
 
     @property
     def intact(self) -> bool:
         return not self.is_cut and dist.is_initialized() and dist.group.WORLD is self.world
 
+    @property
+    def is_aborted(self) -> bool:
+        return self._abort is not None and not self._abort.is_alive()
+
     def cut(self) -> None:
         """Called from a side thread. Every pending and later collective fails."""
         self.is_cut = True
-        self._had_subgroups |= len(internals.groups()) > 1
-        connections.shut_down(self.links | self._store_links)
-        if self.device.type == "cuda" and self._abort is None and dist.is_initialized():
-            self._abort = threading.Thread(target=self._abort_nccl, daemon=True)  # it can hang
-            self._abort.start()
+        self._had_subgroups |= internals.has_subgroups()
+        connections.shut_down(self.creation.links | self._store_links)
+        if self.on_gpu and self._abort is None:
+            self._abort = Abort(self.device, self.graphs)
 
-    def _abort_nccl(self) -> None:
-        torch.cuda.set_device(self.device)
-        internals.abort_all()
-
-    def renew(self, generation: int) -> bool:
-        """Returns whether subgroups were lost."""
+    def renew(self, generation: int) -> list[str]:
+        """Returns what the user must know of it."""
         if lacking := internals.missing(self.spec.backend):
             raise RuntimeError(f"torch {torch.__version__} lacks {', '.join(lacking)}")
         self.cut()
         if self._abort:
-            self._abort.join(ABORT_DEADLINE)
-            if self._abort.is_alive():
-                raise RuntimeError(f"NCCL did not abort within {ABORT_DEADLINE} s")
-            self._abort = None
+            self._abort.wait()
+            Abort(self.device, self.graphs).wait()  # for groups that were still being made at the cut
+            torch.cuda.empty_cache()  # the new communicator needs memory, and can't use torch's
         if dist.is_initialized():
-            dist.destroy_process_group()
+            self._destroy()
+        notes = {
+            _SUBGROUPS_LOST: self._had_subgroups,
+            graphs.RELEASED: self.graphs.were_released,
+            _BACK_ON_NCCL: self.on_gpu and self._backend == "gloo",
+        }
+        self._had_subgroups = self.graphs.were_released = False
         self.form(generation)
-        lost, self._had_subgroups = self._had_subgroups, False
-        return lost
+        return [note for note, applies in notes.items() if applies]
 
     def context_is_broken(self) -> bool:
         """A sticky CUDA error fails even a query, which never waits."""
         with contextlib.suppress(RuntimeError):
-            if self.device.type == "cuda":
+            if self.on_gpu:
                 torch.cuda.current_stream(self.device).query()
             return False
         return True

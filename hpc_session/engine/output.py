@@ -13,6 +13,7 @@ from typing import Any
 
 from hpc_session import wire
 from hpc_session.channel import Channel, Reader
+from hpc_session.engine import noise
 from hpc_session.engine.rendezvous import NAMELESS
 
 LONGEST_LINE = 100_000
@@ -111,7 +112,7 @@ class Output:
                     total += len(data)
                     text = NAMELESS.sub("", stream.decode(data))
                     self._channel.send(wire.Log(text))
-                    self._show(stream, stream.split(text))
+                    self._show(stream, stream.split(noise.without_log_records(text)))
         return total
 
     def _show(self, stream: Stream, lines: list[str]) -> None:

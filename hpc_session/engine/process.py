@@ -21,19 +21,24 @@ from hpc_session.engine.output import Output
 from hpc_session.engine.watcher import Watcher
 
 _HANDOVER = "HPC_DDP_HANDOVER"
-# A waiting rank is reported, never killed; a rank whose CUDA context broke still gets to say so.
 _REQUIRED = {
+    # A waiting rank is reported, never killed; a rank whose CUDA context broke still gets to say so.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or the watchdog sleeps a minute for each failed collective
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # tells a collective that waits from one that is only queued
+    "TORCH_NCCL_CUDA_EVENT_CACHE": "1",  # keeps alive the events that the flight recorder queries
+    "TORCH_DIST_USE_NCCL2": "0",  # a second NCCL backend, which supervision doesn't know
 }
 _DEFAULTS = {
-    "TORCH_FR_BUFFER_SIZE": "256",  # reading the flight recorder costs 15 us an entry
-    "TORCH_NCCL_TRACE_BUFFER_SIZE": "256",  # its name before torch 2.8
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # about how the session made the group
     "MPLBACKEND": "module://matplotlib_inline.backend_inline",
     "PYTHONUNBUFFERED": "1",
 }
+# Reading the flight recorder costs 15 us an entry. On NCCL it must hold all that the host can enqueue ahead.
+_RECORDER_ENTRIES = {"gloo": "256", "nccl": "2000"}
 
 
 def main(request: wire.Fork, descriptors: list[int], forked: bool) -> None:
@@ -41,9 +46,8 @@ def main(request: wire.Fork, descriptors: list[int], forked: bool) -> None:
         return rendezvous.serve(descriptors[0])
     link, out_reader, out_writer, err_reader, err_writer, stacks = descriptors
     os.environ.clear()
-    os.environ.update(_DEFAULTS | spec.env | _REQUIRED)
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in spec.env and torch.__version__ >= "2.8":
-        del os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"]  # newer versions warn about it
+    recorder = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    os.environ.update(_DEFAULTS | {recorder: _RECORDER_ENTRIES[spec.backend]} | spec.env | _REQUIRED)
     if forked and (sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec)):
         _start_afresh(request, descriptors)
     for descriptor in descriptors:

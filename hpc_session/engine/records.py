@@ -1,4 +1,13 @@
-"""Reads the entries of torch's flight recorder. Pure, so that NCCL's records can be tested without a GPU."""
+"""Reads the entries of torch's flight recorder. Pure, so that NCCL's records can be tested without a GPU.
+
+An entry is made when a call begins, and *retired* once its work is over. On NCCL, with timing on, its state tells
+where the work is: "scheduled" behind other kernels, "started" on the GPU, or "completed". Three cases are less plain:
+
+- A call that blocks on the host, to connect, has no events yet, and reads "completed" although it is not retired. So
+  does a call that raised. Only the rank's stack tells them apart.
+- Work that failed is retired without being "completed", while its kernel spins on.
+- The parts of a batch are never retired. The batch's own entry follows them under the same numbers, and speaks for all.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +18,27 @@ from typing import Any
 from hpc_session.wire import Op
 
 Entry = Mapping[str, Any]
+Status = Mapping[str, int]
 RECENT = 16
 _SAME_SIZE = ("all_reduce", "broadcast")
-_NAMES = {"all_reduce_barrier": "barrier", "_all_gather_base": "all_gather", "_reduce_scatter_base": "reduce_scatter"}
+_NAMES = {
+    "all_reduce_barrier": "barrier",
+    "_all_gather_base": "all_gather",
+    "_reduce_scatter_base": "reduce_scatter",
+    "coalesced": "batch_isend_irecv",
+    # With uneven sizes, these two are batches.
+    "_broadcast_oop": "all_gather",
+    "ALLGATHER_coalesced": "all_gather",
+    "_reduce_oop": "reduce_scatter",
+    "REDUCE_SCATTER_coalesced": "reduce_scatter",
+}
+
+
+@dataclass(frozen=True)
+class Pending:
+    op: Op
+    since: float
+    queued: bool  # behind other work on the GPU, so not yet waiting for anyone
 
 
 @dataclass
@@ -20,48 +47,58 @@ class Summary:
 
     enqueued: int | None = None  # None: it has no collective on record
     comparable: bool = True
-    pending: Op | None = None
-    pending_since: float = 0
-    peer_op: str | None = None  # the oldest pending send or receive
-    peer_since: float = 0
+    pending: Pending | None = None  # the oldest collective
+    peer_op: Pending | None = None  # the oldest send or receive
     recent: list[Op] = field(default_factory=list)
+    failed: bool = False
 
 
-def summarize(entries: Sequence[Entry], status: Mapping[str, Mapping[str, int]], ordered: bool) -> Summary:
-    """`ordered` is for NCCL, where work completes in order and the parts of a batch are never marked as done."""
+def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_torch: bool = False) -> Summary:
+    """`in_torch`: whether the rank's main thread is inside one of torch's calls."""
     summary = Summary()
-    collectives = [entry for entry in entries if not _is_peer_op(entry)]
-    if collectives:
-        summary.enqueued = collectives[-1]["collective_seq_id"]
-        summary.recent = list({op.number: op for op in map(_op, collectives[-RECENT:])}.values())
     # Some versions count a batch of sends as a collective, on the ranks that take part only.
     summary.comparable = not any(
         _is_peer_op(after) and after["collective_seq_id"] != before["collective_seq_id"]
         for before, after in pairwise(entries)
     )
-    state = status.get(str(entries[-1]["pg_id"])) if entries else None
-    if ordered and state and state["last_enqueued_collective"] == state["last_completed_collective"]:
-        return summary
-    if oldest := _oldest_pending(collectives, ordered):
-        summary.pending, summary.pending_since = _op(oldest), oldest["time_created_ns"] / 1e9
-    if oldest := _oldest_pending([entry for entry in entries if _is_peer_op(entry)], ordered):
-        summary.peer_op, summary.peer_since = _op(oldest).name, oldest["time_created_ns"] / 1e9
+    if on_gpu:
+        entries = list({(entry["collective_seq_id"], entry["p2p_seq_id"]): entry for entry in entries}.values())
+        summary.failed = any(entry["retired"] and entry["state"] != "completed" for entry in entries)
+    collectives = [entry for entry in entries if not _is_peer_op(entry)]
+    if collectives:
+        summary.enqueued = collectives[-1]["collective_seq_id"]
+        summary.recent = list({op.number: op for op in map(_op, collectives[-RECENT:])}.values())
+    if on_gpu:
+        is_behind = bool(status and status["last_enqueued_collective"] != status["last_completed_collective"])
+        unfinished = _unfinished_on_gpu(entries, may_hide=in_torch or is_behind)
+    else:
+        unfinished = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+    for entry in reversed(unfinished):
+        pending = Pending(_op(entry), entry["time_created_ns"] / 1e9, on_gpu and entry["state"] == "scheduled")
+        if _is_peer_op(entry):
+            summary.peer_op = pending
+        else:
+            summary.pending = pending
     return summary
+
+
+def is_in_collective(status: Status, on_gpu: bool) -> bool:
+    """On NCCL the host runs ahead, so only work that the GPU has started counts."""
+    if on_gpu:  # sends have numbers of their own here, so a larger gap means nothing
+        return status["last_started_collective"] == status["last_completed_collective"] + 1
+    return status["last_enqueued_collective"] > status["last_completed_collective"]
+
+
+def _unfinished_on_gpu(entries: Sequence[Entry], may_hide: bool) -> list[Entry]:
+    """A communicator works in order, so all before its last retired entry is over."""
+    start = max((index + 1 for index, entry in enumerate(entries) if entry["retired"]), default=0)
+    unretired = entries[start:]
+    return [entry for entry in unretired if entry["state"] != "completed" or (may_hide and entry is unretired[-1])]
 
 
 def _is_peer_op(entry: Entry) -> bool:
     # A batch's own entry is not always marked as one of sends; treating it as such can only miss an alarm.
     return bool(entry.get("is_p2p")) or entry["profiling_name"].endswith(":coalesced")
-
-
-def _oldest_pending(entries: Sequence[Entry], ordered: bool) -> Entry | None:
-    oldest = None
-    for entry in reversed(entries):
-        if not entry["retired"] and entry["state"] != "completed":
-            oldest = entry
-        elif ordered:
-            break
-    return oldest
 
 
 def _op(entry: Entry) -> Op:

@@ -5,6 +5,7 @@ import hashlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from hpc_session.engine import internals
 from hpc_session.engine.group import Group
 from hpc_session.units import name_ranks
 
+_PART = 16 << 20  # elements; measuring a part takes temporaries of up to 8 bytes for each
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -44,6 +46,7 @@ class Replicas:
             self._made.setdefault(instance, cell())
             return result
 
+        group.after_replacing = self._adopt_world
         internals.on_ddp_creation(note)
         internals.wrap(Optimizer, "__init__", note)
         internals.wrap(LRScheduler, "__init__", note)
@@ -56,20 +59,22 @@ class Replicas:
             self._writes_before[model] = internals.count_writes(model)
 
     def regroup(self, generation: int) -> list[str]:
-        had_subgroups = self.group.renew(generation)
+        notes = self.group.renew(generation)
+        self._adopt_world()
+        return notes
+
+    def _adopt_world(self) -> None:
         size, world = self.group.spec.world_size, dist.group.WORLD
         for model in self._all(torch.nn.parallel.DistributedDataParallel):
             if model.process_group.size() == size:
                 model.process_group = world
+                internals.rebind(model, world)
             else:
                 self._orphans.add(model)
         for holder in _holders():
             for key, value in list(holder.items()):
                 if isinstance(value, dist.ProcessGroup) and value.group_desc == "default_pg":
                     holder[key] = world
-        if had_subgroups:
-            return ["Subgroups could not be kept: call new_group or init_device_mesh again, and rewrap their models."]
-        return []
 
     def mend(self, compare: bool) -> list[str]:
         """Collective. Forgets half-done iterations and, with `compare`, copies one rank's state over any other."""
@@ -84,8 +89,14 @@ class Replicas:
         on_world = [model for model in models if model.process_group is dist.group.WORLD]
         for model in self._common(on_world, lambda model: [tuple(p.shape) for p in model.parameters()]):
             # DDP regroups its gradients in the second iteration; a failure there can leave ranks disagreeing.
-            if len(set(self._gather(internals.bucket_layout(model)))) > 1:
-                internals.rebuild_reducer(model)
+            regrouped, shapes = zip(*self._gather(internals.bucket_layout(model)), strict=True)
+            if len(set(shapes) - {""}) > 1 or ("" in shapes and len(set(regrouped)) > 1):
+                if lacking := self._lacking_memory(partial(internals.rebuild_reducer, model)):
+                    notes.append(
+                        f"{lacking} to repair {type(model.module).__name__}. Free some, and wrap it in DDP again."
+                    )
+                    self._orphans.add(model)
+                    continue
                 notes.append("DDP's gradient buckets were rebuilt; register any communication hook again.")
             notes += self._equalize(model) if compare else []
         return notes
@@ -93,12 +104,20 @@ class Replicas:
     def _gather(self, value: Any) -> list[Any]:
         """Ranks mostly agree. One small all_reduce shows that, where gloo's all_gather sends size² messages."""
         digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
-        extremes = torch.tensor([digest, -digest], device=self.group.device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
         values = [value] * self.group.spec.world_size
-        if extremes.sum().item():
+        if sum(self.group.reduce(digest, -digest, dist.ReduceOp.MAX)):
             dist.all_gather_object(values, value)
         return values
+
+    def _lacking_memory(self, action: Callable[[], object]) -> str:
+        """Collective. Runs the action, and names the ranks whose GPU was too full for it."""
+        try:
+            action()
+            is_full = False
+        except torch.OutOfMemoryError:
+            is_full = True
+        full = [rank for rank, lacks in enumerate(self._gather(is_full)) if lacks]
+        return f"There was not enough GPU memory on {name_ranks(full)}" if full else ""
 
     def _common(self, items: list[Any], signature: Callable[[Any], object]) -> list[Any]:
         """The items that every rank has, in the same order everywhere."""
@@ -122,10 +141,13 @@ class Replicas:
         optimizers = self._common(own, covered)
         schedules = [s for s in self._all(LRScheduler) if s.optimizer in optimizers]
         stateful = optimizers + self._common(schedules, lambda schedule: covered(schedule.optimizer))
-        states = [item.state_dict() for item in stateful]
-        finite = all(bool(p.isfinite().all()) for p in weights)
+        finite = all(_measure(lambda part: bool(part.isfinite().all()), p, all) for p in weights)
         untouched = finite and internals.count_writes(model) == self._writes_before.get(model)
-        sums = _checksum(weights), _checksum(states), _checksum([p.grad for p in weights])
+        sums = (
+            _checksum(weights),
+            _checksum([item.state_dict() for item in stateful]),
+            _checksum([p.grad for p in weights]),
+        )
         reports = self._gather(_Report(finite, untouched, *sums))
         name, notes = type(model.module).__name__, []
         if len({report.gradients for report in reports}) > 1:
@@ -140,23 +162,36 @@ class Replicas:
         best = sound.most_common(1)[0][0]
         if differing := [rank for rank, report in enumerate(reports) if report.replica != best]:
             source = next(rank for rank, report in enumerate(reports) if report.replica == best)
-            self._copy(weights, stateful, source)
+            if lacking := self._copy(weights, stateful, source, differing):
+                problem = f"{lacking} to copy the optimizer's state from rank {source}"
+                return [*notes, f"{problem}, so the replicas of {name} will drift apart. Make a new optimizer."]
             notes.append(
                 f"The replicas of {name} differed, so its parameters and optimizer state were copied from "
                 f"rank {source} to {name_ranks(differing)}."
             )
         return notes
 
-    def _copy(self, weights: list[Any], stateful: list[Any], source: int) -> None:
+    def _copy(self, weights: list[Any], stateful: list[Any], source: int, differing: list[int]) -> str:
+        """Takes no GPU memory, but for an optimizer's new state. Returns who lacked that."""
         for weight in weights:
-            value = weight.detach().to(self.group.device).contiguous()
+            # In the order of its memory, a channels-last weight is contiguous too.
+            weight = weight.detach().permute(sorted(range(weight.dim()), key=weight.stride, reverse=True))
+            value = weight.to(self.group.device).contiguous()
             dist.broadcast(value, source)
-            weight.detach().copy_(value)
+            weight.copy_(value)
         for item in stateful:
             box = [_on_cpu(item.state_dict()) if self.group.spec.rank == source else None]
             dist.broadcast_object_list(box, source)
-            if self.group.spec.rank != source:
-                item.load_state_dict(box[0])
+            if lacking := self._lacking_memory(partial(_load, item, box[0], self.group.spec.rank in differing)):
+                return lacking
+        return ""
+
+
+def _load(item: Any, state: Any, differs: bool) -> None:
+    if differs:
+        if isinstance(item, Optimizer):
+            item.state.clear()  # or the GPU would hold the old state and the new at once
+        item.load_state_dict(state)
 
 
 def _instances(*prefixes: str) -> Iterable[Any]:
@@ -186,11 +221,23 @@ def _on_cpu(value: Any) -> Any:
     return list(map(_on_cpu, value)) if type(value) is list else value
 
 
+def _measure(of_part: Callable[[Any], Any], tensor: Any, combine: Callable[[Iterable[Any]], Any]) -> Any:
+    """A part at a time, and on the CPU if the GPU has no room even for that."""
+
+    def measure(whole: Any) -> Any:
+        return combine(map(of_part, whole.to_dense().reshape(-1).split(_PART)))
+
+    try:
+        return measure(tensor.detach())
+    except torch.OutOfMemoryError:
+        return measure(tensor.detach().cpu())
+
+
 def _checksum(value: Any) -> int:
     """Of the exact bits. Anything but tensors and numbers is left out."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().to_dense().reshape(-1)
-        return int(dense.view(_INTEGERS[min(8, dense.element_size())]).sum(dtype=torch.int64))
+        bits = _INTEGERS[min(8, value.element_size())]
+        return int(_measure(lambda part: int(part.view(bits).sum(dtype=torch.int64)), value, sum) % 2**64)
     if isinstance(value, dict | list | tuple):
         return hash(tuple(map(_checksum, value.values() if isinstance(value, dict) else value)))
     return hash(value) if isinstance(value, int | float) and value == value else 0

@@ -15,6 +15,7 @@ from IPython.core.displayhook import DisplayHook
 from hpc_session import functions
 from hpc_session.engine import frames
 from hpc_session.engine.group import Group
+from hpc_session.engine.interrupts import Aborted
 from hpc_session.errors import HpcSessionError
 
 
@@ -92,7 +93,7 @@ class Shell:
         task = self._loop.create_task(cell)
         try:
             return self._loop.run_until_complete(task)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Aborted):
             task.cancel()  # or it would resume during the next cell
             self._loop.run_until_complete(asyncio.wait([task], timeout=1))
             raise

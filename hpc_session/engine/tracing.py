@@ -4,15 +4,17 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from typing import Any
 
 from hpc_session import wire
-from hpc_session.engine import connections, frames, internals, records
+from hpc_session.engine import connections, frames, internals, memory, nccl_internals, records
 from hpc_session.engine.group import Group
 from hpc_session.engine.internals import KnownGroup
+from hpc_session.engine.peers import Peers
 from hpc_session.engine.unrecorded import Unrecorded
 
 LOOK_CLOSER_AFTER = 1.0
+_REREAD_AFTER = 0.5  # on NCCL, where the record is long, and its counters show nearly every change
+Statuses = dict[str, list[records.Status]]  # by backend
 
 
 class Tracer:
@@ -20,108 +22,180 @@ class Tracer:
         self.group = group
         self._backends = {"gloo", group.spec.backend}
         self._lock = threading.Lock()
-        self._progress: object = None
-        self._progressed = time.monotonic()
+        self._progress: tuple[object, int | None] = None, None
+        self._progressed = self._read_when = time.monotonic()
         self._floor: dict[str, int] = {}
         self._retired: dict[str, set[str]] = {}
         self._read_at: object = None
-        self._summaries: dict[str, records.Summary] = {}
-        self._counted: dict[str, tuple[int, int]] = {}  # by group: collectives, and the sequence number then
+        self._summaries: dict[str, records.Summary] = {}  # this and the next two go by the group's key
+        self._counted: dict[str, tuple[int, int]] = {}  # collectives, and the sequence number then
         self._incomparable: set[str] = set()
-        self._unrecorded = None if internals.has_recorder("gloo") else Unrecorded()
-        group.before_forming = self._forget
+        self._destroyed: dict[str, wire.GroupTrace] = {}  # in this cell
+        self._peers, self._cache = Peers(), memory.Cache(group.device)
+        self._unrecorded = None if internals.has_recorder("gloo") else Unrecorded(self._peers)
+        group.before_forming, group.before_destroying = self._forget, self._remember
+
+    def begin_cell(self) -> None:
+        self._destroyed = {}
+
+    def _remember(self) -> None:
+        """A rank that has destroyed a group must not seem to have skipped its last collective."""
+        traces = [self._outline(group) for group in internals.groups()]
+        self._destroyed = self._destroyed | {trace.name: trace for trace in traces}
 
     def _forget(self) -> None:
         """A new default group reuses the old groups' names."""
         with self._lock:
-            self._read_at, self._counted, self._incomparable = None, {}, set()
-            if self._unrecorded:
-                self._unrecorded.has_peer_ops = False
+            self._read_at, self._summaries, self._counted, self._incomparable = None, {}, {}, set()
+            self._peers.forget()
+            self.group.graphs.replays.clear()
             for backend in self._backends:
                 record = internals.flight_record(backend, entries=True) or {}
                 self._floor[backend] = max((entry["record_id"] for entry in record.get("entries", [])), default=-1)
                 self._retired[backend] = set(record.get("pg_status", {}))
 
     def trace(self, closely: bool) -> wire.Trace:
-        with self._lock:
+        with self._lock, self.group.graphs.lock:
             now, groups, statuses = time.monotonic(), internals.groups(), self._statuses()
-            # NCCL goes on enqueuing behind a stuck collective, so there only completions count.
-            progress: object = (
-                [group.sequence for group in groups if group.backend == "gloo"],
-                [status["last_completed_collective"] for status in statuses],
+            may_query = not self.group.graphs.is_capturing
+            for replays in self.group.graphs.replays.values() if may_query else ():
+                replays.drop_finished()
+            trace = wire.Trace(still=self._stillness(groups, statuses, now), place=frames.place())
+            trace.intact = self.group.intact
+            trace.in_collective = any(
+                records.is_in_collective(status, backend == "nccl")
+                for backend in statuses
+                for status in statuses[backend]
             )
-            # Bytes tell a long transfer from a stuck one. They cost more to read, so only when all else is still.
-            unchanged = isinstance(self._progress, tuple) and self._progress[0] == progress
-            moved = connections.bytes_moved(self.group.links) if unchanged else None
-            if not unchanged or self._progress[1] not in (None, moved):  # type: ignore[index]
-                self._progressed = now
-            self._progress = progress, moved
-            trace = wire.Trace(
-                still=now - self._progressed,
-                place=frames.place(),
-                in_collective=any(s["last_enqueued_collective"] > s["last_completed_collective"] for s in statuses),
-                intact=self.group.intact,
-            )
-            if closely or trace.still >= LOOK_CLOSER_AFTER:
-                self._read((groups, statuses))
-                trace.groups = [self._describe(group, trace) for group in groups] + [self._creations(now)]
+            if may_query and (closely or trace.still >= LOOK_CLOSER_AFTER):
+                self._read(groups, statuses, now)
+                trace.groups = [self._describe(group, trace) for group in groups]
+                live = {group.name for group in trace.groups}
+                trace.groups += [group for name, group in self._destroyed.items() if name not in live]
+                trace.groups += self._replays(groups, trace) + self._creations(now)
                 trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
+            if self.group.on_gpu:
+                self._add_gpu_facts(trace)
             return trace
 
-    def _statuses(self) -> list[dict[str, int]]:
-        return [
-            status
+    def _statuses(self) -> Statuses:
+        return {
+            backend: [
+                status
+                for key, status in (internals.flight_record(backend, entries=False) or {}).get("pg_status", {}).items()
+                if key not in self._retired.get(backend, ())
+            ]
             for backend in self._backends
-            for key, status in (internals.flight_record(backend, entries=False) or {}).get("pg_status", {}).items()
-            if key not in self._retired.get(backend, ())
-        ]
+        }
 
-    def _read(self, state: tuple[list[KnownGroup], Any]) -> None:
-        pending = any(summary.pending or summary.peer_op for summary in self._summaries.values())
-        if state == self._read_at and not pending:
+    def _stillness(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> float:
+        # NCCL goes on enqueuing behind a stuck collective, so there only what the GPU does counts.
+        counters = (
+            [group.sequence for group in groups if group.backend == "gloo"],
+            [status["last_completed_collective"] for backend in statuses for status in statuses[backend]],
+            [status["last_started_collective"] for status in statuses.get("nccl", ())],
+            [replays.finished for replays in self.group.graphs.replays.values()],
+        )
+        # Bytes tell a long transfer from a stuck one. They cost more to read, so only when all else is still.
+        unchanged = self._progress[0] == counters
+        moved = connections.bytes_moved(self.group.creation.links) if unchanged else None
+        if not unchanged or self._progress[1] not in (None, moved):
+            self._progressed = now
+        self._progress = counters, moved
+        return now - self._progressed
+
+    def _read(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+        is_pending = any(summary.pending or summary.peer_op for summary in self._summaries.values())
+        is_fresh = self.group.on_gpu and now - self._read_when < _REREAD_AFTER
+        state = groups, statuses, self._peers.calls
+        if state == self._read_at and (is_fresh or not is_pending):
             return
-        self._read_at, self._summaries = state, {}
+        self._read_at, self._read_when, self._summaries = state, now, {}
+        in_torch = frames.is_in_torch()
         for backend in self._backends:
             record = internals.flight_record(backend, entries=True) or {}
             entries = defaultdict(list)
             for entry in record.get("entries", []):
                 if entry["record_id"] > self._floor.get(backend, -1):
                     entries[entry["process_group"][0]].append(entry)
-            for group in state[0]:
+            for group in groups:
                 if group.backend == backend and record:
-                    summary = records.summarize(entries[group.name], record["pg_status"], ordered=backend == "nccl")
-                    self._summaries[group.name] = summary
+                    own = entries[group.name]
+                    status = record["pg_status"].get(str(own[-1]["pg_id"])) if own else None
+                    self._summaries[group.key] = records.summarize(own, status, backend == "nccl", in_torch)
+
+    def _members(self, group: KnownGroup) -> tuple[int, ...] | None:
+        return None if len(group.members) == self.group.spec.world_size else group.members
+
+    def _outline(self, group: KnownGroup) -> wire.GroupTrace:
+        """What is known without the flight recorder."""
+        result = wire.GroupTrace(f"{self.group.turn}/{group.key}", self._members(group), group.sequence, exact=False)
+        if group.backend == "nccl":
+            result.sent = _by_global_rank(self._peers.sent.get(group.name), group)
+            result.received = _by_global_rank(self._peers.received.get(group.name), group)
+        return result
 
     def _describe(self, group: KnownGroup, trace: wire.Trace) -> wire.GroupTrace:
-        summary = self._summaries.get(group.name, records.Summary(comparable=False))
+        summary = self._summaries.get(group.key, records.Summary(comparable=False))
         if self._unrecorded and group.backend == "gloo":
             summary = self._unrecorded.summarize(group)
-        result = wire.GroupTrace(
-            group.name, None if len(group.members) == self.group.spec.world_size else group.members
-        )
+        result = self._outline(group)
+        result.recent = summary.recent
         if summary.enqueued is not None:
-            self._counted[group.name] = summary.enqueued, group.sequence
+            self._counted[group.key] = summary.enqueued, group.sequence
         # Where the recorder has dropped a group's entries, its sequence number still bounds their count.
-        collectives, sequence = self._counted.get(group.name, (0, 0))
+        collectives, sequence = self._counted.get(group.key, (0, 0))
         result.enqueued, result.exact = collectives + group.sequence - sequence, group.sequence == sequence
-        trace.peer_ops += sequence - collectives
         if not summary.comparable:
-            self._incomparable.add(group.name)
-        result.pending, result.recent = summary.pending, summary.recent
-        if group.name in self._incomparable:
+            self._incomparable.add(group.key)
+        if group.key in self._incomparable:
             result.enqueued, result.recent = None, []
-        result.pending_for = min(trace.still, time.time() - summary.pending_since) if summary.pending else 0
-        if summary.peer_op:
-            trace.peer_wait = wire.PeerWait(summary.peer_op, None, min(trace.still, time.time() - summary.peer_since))
+        if group.backend == "gloo":
+            trace.peer_ops += sequence - collectives
+        elif self.group.is_aborted:
+            return result
+        else:
+            trace.unfinished |= bool(summary.pending or summary.peer_op)
+        if pending := summary.pending:
+            result.pending, result.queued = pending.op, pending.queued
+            result.pending_for = min(trace.still, time.time() - pending.since)
+        if (pending := summary.peer_op) and (trace.peer_wait is None or trace.peer_wait.queued):
+            waited = min(trace.still, time.time() - pending.since)
+            trace.peer_wait = wire.PeerWait(pending.op.name, None, waited, group=result.name, queued=pending.queued)
         return result
 
-    def _creations(self, now: float) -> wire.GroupTrace:
+    def _replays(self, groups: list[KnownGroup], trace: wire.Trace) -> list[wire.GroupTrace]:
+        """Replays are traced like one more group's collectives. A graph also computes, so they count as queued."""
+        found = []
+        for group in groups:
+            if group.backend == "nccl" and (replays := self.group.graphs.replays.get(group.name)):
+                found.append(wire.GroupTrace(f"{group.key} graphs", self._members(group), replays.launched))
+                if replays.unfinished and not self.group.is_aborted:
+                    found[-1].pending = wire.Op(replays.finished + 1, "the replay of a CUDA graph")
+                    found[-1].pending_for, found[-1].queued, trace.unfinished = trace.still, True, True
+        return found
+
+    def _creations(self, now: float) -> list[wire.GroupTrace]:
         """Every rank must call new_group, so those calls are traced like one more group's collectives."""
-        result = wire.GroupTrace("new_group", enqueued=self.group.turn * 10**6 + internals.groups_made())
-        if creating := self.group.creating:
-            result.members, result.pending_for = creating[0], now - creating[1]
-            result.pending = wire.Op(result.enqueued or 0, "new_group" if creating[0] else "init_process_group")
-        return result
+        creation = self.group.creation
+        common = wire.GroupTrace("new_group", enqueued=self.group.turn * 10**6 + creation.made)
+        private = {name: wire.GroupTrace(f"new_group {name}", enqueued=1) for name in creation.made_privately}
+        if underway := creation.underway:
+            result = private.get(underway.private_name or "", common)
+            result.members, result.pending_for = underway.members, now - underway.since
+            result.pending = wire.Op(result.enqueued or 0, "new_group" if underway.members else "init_process_group")
+        return [common, *private.values()]
+
+    def _add_gpu_facts(self, trace: wire.Trace) -> None:
+        if not self.group.is_cut:
+            has_failed = any(summary.failed for summary in self._summaries.values())
+            trace.failure = nccl_internals.failure() or ("network" if has_failed else None)
+            trace.unfinished |= bool(trace.failure)
+        if threading.current_thread() is threading.main_thread():
+            self._cache.sample(at_rest=True)
+        elif trace.groups is not None and not trace.unfinished:
+            self._cache.sample()
+        trace.spare_cache = self._cache.spare
 
     def _gloo_peer_wait(self, trace: wire.Trace) -> wire.PeerWait | None:
         stack = frames.main_stack()
@@ -133,3 +207,7 @@ class Tracer:
             with contextlib.suppress(TypeError, ValueError):
                 peer = int(stack[-2].f_locals.get({"send": "dst", "recv": "src"}.get(name, ""), ""))
         return wire.PeerWait(name, peer, trace.still, blocking=True)
+
+
+def _by_global_rank(counts: dict[int, int] | None, group: KnownGroup) -> dict[int, int]:
+    return {group.members[peer]: count for peer, count in dict(counts or {}).items() if count}

@@ -2,34 +2,25 @@
 
 import threading
 import time
-from typing import Any
-
-import torch.distributed as dist
 
 from hpc_session import wire
 from hpc_session.engine import frames, internals, records
+from hpc_session.engine.peers import Peers
 
 _IN_DDP = ("_engine_run_backward", "_distributed_broadcast_coalesced", "_pre_forward")
 
 
 class Unrecorded:
-    def __init__(self) -> None:
-        self.has_peer_ops = False  # sequence numbers count sends and receives too, and then prove nothing
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         self._spent = 0.0
 
-        def note(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.has_peer_ops = True
-            return original(*args, **kwargs)
-
-        for name in ("send", "recv", "recv_anysource"):
-            internals.wrap(dist.ProcessGroup, name, note)
-
     def summarize(self, group: internals.KnownGroup) -> records.Summary:
-        if self.has_peer_ops:
+        if self._peers.calls:  # sequence numbers count sends and receives too, and then prove nothing
             return records.Summary(comparable=False)
         summary = records.Summary(enqueued=group.sequence)
         if len(internals.groups()) == 1 and (name := self._blocked_in()):  # a stack doesn't say in which group
-            summary.pending = wire.Op(group.sequence, name)
+            summary.pending = records.Pending(wire.Op(group.sequence, name), since=0, queued=False)
         return summary
 
     def _blocked_in(self) -> str | None:

@@ -10,7 +10,7 @@ import time
 import msgspec
 import zmq
 
-from hpc_session import __version__, network, ranks, sockets, wire
+from hpc_session import __version__, network, ranks, sockets, timeouts, wire
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
 from hpc_session.node.forker import Forker
@@ -19,9 +19,10 @@ from hpc_session.node.rank import Rank
 from hpc_session.node.sampler import Sampler, Subject
 from hpc_session.processes import kill_tree
 
-SILENCE = 45  # outlasts a network pause of 20 s and TCP's back-off after it
+SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
 AFTER_DISCONNECT = 6
 GREETING = 20
+OLD_RANKS = 60  # how long new ranks wait for killed ones to give their GPUs back
 GATHER = 0.05  # how long one rank's trace waits for the others', so that the coordinator wakes once for all
 _decode = msgspec.json.Decoder(wire.ToAgent).decode
 
@@ -37,6 +38,8 @@ class Agent:
         self.ranks: dict[str, Rank] = {}
         self.store_pid: int | None = None
         self.epoch = 0
+        self.dying: set[int] = set()
+        self.next_spawn: tuple[wire.Spawn, float] | None = None  # and until when it waits for the dying
         self.events: list[tuple[int, wire.RankEvent]] = []
         self.first_event = 0.0
         self.poller = zmq.Poller()
@@ -89,6 +92,8 @@ class Agent:
             while self.socket.poll(0):
                 deadline = now + SILENCE
                 self._hear_coordinator(self.socket.recv_multipart(), now)
+            if self.next_spawn and (not self.dying or now > self.next_spawn[1]):
+                self._spawn(self.next_spawn[0])
             if self.signal:
                 self._leave(f"got {signal.Signals(self.signal).name}")
             if now > deadline:
@@ -125,7 +130,10 @@ class Agent:
                     self.forker.fork(wire.Fork(None), [listener.fileno()])
                     self._send(wire.StoreOpen(listener.getsockname()[1]))
             case wire.Spawn() as spawn:
-                self._spawn(spawn)
+                # A new rank would find its GPU still full, or in exclusive use.
+                self.dying = self.dying | {r.pid for r in self.ranks.values() if r.pid and r.spec.backend == "nccl"}
+                self._kill_ranks()
+                self.epoch, self.events, self.next_spawn = spawn.epoch, [], (spawn, now + OLD_RANKS)
             case wire.Orders(targets, order):
                 for rank in self.ranks.values():
                     if targets is None or rank.spec.rank in targets:
@@ -134,14 +142,14 @@ class Agent:
                 self.running = False
 
     def _spawn(self, spawn: wire.Spawn) -> None:
-        self._kill_ranks()
-        self.epoch, self.events = spawn.epoch, []
+        self.next_spawn, configured = None, host.configured_for_nccl()
+        defaults = {name: value for name, value in spawn.defaults.items() if name not in configured}
         controller = spawn.controller | {"interface": f"tcp://{self.coordinator}", "location": self.coordinator}
         chosen = self.ticket.env.get("OMP_NUM_THREADS", "")
         for spec in spawn.specs:
             spec.threads = int(chosen) if chosen.isdecimal() and int(chosen) else spec.threads
             own = spec.env | {"OMP_NUM_THREADS": str(spec.threads)}
-            spec.env = ranks.environment(spawn.defaults | dict(os.environ), own)
+            spec.env = ranks.environment(defaults | dict(os.environ), own)
             rank = self.ranks[spec.identity] = Rank(spec)
             self.forker.fork(wire.Fork(spec, controller), rank.descriptors())
             rank.handed_over()
@@ -172,6 +180,7 @@ class Agent:
                 case wire.Forked(_, pid):  # of ranks that a restart has replaced since
                     kill_tree(pid)
                 case wire.Reaped(pid, code):
+                    self.dying.discard(pid)
                     self._bury(pid, code)
         self._update_sampler()
 

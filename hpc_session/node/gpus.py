@@ -1,11 +1,13 @@
 """GPU identities and readings. The only module that imports NVML or amdsmi."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
+import psutil
 import pynvml
 
 from hpc_session.devices import Gpu, visible
@@ -34,8 +36,12 @@ class Driver:
 
     def _describe(self, token: str, uuid: str) -> Gpu:
         status = self.read(uuid)
-        busy = bool(self.pids(uuid)) or (status.memory_used or 0) > _BUSY_BYTES
-        return Gpu(token, uuid, status.name, busy, uuid.startswith("MIG-"))
+        # A container lists no process from outside it, so memory counts too.
+        is_filled = (status.memory_used or 0) > _BUSY_BYTES and not self._holds_host_pages(uuid)
+        return Gpu(token, uuid, status.name, bool(self.pids(uuid)) or is_filled, uuid.startswith("MIG-"))
+
+    def _holds_host_pages(self, uuid: str) -> bool:
+        return False
 
 
 def _nvml(function: Callable[..., T], *arguments: Any) -> T | None:
@@ -51,14 +57,14 @@ class Nvidia(Driver):
         self._handles: dict[str, Any] = {}
 
     def installed(self) -> list[Gpu]:
-        gpus, slices = [], []
+        gpus, slices = list[Gpu](), list[Gpu]()
         for index in range(_nvml(pynvml.nvmlDeviceGetCount) or 0):
             handle = _nvml(pynvml.nvmlDeviceGetHandleByIndex, index)
-            if handle is None:  # lost, or another job's
+            if handle is None:  # lost, or another job's; CUDA doesn't count it either
                 continue
             parts = self._slices(handle)
             # A GPU in MIG mode computes only through its slices, and its index selects the first.
-            gpus += self._identify(parts[0] if parts else handle, str(index))
+            gpus += self._identify(parts[0] if parts else handle, str(len(gpus)))
             slices += [gpu for part in parts[1:] for gpu in self._identify(part, None)]
         return gpus + slices
 
@@ -82,7 +88,9 @@ class Nvidia(Driver):
             status.utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         except pynvml.NVMLError as error:
             status.lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
-        if memory := _nvml(pynvml.nvmlDeviceGetMemoryInfo, handle):
+        # The first version of this call, which is all that old drivers have, counts the driver's own memory as used.
+        read_memory = pynvml.nvmlDeviceGetMemoryInfo
+        if memory := _nvml(read_memory, handle, pynvml.nvmlMemory_v2) or _nvml(read_memory, handle):
             status.memory_used, status.memory_total = memory.used, memory.total
         milliwatts = _nvml(pynvml.nvmlDeviceGetPowerUsage, handle)
         status.power_watts = None if milliwatts is None else milliwatts / 1000
@@ -92,7 +100,17 @@ class Nvidia(Driver):
     def pids(self, uuid: str) -> list[int]:
         handle = self._handles.get(uuid)
         processes = None if handle is None else _nvml(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        return [process.pid for process in processes or []]
+        return [process.pid for process in processes or [] if not _is_mps_server(process.pid)]
+
+    def _holds_host_pages(self, uuid: str) -> bool:
+        """Where a GPU is a NUMA node, as on Grace Hopper, Linux keeps its caches there."""
+        return _nvml(pynvml.nvmlDeviceGetNumaNodeId, self._handles[uuid]) is not None
+
+
+def _is_mps_server(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).name().startswith("nvidia-cuda-mps")
+    return False
 
 
 class Amd(Driver):

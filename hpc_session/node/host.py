@@ -31,6 +31,15 @@ def shm_bytes() -> int | None:
     return shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None
 
 
+def configured_for_nccl() -> set[str]:
+    """The names that NCCL's own files set. A variable of ours would override them."""
+    names = set()
+    for path in filter(None, (os.environ.get("NCCL_CONF_FILE"), os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf")):
+        with contextlib.suppress(OSError):  # NCCL passes over a file that it can't read, too
+            names |= {line.partition("=")[0] for line in Path(path).read_text(errors="replace").splitlines()}
+    return names
+
+
 def routes(addresses: Sequence[str], port: int) -> list[tuple[str, str]]:
     """The addresses that accept a connection, in order, each with the address that this host uses for it."""
 

@@ -1,0 +1,100 @@
+"""A rank's GPU memory: what is only cached, and what can be given back once it has run out."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hpc_session.units import format_bytes
+
+_LEAST_FOR_COMMUNICATOR = 128 << 20
+_PLENTY = 1 << 30
+_SAMPLE_EVERY = 2.0
+_WORTH_NAMING = 16 << 20
+
+
+def make_room_for_communicator(device: torch.device) -> None:
+    """NCCL can't use torch's cache, and a rank that runs out inside its start leaves the others beyond help."""
+    if torch.cuda.mem_get_info(device)[0] < _PLENTY:
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+    if (free := torch.cuda.mem_get_info(device)[0]) < _LEAST_FOR_COMMUNICATOR:
+        raise torch.OutOfMemoryError(
+            f"A new group needs GPU memory for NCCL, and only {format_bytes(free)} is free. Make groups before "
+            "the large tensors, or free some of those."
+        )
+
+
+class Cache:
+    """How much of torch's cache is not needed. The driver counts it as used."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.spare = 0
+        self._device, self._sampled, self._peak_before = device, 0.0, 0
+        if device.type == "cuda":  # in training, collectives are always pending, so the side thread may never ask
+            register_optimizer_step_post_hook(lambda *_: None if torch.compiler.is_compiling() else self.sample())
+
+    def sample(self, at_rest: bool = False) -> None:
+        """Takes the allocator's lock, which a thread that waits behind a stuck collective may hold."""
+        if not at_rest and time.monotonic() - self._sampled < _SAMPLE_EVERY:
+            return
+        self._sampled, stats = time.monotonic(), torch.cuda.memory_stats_as_nested_dict(self._device)
+        allocated = stats["allocated_bytes"]["all"]
+        if at_rest:
+            self._peak_before = allocated["peak"]
+        # A peak from an earlier cell says nothing of this one.
+        needed = allocated["current" if allocated["peak"] == self._peak_before else "peak"]
+        self.spare = max(0, stats["reserved_bytes"]["all"]["current"] - needed)
+
+
+def ran_out(error: BaseException | None) -> bool:
+    return isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "_ALLOC_FAILED", "GPU memory for NCCL")
+    )
+
+
+def drop_graphs(variables: dict[str, Any], identities_before: Mapping[str, int]) -> None:
+    """A `loss` or an output that the failed cell assigned keeps all of its batch's activations alive. Values stay."""
+    for name, value in list(variables.items()):
+        if identities_before.get(name) == id(value):
+            continue
+        for tensor in _tensors(value):
+            if tensor.grad_fn is not None and not tensor._is_view():
+                tensor.detach_()
+            elif tensor.grad_fn is not None and tensor is value:
+                variables[name] = tensor.detach()
+
+
+def advice(variables: Mapping[str, Any], device: torch.device) -> str:
+    sizes, seen = Counter[str](), set[int]()
+    for name, value in list(variables.items()):
+        for tensor in _tensors(value):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda and tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                sizes[name] += 0 if storage.data_ptr() in seen else storage.nbytes()
+                seen.add(storage.data_ptr())
+    largest = [f"{name} ({format_bytes(size)})" for name, size in sizes.most_common(3) if size >= _WORTH_NAMING]
+    text = (
+        "The GPU ran out of memory. The cell's temporary tensors have been freed, and "
+        f"{format_bytes(torch.cuda.memory_allocated(device))} is still in use. Try again with a smaller batch"
+    )
+    if not largest:
+        return f"{text}."
+    return f"{text}, or `del` what you don't need. The largest variables: {', '.join(largest)}."
+
+
+def _tensors(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    """Goes by `type`, since `isinstance` would wake a lazy object."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield value
+    elif issubclass(kind, torch.nn.Module):
+        yield from value.parameters()
+    elif depth and issubclass(kind, torch.optim.Optimizer):
+        yield from _tensors(vars(value).get("state"), depth)
+    elif depth and issubclass(kind, dict | list | tuple):
+        for item in list(dict.values(value) if issubclass(kind, dict) else value):
+            yield from _tensors(item, depth - 1)

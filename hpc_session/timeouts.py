@@ -1,0 +1,14 @@
+"""The long timeouts that several processes must agree on."""
+
+import os
+
+TO_ABORT = 60  # NCCL's communicators
+
+
+def long(seconds: float) -> float:
+    """A timeout that tests may shorten, by a factor in the environment."""
+    return seconds * float(os.environ.get("HPC_DDP_TESTS_TIMEOUT_FACTOR", "1"))
+
+
+def to_connect(ranks: int) -> float:
+    return 120 + ranks / 2

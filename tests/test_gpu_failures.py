@@ -1,0 +1,203 @@
+"""The ways to fail that only NCCL has, where a call returns early and the GPU does the waiting."""
+
+import re
+
+import pytest
+from harness import until
+from training import MODEL, assert_trains, recovers
+
+pytestmark = pytest.mark.gpu(needs=2)
+one = pytest.mark.gpu(needs=1)
+GRAPH = """%%ddp
+total, graph = torch.ones(1, device=device), torch.cuda.CUDAGraph()
+dist.all_reduce(total)
+with torch.cuda.graph(graph):
+    dist.all_reduce(total.fill_(1)); time.sleep(1.5)  # long enough for the side thread to look
+graph.replay()"""
+
+
+@pytest.fixture(autouse=True)
+def model(nb):
+    nb.ok(MODEL)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "step(); torch.save(model.state_dict(), f'weights{rank}.pt')",
+        "step(); __import__('pickle').dumps(model.module.state_dict())",
+        "step(); torch.load(f'x{rank}.pt', map_location=device)",
+        "step(); dist.destroy_process_group()",
+        "try: step().item()\nfinally: dist.destroy_process_group()",
+        "dist.all_reduce(x, group=pair); dist.all_reduce(x); x.item()",
+        "dist.all_reduce(torch.ones(1), group=on_cpu)",
+        "while True: step()",
+    ],
+    ids=["save", "pickle", "load", "destroy", "finally", "subgroups", "gloo subgroup", "full queue"],
+)
+def test_ranks_are_freed_wherever_they_wait_for_one_that_raised(nb, body):
+    nb.ok("%%ddp\nidle, pair, on_cpu = dist.new_group(), dist.new_group(), dist.new_group(backend='gloo')")
+    nb.ok("%%ddp\ntorch.save(x, f'x{rank}.pt')")
+    shown = recovers(nb, f"%%ddp\nassert rank != 1\n{body}")
+    assert "rank 1: AssertionError at line 2" in shown
+    assert ("may be corrupt" in shown) == ("on_cpu" not in body)
+    assert_trains(nb)
+
+
+def test_an_aborted_cell_stops_before_it_uses_the_garbage_and_runs_no_handler_for_the_stop_button(nb):
+    cell = """%%ddp
+seen = []
+assert rank != 1
+try: dist.all_reduce(x); x.item(); seen.append('went on')
+except (Exception, KeyboardInterrupt): seen.append('handled')"""
+    assert "may be corrupt" in recovers(nb, cell)
+    assert not any(nb.each("seen"))
+
+
+@one
+@pytest.mark.parametrize("ending", ["stop", "error in the next cell", "new group"])
+def test_sound_work_that_is_queued_finishes_as_in_a_run_without_faults(nb, ending):
+    nb.ok("%%ddp\nfor _ in range(2): step()")
+    expected = nb.each("weights()")
+    nb.ok(MODEL)
+    queue = "%%ddp\nkeep_gpu_busy(5)\nfor _ in range(2): loss = step()"
+    if ending == "stop":
+        shown = nb.stop(f"{queue}\nprint('begun'); loss.item()").text
+        assert "Press stop again to abort it" in shown
+    elif ending == "new group":
+        shown = nb.ok(f"{queue}\ndist.destroy_process_group()").text
+    else:
+        nb.ok(queue)
+        shown = recovers(nb, "%%ddp\nassert rank != world_size - 1\ndist.all_reduce(x)")
+    assert "could not" not in shown
+    assert nb.each("weights()") == expected
+    assert_trains(nb)
+
+
+@one
+def test_stop_in_a_training_loop_lets_the_handler_write_its_whole_checkpoint(nb, shared_place, backend):
+    cell = """%%ddp
+print('begun')
+try:
+    while True: step()
+except KeyboardInterrupt:
+    time.sleep(2.5)
+    torch.save(model.state_dict(), f'stopped{rank}.pt')"""
+    assert "could not" not in nb.stop(cell).error
+    assert nb.each("len(torch.load(f'stopped{rank}.pt'))") == [4] * backend.size
+    assert_trains(nb)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("if rank == 0: dist.recv(x, 1)", "rank 0 (waits in|called) recv; rank 1 finished the cell without it"),
+        ("if rank == 0: dist.isend(x, 1)", "rank 0 (waits in|called) send; rank 1 finished the cell without it"),
+        ("if rank == 0: dist.recv(x, 1)\nif rank == 1: dist.recv(x, 0)", "rank 0 waits in recv; rank 1 finished"),
+        ("if rank == 0: exchange()", "rank 0 waits in batch_isend_irecv; rank 1 finished"),
+        (
+            "for _ in range(dist.group.WORLD._get_sequence_number_for_group() - 1): exchange()\n"
+            "if rank == 0: dist.all_reduce(x); x.item()",
+            "rank 0 waits in all_reduce at line 3",
+        ),
+        (
+            "dist.broadcast(x, 0) if rank else dist.all_reduce(x)\nfor _ in range(300): dist.all_reduce(x)\nx.item()",
+            "rank 0 waits in all_reduce at line .; ranks? [13-]+ waits? in broadcast",
+        ),
+        ("keep_gpu_busy(2)\nfor _ in range(3 + rank): dist.all_reduce(x); keep_gpu_busy(0.5)", "without it"),
+    ],
+    ids=["recv", "send", "two receives", "batch", "numbers coincide", "far ahead", "behind queued work"],
+)
+def test_what_a_cell_leaves_unmatched_fails_that_cell(nb, body, expected):
+    nb.ok("""%%ddp
+def exchange():
+    if rank < 2: dist.batch_isend_irecv([dist.P2POp(op, x.clone(), 1 - rank) for op in (dist.isend, dist.irecv)])
+exchange(); torch.cuda.synchronize()""")
+    assert re.search(expected, shown := recovers(nb, f"%%ddp\n{body}")), shown
+    assert_trains(nb)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        "[dist.P2POp(dist.irecv, x, 1)]",
+        "[dist.P2POp(dist.irecv, x, 1), dist.P2POp(dist.isend, x.expand(2, 2), 1)]",
+    ],
+    ids=["while it connects", "half made"],
+)
+def test_a_batch_that_fails_is_closed(nb, batch):
+    recovers(nb, f"%%ddp\nif rank == 0: dist.batch_isend_irecv({batch})")
+    nb.ok("%%ddp\ndist.barrier(dist.new_group())")
+    assert_trains(nb)
+
+
+def test_a_rank_that_raises_inside_a_collective_leaves_no_partner_waiting(nb):
+    shown = recovers(nb, "%%ddp\ndist.all_reduce(x.int(), dist.ReduceOp.BAND if rank == 1 else dist.ReduceOp.SUM)")
+    assert "rank 1: ValueError" in shown
+    assert_trains(nb)
+
+
+@pytest.mark.pretend
+@pytest.mark.parametrize("body", ["for _ in range(3): loss = step()\nloss.item()", "dist.barrier()", "while 1: step()"])
+def test_a_network_error_fails_the_cell_as_one(nb, shared_place, body):
+    nb.ok("%%ddp\ntorch.cuda.synchronize()")
+    shared_place.gpus.network_error(2).touch()
+    shown = recovers(nb, f"%%ddp\n{body}")
+    assert re.search(r"Transport error: NCCL lost a connection of rank 2 \(.*logs --rank 2", shown), shown
+    assert "may be corrupt" in shown
+    assert "ncclRemoteError" in "".join(path.read_text() for path in shared_place.home.glob("sessions/*/**/*.log"))
+    assert_trains(nb)
+
+
+def test_a_groups_own_timeout_fails_the_cell(nb):
+    cell = """%%ddp
+hasty = dist.new_group(timeout=__import__('datetime').timedelta(seconds=2))
+keep_gpu_busy(4 * (rank == 1)); dist.all_reduce(x, group=hasty); x.item()"""
+    assert "outlasted the timeout that its group was made with" in recovers(nb, cell)
+    assert_trains(nb)
+
+
+def test_a_graph_that_holds_a_collective_is_supervised_and_reset(nb, backend):
+    assert nb.ok(GRAPH).text == ""
+    assert nb.each("total.item()") == [backend.size] * backend.size
+    shown = recovers(nb, "%%ddp\nif rank == 0: graph.replay(); total.item()")
+    assert "rank 0 waits in the replay of a CUDA graph at line 2" in shown
+    assert "capture them again" in shown
+    assert "RuntimeError" in nb.fails("%%ddp\ngraph.replay()")
+    nb.ok(GRAPH)
+    assert "capture them again" in nb.ok("%%ddp\ndist.destroy_process_group()").text
+    assert_trains(nb)
+
+
+def test_a_first_collective_that_connects_on_the_host_is_seen(place, backend):
+    nb = place.kernel()
+    nb.ok(f"{backend.start(2)} --env NCCL_RUNTIME_CONNECT=1")
+    for arguments in ("torch.ones(1 << 20, device=device)", "torch.ones(1, device=device), group=fresh"):
+        shown = recovers(nb, f"%%ddp\nfresh = dist.new_group()\nif rank == 0: dist.all_reduce({arguments})")
+        assert "rank 0 waits in all_reduce at line 3; rank 1 finished the cell without it" in shown
+    nb.assert_sums()
+
+
+@pytest.mark.parametrize("first_line", ["assert rank == 0", "pass"], ids=["raised", "skipped"])
+def test_a_rank_that_waits_with_the_gil_is_diagnosed_from_outside(nb, first_line):
+    nb.send(f"%%ddp\n{first_line}\nif rank == 0: dist.all_reduce(x); x[x.long()[0] * 0]")
+    if first_line == "pass":
+        nb.wait(lambda result: "holds Python's lock" in result.text)
+        nb.interrupt()
+    shown = nb.wait().text
+    assert re.search(r"rank 0 holds Python's lock.* left the cell.*\n +File .<cell \d+>., line 3", shown), shown
+    assert "%hpc_ddp restart" in shown
+
+
+def test_survivors_of_a_death_are_warned_of_aborted_work(nb):
+    error = nb.fails("%%ddp\nif rank == 1: time.sleep(1); os.kill(os.getpid(), 9)\nstep();")
+    assert all(text in error for text in ("died (SIGKILL)", "save them", "may be corrupt"))
+    nb.ok("%%ddp --ranks 0\ntorch.save(model.state_dict(), 'rescued.pt')")
+
+
+@one
+def test_a_broken_cuda_context_is_named_and_not_listed_as_a_survivor(nb):
+    result = nb.run("%%ddp --ranks 0\nx[torch.tensor([9], device=device)].item()")
+    assert "CUDA context there is broken" in result.error
+    assert not re.search(r"--ranks 0|frame #", result.text), result.text
+    until(lambda: nb.status()["state"] == "broken")

@@ -1,0 +1,106 @@
+"""Out of memory, the commonest error on a GPU. Sizes are shares of the GPU, so that they fit a real one too."""
+
+import pytest
+from harness import until
+from training import MODEL, assert_trains, recovers
+
+pytestmark = pytest.mark.gpu
+TOOLS = """%%ddp
+def share(part): return torch.empty(int(part * torch.cuda.mem_get_info()[1]) // 4, device=device)
+def fill(kept):
+    for size in (1 << 28, 1 << 24, 1 << 20, 1 << 14, 1 << 7):
+        try:
+            while True: kept.append(torch.empty(size, device=device))
+        except torch.OutOfMemoryError as error: last = str(error)
+    raise torch.OutOfMemoryError(last)
+class Hungry(torch.autograd.Function):
+    "Saves activations of some size, and takes as much again in the backward pass."
+    @staticmethod
+    def forward(ctx, x, part):
+        ctx.part = part; ctx.save_for_backward(share(part)); return x.clone()
+    @staticmethod
+    def backward(ctx, gradient):
+        share(ctx.part); return gradient, None
+"""
+
+
+@pytest.fixture(autouse=True)
+def model(nb):
+    nb.ok(MODEL)
+    nb.ok(TOOLS)
+    yield
+    nb.run("%%ddp\nkept = wide = loss = outputs = None; torch.cuda.empty_cache()")
+
+
+@pytest.mark.parametrize("who", ["", " --ranks 0"], ids=["all", "some"])
+def test_the_failed_cells_tensors_are_freed(nb, who):
+    before = nb.each("torch.cuda.memory_allocated()")
+    cell = f"%%ddp{who}\ndef attempt(part): held = share(part); share(part)\n"
+    assert "Try again with a smaller batch" in recovers(nb, cell + "attempt(0.6)")
+    assert nb.each("torch.cuda.memory_allocated()") == before
+    nb.ok(cell + "attempt(0.3)")
+
+
+def test_a_loop_at_the_top_of_a_cell_can_be_retried_with_a_smaller_batch(nb):
+    cell = """%%ddp
+for _ in range(2):
+    outputs = dict(logits=Hungry.apply(model(torch.ones(8, 32, device=device)), {}))
+    loss = outputs['logits'].sum(dim=0)[0]
+    optimizer.zero_grad(); loss.backward(); optimizer.step()"""
+    recovers(nb, cell.format(0.6))
+    assert nb.each("torch.isclose(loss, outputs['logits'][:, 0].sum()).item()")[0]
+    nb.ok(cell.format(0.3))
+    assert_trains(nb)
+
+
+@pytest.mark.parametrize("full", ["True", "rank == world_size - 1"], ids=["all", "one"])
+def test_a_gpu_that_is_full_to_the_last_byte_never_breaks_the_session(nb, full):
+    nb.ok("""%%ddp
+wide = DDP(torch.nn.Conv2d(256, 256, 3).to(device, memory_format=torch.channels_last)); kept = []
+wide(torch.ones(1, 256, 3, 3, device=device)).sum().backward()""")
+    shown = recovers(nb, f"%%ddp\nif {full}: fill(kept)\nstep().item()")
+    assert "The largest variables: kept (" in shown
+    assert "variables are kept" in recovers(nb, "%%ddp\ndist.destroy_process_group(); assert False")
+    nb.ok("%%ddp\ndel kept")
+    assert_trains(nb)
+
+
+@pytest.mark.gpu(needs=2)
+def test_replicas_are_repaired_on_a_full_gpu(nb):
+    nb.ok("%%ddp\nkept = []")
+    cell = "%%ddp\nmodel(x.expand(32)).sum().backward()\nif rank == 1: fill(kept)\noptimizer.step()"
+    shown = recovers(nb, cell)
+    assert "were copied from rank 0 to rank 1" in shown
+    nb.ok("%%ddp\ndel kept")
+    assert_trains(nb)
+
+
+@pytest.mark.gpu(needs=2)
+def test_a_new_group_takes_memory_from_the_cache_or_is_refused_before_anyone_waits_in_nccl(nb):
+    nb.ok("%%ddp\nkept = []")
+    recovers(nb, "%%ddp --ranks 1\nfill(kept)")
+    assert "A new group needs GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
+    recovers(nb, "%%ddp --ranks 1\nfill(kept)")
+    nb.ok("%%ddp\ndel kept; dist.barrier(dist.new_group())")
+
+
+def test_the_monitor_tells_a_full_gpu_from_a_full_cache(nb):
+    def is_reported():
+        return "memory" in [finding["kind"] for finding in nb.status()["findings"]]
+
+    nb.ok("%%ddp\nkept = []")
+    recovers(nb, "%%ddp --ranks 0\nfill(kept)")
+    until(is_reported)
+    nb.ok("%%ddp\ndel kept")
+    until(lambda: not is_reported())
+    gpu = nb.status()["ranks"][0]["gpu"]
+    assert gpu["memory_used"] > 0.95 * gpu["memory_total"]
+
+
+def test_restart_on_a_full_gpu_waits_for_the_old_ranks(nb):
+    nb.ok("%%ddp\nkept = []")
+    old = nb.each("os.getpid()")
+    recovers(nb, "%%ddp\nfill(kept)")
+    nb.ok("%hpc_ddp restart")
+    assert nb.each(f"any(map(__import__('psutil').pid_exists, {old}))") == [False] * len(old)
+    nb.assert_sums()
