@@ -1,19 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# On a GPU machine, `make test-gpu CONSTRAINTS=/dev/null` takes the newest torch instead of the pinned one.
+CUDA_BIN := .venv-cuda/bin
 CONSTRAINTS ?= constraints.txt
+# For a driver that is too old for the pinned CUDA build, name a file that pins another.
+CUDA_CONSTRAINTS ?= constraints-cuda.txt
+# Two workers: the cluster's tests mostly wait, so the others run beside them.
+WORKERS := --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-fast test-nccl test-gpu lint bench
 
 demo: .venv/has-lab
 	$(BIN)/hpc-ddp demo
 
-# Two workers: the cluster's tests mostly wait, so the others run beside them.
 test: .venv/has-test
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
-test-gpu: .venv/has-test
-	HPC_DDP_TESTS_REQUIRE=gpu $(BIN)/pytest -m gpu $(ARGS)
+test-fast: .venv/has-test
+	$(BIN)/pytest $(WORKERS) -m fast $(ARGS)
+
+test-nccl: .venv-cuda/has-fakegpu
+	$(CUDA_BIN)/pytest $(WORKERS) --gpus pretend $(ARGS)
+
+test-gpu: .venv-cuda/has-test
+	$(CUDA_BIN)/pytest --gpus real $(ARGS)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -27,10 +36,14 @@ bench: .venv/has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The pip that comes with Python 3.11 takes a minute longer over these packages.
-$(BIN)/python:
-	$(PYTHON) -m venv --upgrade-deps .venv >/dev/null
+$(BIN)/python $(CUDA_BIN)/python:
+	$(PYTHON) -m venv --upgrade-deps $(@:/bin/python=) >/dev/null
 
 # An editable install copies the panel's files, so a rebuilt panel is installed again.
 .venv/has-%: pyproject.toml constraints.txt labextension/prebuilt/sources.sha256 | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$*]'
+	touch $@
+
+.venv-cuda/has-%: pyproject.toml $(CUDA_CONSTRAINTS) | $(CUDA_BIN)/python
+	$(CUDA_BIN)/pip install --quiet --no-compile --constraint $(CUDA_CONSTRAINTS) --editable '.[$*]'
 	touch $@

@@ -30,6 +30,8 @@ class Backend:
 
     def equip(self, place):
         """Gives this host and the Slurm lab's nodes four pretend GPUs each, if those are in use."""
+        if self.on_gpu:  # transformers would download compiled kernels, which need a real GPU and a network
+            place.env["USE_HUB_KERNELS"] = "NO"
         if self.gpus == "pretend":
             place.gpus = FakeGpus(self._library, place.folder)
             for host in (None, "gpu01", "gpu02"):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -82,6 +83,9 @@ def pytest_runtest_setup(item):
     for need in ("cluster", "browser", "hub"):
         if item.get_closest_marker(need) and (reason := missing(need)):
             (pytest.fail if is_required(need) else pytest.skip)(reason)
+    names = [name for mark in item.iter_markers("packages") for name in mark.args]
+    if absent := [name for name in names if not importlib.util.find_spec(name)]:
+        (pytest.fail if is_required("packages") else pytest.skip)(f"needs {', '.join(absent)}")
 
 
 @pytest.fixture(scope="session")

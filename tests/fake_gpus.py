@@ -35,7 +35,7 @@ class FakeGpus:
         self.folder.mkdir(exist_ok=True)
         self.env = {"LD_LIBRARY_PATH": str(library), "FAKEGPU_DIR": str(self.folder)}
         if (library / "libfakegpu.so").exists():
-            self.env |= {"LD_PRELOAD": str(library / "libfakegpu.so"), "FAKEGPU_TERMS": "16"}
+            self.env |= {"LD_PRELOAD": str(library / "libfakegpu.so"), "FAKEGPU_SHORTCUT": "1"}
 
     @staticmethod
     def uuid(index, host=None):

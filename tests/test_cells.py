@@ -78,6 +78,7 @@ def test_tracebacks_are_merged_and_show_only_the_users_lines(nb):
     assert "\\udc80" in nb.fails("%%ddp\nraise ValueError(chr(0xdc80))")
 
 
+@pytest.mark.packages("matplotlib")
 def test_one_progress_bar_and_one_plot(nb):
     bars = nb.ok("%%ddp\nimport tqdm, time\nfor _ in tqdm.trange(5): time.sleep(0.1 + rank / 100)").lines
     assert len(bars) == 1

@@ -56,6 +56,7 @@ def on_both(number):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("number", [on_both(number) for number in SHOWN])
+@pytest.mark.packages("matplotlib", "lightning")
 def test_on_one_machine(place, number, request, backend):
     if number == "05":
         request.getfixturevalue("pretrained")

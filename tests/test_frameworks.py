@@ -69,6 +69,7 @@ def assert_in_step(nb, rank, world_size, size=2):
     ("package", "arguments"),
     [("lightning", ""), ("lightning", "devices=2, num_nodes=1, strategy='ddp', "), ("pytorch_lightning", "")],
 )
+@pytest.mark.packages("lightning", "pytorch_lightning")
 def test_lightning_trainer(nb, tmp_path, package, arguments):
     result = nb.ok(LIGHTNING.format(package=package, arguments=arguments, folder=tmp_path))
     assert_in_step(nb, "trainer.global_rank", "trainer.world_size")
@@ -77,12 +78,14 @@ def test_lightning_trainer(nb, tmp_path, package, arguments):
     assert sum(any("widget-view" in kind for kind in data) for data in result.displays) == 1
 
 
+@pytest.mark.packages("lightning")
 def test_devices_that_contradict_the_session_are_an_error(nb):
     assert "devices=3 and num_nodes=1 contradict" in nb.fails("%%ddp\nimport lightning\nlightning.Trainer(devices=3)")
     nb.ok("%%ddp --ranks 0\nassert lightning.Trainer(devices=1).world_size == 1")
 
 
 @pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+@pytest.mark.packages("lightning", "lightning_fabric")
 def test_fabric(nb, package):
     nb.ok(f"""%%ddp
 from {package} import Fabric
@@ -94,6 +97,7 @@ for x, y in fabric.setup_dataloaders(torch.utils.data.DataLoader(Digits(), batch
     assert_in_step(nb, "fabric.global_rank", "fabric.world_size")
 
 
+@pytest.mark.packages("accelerate")
 def test_accelerate(nb):
     nb.ok("""%%ddp
 from accelerate import Accelerator
@@ -108,6 +112,7 @@ accelerator.end_training()""")
     nb.assert_sums()
 
 
+@pytest.mark.packages("accelerate", "transformers")
 def test_hugging_face_trainer_on_a_pretrained_model(nb, tmp_path, pretrained):
     result = nb.ok(f"""%%ddp
 import transformers

@@ -57,20 +57,19 @@ struct Plain {  // no autograd, autocast or modes
                                         c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
-// So that loads which are sized for a GPU finish, a product of two huge matrices may sum only its first terms.
-void shorten(IValue& left, IValue& right) {
-  static const long terms = fakegpu::setting("FAKEGPU_TERMS", 0);
-  Tensor a = left.toTensor(), b = right.toTensor();
-  if (terms && a.size(-1) == b.size(0) && std::min(a.numel(), b.numel()) >= 2048 * 2048)
-    left = a.slice(-1, 0, terms), right = b.slice(0, 0, terms);
+// So that loads which are sized for a GPU finish, a product of two huge matrices may repeat its first row.
+bool takes_shortcut(const OperatorHandle& op, const Stack& values) {
+  static const bool allowed = fakegpu::setting("FAKEGPU_SHORTCUT", 0);
+  return allowed && op.operator_name() == c10::OperatorName("aten::mm", "") &&
+         std::min(values[0].toTensor().numel(), values[1].toTensor().numel()) >= 2048 * 2048;
 }
 
 Stack on_cpu(const OperatorHandle& op, Stack values) {
   Plain plain;
   at::internal::lazy_init_num_threads();
-  if (op.schema().name() == "aten::mm") shorten(values[0], values[1]);
-  if (op.schema().name() == "aten::addmm") shorten(values[1], values[2]);
-  return op.callBoxed(&values), values;
+  if (!takes_shortcut(op, values)) return op.callBoxed(&values), values;
+  Tensor left = values[0].toTensor();
+  return {left.slice(0, 0, 1).mm(values[1].toTensor()).expand({left.size(0), -1})};
 }
 
 // Runs the op on zeros, or else on ones, and leaves those in `values`. So it throws only what doesn't depend on the
