@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpc_session.engine import internals, process
+from hpc_session.engine import internals, nccl_internals, process
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +14,14 @@ pytestmark = pytest.mark.gpu
 def test_recovery_finds_its_private_calls():
     assert internals.missing("nccl") == []
     assert {"entries", "pg_status"} <= internals.flight_record("nccl", entries=True).keys()
+
+
+def test_an_open_batch_is_closed_in_the_real_nccl_library():
+    """This process has no stand-in, and NCCL's batches need no GPU."""
+    nccl_internals.find_in_nccl("ncclGroupStart")()
+    nccl_internals._open_batches().value = 1
+    assert [nccl_internals.close_batches(), nccl_internals.close_batches()] == [True, False]
+    assert nccl_internals.find_in_nccl("ncclGroupEnd")() == 5  # invalid usage, since none is open
 
 
 def test_torch_knows_the_variables_that_ranks_set_and_the_keys_that_they_read():

@@ -190,9 +190,11 @@ def test_a_backend_that_is_asked_for_is_honoured_or_refused(nb, backend):
         assert f"backend {name!r}, but a session can only use" in nb.fails(f"%%ddp\ndist.init_process_group({name!r})")
 
 
-def test_an_exported_script_gives_the_notebooks_result_under_torchrun(nb, shared_place):
+def test_an_exported_script_gives_the_notebooks_result_under_torchrun(nb, shared_place, backend):
     nb.ok("%hpc_ddp restart")
     nb.ok(DATA)
+    nb.ok("%hpc_ddp export plain.py")
+    assert f'init_process_group("{backend.name}", timeout=' in (shared_place.folder / "plain.py").read_text()
     nb.ok("""%%ddp
 import json
 dist.init_process_group()

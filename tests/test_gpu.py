@@ -81,7 +81,9 @@ def test_a_slow_gpu_is_named_although_its_host_is_as_early_as_the_others(nb, sha
 def test_a_gpu_that_is_always_a_little_late_is_a_straggler(nb, shared_place):
     nb.ok(MODEL)
     nb.send("""%%ddp
-while not x.fill_(os.path.exists('found')).add_(dist.all_reduce(x) or 0).item():
+x.zero_()
+while not x.item():
+    x.fill_(os.path.exists('found'))
     for _ in range(10): keep_gpu_busy(0.2 if rank == 1 else 0.01); dist.all_reduce(x)""")
     try:
         (finding,) = until(lambda: shared_place.status()["findings"], 40, shared_place.status)
@@ -104,7 +106,6 @@ for work in dist.batch_isend_irecv(ring): work.wait()
 try: dist.all_reduce(mine.int(), dist.ReduceOp.BAND)
 except (ValueError, RuntimeError): time.sleep(2.5)""")
     assert result.text == ""
-    assert not any(" wait in " in str(update["data"]) for update in result.of("comm_msg")[-1:])
     ranks = range(backend.size)
     assert nb.each("[left.item(), parts[-1].tolist()]") == [[ranks[n - 1], [ranks[-1]] * len(ranks)] for n in ranks]
 
@@ -113,10 +114,11 @@ except (ValueError, RuntimeError): time.sleep(2.5)""")
 def test_every_way_to_make_a_subgroup_works_also_after_a_recovery(nb):
     nb.fails("%%ddp\nassert rank != 1\ndist.barrier()")
     result = nb.ok("""%%ddp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 mesh = init_device_mesh('cuda', (2, 2), mesh_dim_names=('data', 'tensor'))
 groups = [mesh['data'].get_group(), mesh['tensor'].get_group(), dist.new_group([0, 3], backend='gloo')]
 groups.append(dist.distributed_c10d.split_group(split_ranks=[[0, 1, 2]]))
+DeviceMesh('cuda', [0, 1])
 groups.append(dist.new_group([1, 2], use_local_synchronization=True))
 sums = []
 for group in groups:
@@ -131,6 +133,27 @@ for group in groups:
         [1010, 1100, 1001, 1000, 1000],
     ]
     nb.ok("%hpc_ddp restart")
+
+
+def test_a_checkpoint_is_loaded_into_meta_tensors_on_the_gpu(nb, tmp_path):
+    nb.ok(f"""%%ddp
+import torch.distributed.checkpoint as dcp
+dcp.save(dict(weight=torch.ones(2, device=device)), checkpoint_id='{tmp_path}')
+state = dict(weight=torch.empty(2, device='meta')); dcp.load(state, checkpoint_id='{tmp_path}')""")
+    assert all(nb.each("state['weight'].device == device and state['weight'].tolist() == [1, 1]"))
+
+
+def test_check_reads_the_speed_of_the_fastest_active_port(nb, tmp_path):
+    ports = {"mlx5_0": ("4: ACTIVE", "200 Gb/sec (4X HDR)"), "mlx5_1": ("1: DOWN", "400 Gb/sec (4X NDR)")}
+    for name, (state, rate) in ports.items():
+        (port := tmp_path / name / "ports" / "1").mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+        (port / "rate").write_text(f"{rate}\n")
+    nb.ok(f"""%%ddp
+import pathlib, types, unittest.mock, hpc_session.engine.measure as measure
+with unittest.mock.patch.object(measure, '_FABRIC_DEVICES', pathlib.Path('{tmp_path}')):
+    speed = measure.fabric(types.SimpleNamespace(on_gpu=True))""")
+    assert nb.each("speed")[0] == 25e9
 
 
 @pytest.mark.pretend

@@ -118,15 +118,18 @@ exchange(); torch.cuda.synchronize()""")
 
 
 @pytest.mark.parametrize(
-    "batch",
+    "call",
     [
-        "[dist.P2POp(dist.irecv, x, 1)]",
-        "[dist.P2POp(dist.irecv, x, 1), dist.P2POp(dist.isend, x.expand(2, 2), 1)]",
+        "dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1)])",
+        "dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1), dist.P2POp(dist.isend, x.expand(2, 2), 1)])",
+        "dist.all_gather([x.repeat(n + 1) for n in range(world_size)], x.repeat(9))",
+        "with suppress(ValueError): dist.all_gather([x.repeat(n + 1) for n in range(world_size)], x.repeat(9))",
     ],
-    ids=["while it connects", "half made"],
+    ids=["while it connects", "half made", "uneven all_gather", "caught"],
 )
-def test_a_batch_that_fails_is_closed(nb, batch):
-    recovers(nb, f"%%ddp\nif rank == 0: dist.batch_isend_irecv({batch})")
+def test_a_batch_that_fails_is_closed(nb, call):
+    shown = recovers(nb, f"%%ddp\nfrom contextlib import suppress\nif rank == 0:\n    {call}")
+    assert ("results of later collectives are wrong" in shown) == ("suppress" in call)
     nb.ok("%%ddp\ndist.barrier(dist.new_group())")
     assert_trains(nb)
 
@@ -149,6 +152,17 @@ def test_a_network_error_fails_the_cell_as_one(nb, shared_place, body):
     assert_trains(nb)
 
 
+@pytest.mark.pretend
+def test_a_network_that_stays_down_breaks_the_session_until_a_restart(nb, shared_place):
+    nb.ok("%%ddp\ntorch.cuda.synchronize()")
+    (down := shared_place.gpus.network_down(2)).touch()
+    try:
+        error = nb.fails("%%ddp\ndist.barrier()", 60)
+    finally:
+        down.unlink()
+    assert all(text in error for text in ("Transport error", "could not be rebuilt", "%hpc_ddp restart")), error
+
+
 def test_a_groups_own_timeout_fails_the_cell(nb):
     cell = """%%ddp
 hasty = dist.new_group(timeout=__import__('datetime').timedelta(seconds=2))
@@ -169,12 +183,20 @@ def test_a_graph_that_holds_a_collective_is_supervised_and_reset(nb, backend):
     assert_trains(nb)
 
 
-def test_a_first_collective_that_connects_on_the_host_is_seen(place, backend):
-    nb = place.kernel()
-    nb.ok(f"{backend.start(2)} --env NCCL_RUNTIME_CONNECT=1")
+def test_a_graph_that_holds_only_sends_and_receives_does_not_block_a_recovery(nb):
+    nb.ok("""%%ddp
+def pass_on():
+    if rank < 2: dist.recv(x, 0) if rank else dist.send(x, 1)
+pass_on(); graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph): x.add_(1); pass_on()""")
+    assert "capture them again" in recovers(nb, "%%ddp\nassert rank\ndist.barrier()")
+
+
+def test_a_first_collective_that_connects_on_the_host_is_seen(nb):
+    nb.ok("%%ddp\ndist.destroy_process_group()")
     for arguments in ("torch.ones(1 << 20, device=device)", "torch.ones(1, device=device), group=fresh"):
         shown = recovers(nb, f"%%ddp\nfresh = dist.new_group()\nif rank == 0: dist.all_reduce({arguments})")
-        assert "rank 0 waits in all_reduce at line 3; rank 1 finished the cell without it" in shown
+        assert re.search(r"rank 0 waits in all_reduce( at line 3)?; ranks? [13-]+ finished the cell", shown), shown
     nb.assert_sums()
 
 

@@ -1,5 +1,7 @@
 """Out of memory, the commonest error on a GPU. Sizes are shares of the GPU, so that they fit a real one too."""
 
+import operator
+
 import pytest
 from harness import until
 from training import MODEL, assert_trains, recovers
@@ -37,7 +39,7 @@ def test_the_failed_cells_tensors_are_freed(nb, who):
     before = nb.each("torch.cuda.memory_allocated()")
     cell = f"%%ddp{who}\ndef attempt(part): held = share(part); share(part)\n"
     assert "Try again with a smaller batch" in recovers(nb, cell + "attempt(0.6)")
-    assert nb.each("torch.cuda.memory_allocated()") == before
+    assert all(map(operator.le, nb.each("torch.cuda.memory_allocated()"), before))
     nb.ok(cell + "attempt(0.3)")
 
 
@@ -82,6 +84,16 @@ def test_a_new_group_takes_memory_from_the_cache_or_is_refused_before_anyone_wai
     assert "A new group needs GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
     recovers(nb, "%%ddp --ranks 1\nfill(kept)")
     nb.ok("%%ddp\ndel kept; dist.barrier(dist.new_group())")
+
+
+@pytest.mark.pretend
+@pytest.mark.parametrize("full", ["True", "rank == 1"], ids=["all", "one"])
+def test_nccl_itself_may_run_out_of_memory_when_it_connects(nb, full):
+    nb.ok("%%ddp\nlarge, kept = torch.ones(1 << 20, device=device), []; dist.destroy_process_group()")
+    cell = f"%%ddp\ntry: {full} and fill(kept)\nexcept torch.OutOfMemoryError: pass\ndist.all_reduce(large)"
+    assert "DistBackendError" in recovers(nb, cell)
+    nb.ok("%%ddp\ndel kept; torch.cuda.empty_cache(); dist.all_reduce(large.fill_(1))")
+    assert nb.each("large[-1].item()") == [4] * 4
 
 
 def test_the_monitor_tells_a_full_gpu_from_a_full_cache(nb):

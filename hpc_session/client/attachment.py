@@ -32,6 +32,7 @@ class Journal:
     pushed: set[str] = field(default_factory=set)
     scripts: list[str] = field(default_factory=list)
     interrupted: list[str] = field(default_factory=list)
+    used_cpu_side: bool = False  # whether ranks on GPUs have passed CPU tensors to a collective
     is_partial: bool = False  # the ranks ran cells before this kernel attached
 
 
@@ -177,6 +178,7 @@ class Attachment:
                 execution = Execution(self.link, engines, self._widgets, output, ranks)
                 try:
                     execution.run(wire.Begin(targets, engines.epoch), request, buffers, shown if show else shown[:1])
+                    self.journal.used_cpu_side |= execution.used_cpu_side
                     return execution.results
                 except Refusal as refusal:
                     if refusal.kind == "final":

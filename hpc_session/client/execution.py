@@ -26,6 +26,7 @@ class Execution:
     def __init__(self, link: Link, engines: Engines, widgets: Widgets, output: CellOutput, targets: list[int]) -> None:
         self.link, self.engines, self.widgets, self.output, self.targets = link, engines, widgets, output, targets
         self.results: dict[int, tuple[Any, list[bytes]]] = {}
+        self.used_cpu_side = False
         self._cell = 0
         self._done: set[int] = set()
         self._outcome: wire.Outcome | None = None
@@ -124,6 +125,7 @@ class Execution:
                 self.results[event.rank] = event.content["value"], event.buffers
             elif kind == "done":
                 self._done.add(event.rank)
+                self.used_cpu_side |= bool(event.content.get("cpu_side"))
             self.output.take(event)
 
     def _conclude(self, outcome: wire.Outcome) -> None:

@@ -70,7 +70,7 @@ def export(session: Attachment, target: Path) -> str:
     if not request.world_size:
         request = replace(request, gpus=sum(sizes))
     request = resolve_tools(request, snapshot.scheduler, Site())
-    text, lost = script(session.journal, request.backend, sum(sizes))
+    text, lost = script(session.journal, request.backend)
     files = {target: text, node: _node_script(request, target.absolute(), sizes)}
     files[batch] = _batch_script(request, snapshot.scheduler, node.absolute())
     try:
@@ -84,7 +84,7 @@ def export(session: Attachment, target: Path) -> str:
     return "\n".join(lines + [f"Not carried over: {item}" for item in lost])
 
 
-def script(journal: Journal, backend: str, size: int) -> tuple[str, list[str]]:
+def script(journal: Journal, backend: str) -> tuple[str, list[str]]:
     """The script, and what it lacks."""
     lost = [f"the pushed variable {name}; define or load it in the script" for name in sorted(journal.pushed)]
     lost += [f"%hpc_ddp run {command}" for command in journal.scripts]
@@ -105,7 +105,9 @@ def script(journal: Journal, backend: str, size: int) -> tuple[str, list[str]]:
         if ranks is not None and tree.body:  # from the tree, since indenting would change multi-line strings
             text = ast.unparse(ast.If(ast.parse(f"rank in {ranks}", mode="eval").body, tree.body, []))
         body += f"\n# Cell {number}\n{text}\n"
-    chosen = backends.extended(backend, size)
+    # With both backends, torch takes barriers and objects to the CPU, so a script gets them only if it needs them.
+    needs_cpu = journal.used_cpu_side or "async_save" in body or "cpu:gloo" in body
+    chosen = backends.BOTH if backend == "nccl" and needs_cpu else backend
     prologue = _PROLOGUE.format(futures="".join(sorted(futures)), setup=_SETUP[backend], backend=chosen)
     prologue += _REJOIN.format(backend=chosen) if "init_process_group" in body else ""
     prologue += "display = print\n" if "display(" in body else ""

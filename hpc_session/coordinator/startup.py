@@ -88,7 +88,8 @@ class Layout:
         store, world_size = (self.store_address, store_port), self.placements[-1].ranks.stop
         for place, agent, interface in zip(self.placements, self.agents, self.interfaces, strict=True):
             sockets = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
-            orders[agent] = wire.Spawn(epoch, [], controller, self._defaults(sockets))
+            fabric = {"NCCL_SOCKET_IFNAME": self._fabric} if self._fabric else {}
+            orders[agent] = wire.Spawn(epoch, [], controller, sockets | fabric)
             for local_rank, rank in enumerate(place.ranks):
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
                 env = ranks.variables(place, local_rank, self.placements, store, request.slurm_variables)
@@ -109,13 +110,6 @@ class Layout:
                 roster.append(Rank(rank, local_rank, place.node.host, agent, spec.identity, share, has_gpu, uuid))
                 roster[-1].on_nccl = request.backend == "nccl"
         return roster, orders
-
-    def _defaults(self, sockets: dict[str, str]) -> dict[str, str]:
-        # NCCL then connects when a group is made, and not inside a first collective, where an abort isn't safe.
-        defaults = sockets | {"NCCL_RUNTIME_CONNECT": "0"}
-        if self._fabric:
-            defaults["NCCL_SOCKET_IFNAME"] = self._fabric
-        return defaults
 
 
 def _has_old_nccl(node: wire.NodeReport) -> bool:

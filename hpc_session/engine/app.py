@@ -64,7 +64,7 @@ class Requests:
 
         self.cells.run(request["cell"], request["all"], work)
         self.relay.cell = request["cell"]
-        self.relay.publish({"kind": "done"})
+        self.relay.publish({"kind": "done", "cpu_side": self.cells.has_used_cpu_side})
 
 
 def serve(spec: wire.EngineSpec, controller: dict[str, object], cells: Cells, ready: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from hpc_session import wire
 from hpc_session.channel import Channel
-from hpc_session.engine import frames, memory, replicas
+from hpc_session.engine import frames, memory, nccl_internals, replicas
 from hpc_session.engine.group import Group
 from hpc_session.engine.interrupts import Aborted, Interrupts
 from hpc_session.engine.output import Output
@@ -24,6 +24,10 @@ _PEER_FAILURE = re.compile(
     r"Connection (closed|reset) by peer|(Read|[Ww]ritev?) (error )?\[[\d.]+\]:\d+|Broken pipe.*gloo|gloo.*Broken pipe"
     r"|remote process exited|communicator was aborted"
 )
+_OPEN_BATCH = (
+    "The cell caught an error from batch_isend_irecv or an uneven collective. After that NCCL launched nothing, so the "
+    "results of later collectives are wrong. Mend the call that raised."
+)
 
 
 class Cells:
@@ -34,6 +38,7 @@ class Cells:
         self.variables: dict[str, Any] = {}
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
+        self.has_used_cpu_side = False  # of an NCCL group, which an exported script then needs too
         self.tracer = Tracer(group)
         self.replicas = replicas.Replicas(group, lambda: self.number)
         self._lock = threading.Lock()
@@ -63,9 +68,12 @@ class Cells:
         self.replicas.begin_cell()
         self.tracer.begin_cell()
         before = {name: id(value) for name, value in list(self.variables.items())} if self.group.on_gpu else {}
+        cpu_calls = nccl_internals.calls_on_cpu() if self.group.on_gpu else 0
         error = self._attempt(work)
         if os.getpid() != self._pid:  # the cell forked, and this is the child
             os._exit(0)
+        if self.group.on_gpu:
+            error = self._check_nccl(error, cpu_calls)
         self.output.flush()
         finished = self._ending(error)
         if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
@@ -89,6 +97,12 @@ class Cells:
                 self.group.in_cell = self._interrupts.is_armed = False
         except BaseException as raised:
             return raised
+
+    def _check_nccl(self, error: BaseException | None, cpu_calls_before: int) -> BaseException | None:
+        self.has_used_cpu_side |= nccl_internals.calls_on_cpu() > cpu_calls_before
+        had_open_batch = nccl_internals.close_batches()
+        self.group.is_damaged |= had_open_batch or isinstance(error, dist.DistBackendError)
+        return error or (HpcSessionError(_OPEN_BATCH) if had_open_batch else None)
 
     def _ending(self, error: BaseException | None) -> wire.Finished:
         finished = wire.Finished(self.number, self.trace(closely=True))

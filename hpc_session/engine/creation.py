@@ -80,7 +80,8 @@ def _meet(recipe: Recipe) -> None:
 
 def _split_by_new_group(parent: Any, teams: Sequence[Sequence[int]], options: dict[str, Any]) -> Any:
     """What `split_group` returns: this rank's part of the parent."""
-    members, own = dist.get_process_group_ranks(parent), dist.GroupMember.NON_GROUP_MEMBER
+    members = dist.get_process_group_ranks(parent)
+    own = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
     for team in teams:
         ranks = [members[index] for index in team]
         group = dist.new_group(ranks, use_local_synchronization=parent is not dist.group.WORLD, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hpc_session.engine import internals
+from hpc_session.engine.peers import Peers
 
 RELEASED = (
     "CUDA graphs that held collectives were reset: capture them again. For torch.compile's, call "
@@ -33,7 +34,8 @@ class Replays:
 
 
 class Graphs:
-    def __init__(self) -> None:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         # A query of any event spoils a capture, even from another thread. Hold this to look at `is_capturing`.
         self.lock = threading.RLock()
         self.is_capturing = self.were_released = False
@@ -59,7 +61,7 @@ class Graphs:
 
     def _begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         with self.lock:
-            self._before = _calls_so_far()
+            self._before = self._calls_so_far()
             original(*args, **kwargs)
             self.is_capturing = True
 
@@ -68,7 +70,7 @@ class Graphs:
             original(graph)
         finally:
             self.is_capturing = False
-        if used := {name for name, calls in _calls_so_far().items() if calls != self._before.get(name)}:
+        if used := {name for name, calls in self._calls_so_far().items() if calls != self._before.get(name)}:
             self._groups[graph] = used
 
     def _replay(self, original: Any, graph: Any) -> None:
@@ -82,6 +84,6 @@ class Graphs:
                     replays.launched += 1
                     replays.unfinished.append(behind)
 
-
-def _calls_so_far() -> dict[str, int]:
-    return {group.name: group.sequence for group in internals.groups() if group.backend == "nccl"}
+    def _calls_so_far(self) -> dict[str, int]:
+        groups = [group for group in internals.groups() if group.backend == "nccl"]
+        return {group.name: group.sequence + self._peers.total(group.name) for group in groups}

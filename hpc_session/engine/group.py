@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
@@ -12,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from hpc_session import backends, wire
-from hpc_session.engine import connections, frames, graphs, internals, nccl_internals, rendezvous
+from hpc_session.engine import connections, graphs, internals, nccl_internals, rendezvous
 from hpc_session.engine.abort import Abort
 from hpc_session.engine.connections import Descriptor
 from hpc_session.engine.creation import Creation
+from hpc_session.engine.peers import Peers
 
 # The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
 PATIENCE = timedelta(days=20)
@@ -30,15 +32,17 @@ class Group:
         self.world: Any = None  # the group that `form` made
         self.turn = 0  # how often user code has made a default group since then
         self.is_cut = self._had_subgroups = False
+        self.is_damaged = False  # by an error that leaves NCCL unusable on this rank
         self.in_cell = False  # whether the main thread runs the user's code
-        self.creation, self.graphs = Creation(spec.rank, self.device), graphs.Graphs()
+        self.creation, self.peers = Creation(spec.rank, self.device), Peers()
+        self.graphs = graphs.Graphs(self.peers)
         self.before_forming: Callable[[], None] = lambda: None
         self.before_destroying: Callable[[], None] = lambda: None
         self.after_replacing: Callable[[], None] = lambda: None
         self._store_links: set[Descriptor] = set()
         self._generation, self._backend = 0, spec.backend
         self._abort: Abort | None = None
-        self._numbers: torch.Tensor | None = None
+        self._numbers: Any = None
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
         internals.set_default_timeout(PATIENCE)
         internals.show_waits_in_stacks()
@@ -51,10 +55,10 @@ class Group:
     def _prepare_for_nccl(self) -> None:
         self.graphs.watch()
         nccl_internals.wait_for_gpu_without_gil()
-        nccl_internals.close_failed_batches()
-        # Another thread, such as that of `async_save`, must not mix its collectives into the cell's.
-        nccl_internals.keep_objects_on_nccl(
-            lambda: self.in_cell and threading.current_thread() is threading.main_thread()
+        # On gloo, a mismatch of all_gather_object with other collectives couldn't be seen. But another thread, such
+        # as that of `async_save`, must not mix its collectives into the cell's.
+        nccl_internals.prefer_gpu(
+            for_objects=lambda: self.in_cell and threading.current_thread() is threading.main_thread()
         )
 
     def claim_device(self) -> str | None:
@@ -74,6 +78,9 @@ class Group:
         size, proof = self.spec.world_size, self.reduce(1, self.spec.rank)
         if proof != [size, size * (size - 1) // 2]:
             raise RuntimeError(f"an all_reduce over {size} ranks gave the wrong result, {proof}")
+        if self.on_gpu:
+            # NCCL connects each algorithm at its first use, inside a call that isn't safe to abort. This is the ring.
+            self._finish(dist.broadcast(self._numbers, 0, async_op=True))
         self.world = dist.group.WORLD
 
     def reduce(self, first: int, second: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
@@ -81,15 +88,20 @@ class Group:
         if self._numbers is None:
             self._numbers = torch.zeros(2, dtype=torch.int64, device=self.device)
         self._numbers.copy_(torch.tensor([first, second], device="cpu"))
-        dist.all_reduce(self._numbers, op)
-        return self._numbers.tolist()
+        self._finish(dist.all_reduce(self._numbers, op, async_op=True))
+        return list(self._numbers.tolist())
+
+    def _finish(self, work: Any) -> None:
+        while self.on_gpu and not work.is_completed():  # after a network error, reading the result would block for ever
+            time.sleep(0.001)
+        work.wait()
 
     def _join(self, backend: str, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
         spec = self.spec
         self.before_forming()
         self.creation.forget()
         internals.forget_groups_made()
-        self.is_cut, self._abort, self._backend = False, None, backend
+        self.is_cut, self.is_damaged, self._abort, self._backend = False, False, None, backend
         before = connections.open_sockets()
         store = rendezvous.connect(spec.store, PATIENCE)
         self._store_links = connections.connected(connections.open_sockets() - before, {"{}:{}".format(*spec.store)})
@@ -137,11 +149,11 @@ class Group:
 
     def is_delicate(self) -> bool:
         """Whether an interrupt must wait. A rank that left in the middle of NCCL's start would strand the others."""
-        return self.on_gpu and bool(self.creation.underway or nccl_internals.is_closing_batch(frames.main_stack()))
+        return self.on_gpu and self.creation.underway is not None
 
     @property
     def intact(self) -> bool:
-        return not self.is_cut and dist.is_initialized() and dist.group.WORLD is self.world
+        return not (self.is_cut or self.is_damaged) and dist.is_initialized() and dist.group.WORLD is self.world
 
     @property
     def is_aborted(self) -> bool:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hpc_session.engine.group import Group
 
 _SMALL, _LARGE = 8 << 20, 256 << 20
+_FABRIC_DEVICES = Path("/sys/class/infiniband")
 _FAST = 10**9  # bytes per second
 
 
@@ -59,7 +60,7 @@ def bandwidth(group: Group, teams: list[list[int]]) -> float | None:
 
 def fabric(group: Group) -> float:
     """The speed of this node's fastest active InfiniBand or RoCE port, in bytes per second, or 0."""
-    ports = Path("/sys/class/infiniband").glob("*/ports/*") if group.on_gpu else ()
+    ports = _FABRIC_DEVICES.glob("*/ports/*") if group.on_gpu else ()
     active = [port for port in ports if "ACTIVE" in (port / "state").read_text()]
     return max((float((port / "rate").read_text().split()[0]) * 1e9 / 8 for port in active), default=0)  # "200 Gb/sec"
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from hpc_session.units import format_bytes
 
 _LEAST_FOR_COMMUNICATOR = 128 << 20
-_PLENTY = 1 << 30
+_PLENTY = 4 << 30
 _SAMPLE_EVERY = 2.0
 _WORTH_NAMING = 16 << 20
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 
 from hpc_session import wire
-from hpc_session.engine.internals import backend_of, c10d, wrap
+from hpc_session.engine.internals import backend_of, c10d, groups, wrap
 
 _FAILURES: dict[str, wire.Failure] = {"COMM_ERROR": "network", "REMOTE_ERROR": "network", "TIMEOUT": "timeout"}
 
@@ -33,14 +35,28 @@ def rename_backend(group: Any, name: str) -> None:
     c10d._world.pg_map[group] = name, c10d._world.pg_map[group][1]
 
 
-def keep_objects_on_nccl(applies: Callable[[], bool]) -> None:
-    """torch would take all_gather_object to gloo, where a mismatch with other collectives can't be seen."""
+def prefer_gpu(for_objects: Callable[[], bool]) -> None:
+    """Where a group has both backends, torch picks the CPU. One that was asked for as "nccl" must act as that does."""
 
-    def choose(original: Any, group: Any = None) -> Any:
-        named, _ = c10d._world.pg_map.get(group or dist.group.WORLD, ("", None))
-        return "cuda" if named == "nccl" and applies() else original(group)
+    def is_nccl(group: Any) -> bool:
+        return bool(c10d._world.pg_map.get(group or dist.group.WORLD, [""])[0] == "nccl")
 
-    wrap(c10d, "_get_object_coll_device", choose)
+    def object_device(original: Any, group: Any = None) -> Any:
+        return "cuda" if is_nccl(group) and for_objects() else original(group)
+
+    def default_device(original: Any, group: Any = None) -> Any:  # where a checkpoint is loaded into meta tensors
+        return torch.device("cuda") if is_nccl(group) else original(group)
+
+    wrap(c10d, "_get_object_coll_device", object_device)
+    for module in (c10d, sys.modules.get("torch.distributed.fsdp._optim_utils")):
+        wrap(module, "_get_pg_default_device", default_device)
+
+
+def calls_on_cpu() -> int:
+    """How many collectives have gone through the gloo side of NCCL groups."""
+    known = groups()
+    on_gpu = {group.name for group in known if group.backend == "nccl"}
+    return sum(group.sequence for group in known if group.backend == "gloo" and group.name in on_gpu)
 
 
 def replace_splits(split: Callable[[Any, Sequence[Sequence[int]], dict[str, Any]], Any]) -> None:
@@ -73,38 +89,34 @@ def wait_for_gpu_without_gil() -> None:
         wrap(torch.UntypedStorage, name, synchronized)
 
 
-def is_closing_batch(stack: Iterable[FrameType]) -> bool:
-    """An exception there would leave the batch half closed."""
-    codes = (frame.f_code for frame in stack)
-    return any(code.co_filename == __file__ and code.co_name in ("manage_batch", "end_batch") for code in codes)
+def find_in_nccl(name: str) -> Any:
+    """torch loads NCCL privately, so only one that was preloaded is among the process's own symbols."""
+    return getattr(ctypes.CDLL(None), name, None) or getattr(_torch_library(), name)
 
 
-def close_failed_batches() -> None:
-    """torch leaves a batch, such as batch_isend_irecv's, open if it raises. No later collective would be launched."""
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(
+        str(Path(torch.__file__).with_name("lib") / f"libtorch_{'hip' if torch.version.hip else 'cuda'}.so")
+    )
 
-    @contextlib.contextmanager
-    def manage_batch(original: Any, group: Any = None, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with original(group, device, *args, **kwargs) as batch:
-            try:
-                yield batch
-            except BaseException:
-                group = group or dist.group.WORLD
-                c10d._world.pg_coalesce_state.pop(group, None)
-                if device:
-                    with contextlib.suppress(dist.DistBackendError):  # the first error is the one to show
-                        group._end_coalescing(device)
-                raise
 
-    def end_batch(original: Any, group: Any, *args: Any) -> Any:
-        try:
-            return original(group, *args)
-        except dist.DistBackendError:
-            # NCCL has closed the batch, but torch still counts it as open. Open one in NCCL alone, and close both.
-            if start := getattr(ctypes.CDLL(None), "ncclGroupStart", None):
-                start()
-                backend_of(group, "nccl")._group_end()
-            raise
+@functools.cache
+def _open_batches() -> ctypes.c_uint64:
+    """torch's count of them, on the thread that first asks."""
+    with contextlib.suppress(ValueError):  # this torch has none to correct
+        return ctypes.c_uint64.in_dll(_torch_library(), "_ZN4c10d16ProcessGroupNCCL23ncclActiveGroupCounter_E")
+    return ctypes.c_uint64(0)
 
-    for module in (dist, c10d):
-        wrap(module, "_coalescing_manager", manage_batch)
-    wrap(dist.ProcessGroup, "_end_coalescing", end_batch)
+
+def close_batches() -> bool:
+    """Returns whether the main thread had left one open. NCCL launches no collective until it is closed.
+
+    torch opens a batch for batch_isend_irecv and for an uneven all_gather, and doesn't close it if a call inside
+    raises. If the closing itself raises, NCCL has closed it and torch still counts it, so torch's own call won't do.
+    """
+    count = _open_batches()
+    was_open = bool(count.value)
+    while count.value:
+        find_in_nccl("ncclGroupEnd")()  # harmless if none is open
+        count.value -= 1
+    return was_open

@@ -22,6 +22,9 @@ class Peers:
         self.sent.clear()
         self.received.clear()
 
+    def total(self, group: str) -> int:
+        return self.sent[group].total() + self.received[group].total()
+
     def _count(self, name: str, counts: defaultdict[str, Counter[int]] | None) -> None:
         def call(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
             self.calls += 1

@@ -9,7 +9,6 @@ from hpc_session import wire
 from hpc_session.engine import connections, frames, internals, memory, nccl_internals, records
 from hpc_session.engine.group import Group
 from hpc_session.engine.internals import KnownGroup
-from hpc_session.engine.peers import Peers
 from hpc_session.engine.unrecorded import Unrecorded
 
 LOOK_CLOSER_AFTER = 1.0
@@ -31,7 +30,7 @@ class Tracer:
         self._counted: dict[str, tuple[int, int]] = {}  # collectives, and the sequence number then
         self._incomparable: set[str] = set()
         self._destroyed: dict[str, wire.GroupTrace] = {}  # in this cell
-        self._peers, self._cache = Peers(), memory.Cache(group.device)
+        self._peers, self._cache = group.peers, memory.Cache(group.device)
         self._unrecorded = None if internals.has_recorder("gloo") else Unrecorded(self._peers)
         group.before_forming, group.before_destroying = self._forget, self._remember
 
@@ -68,7 +67,10 @@ class Tracer:
                 for status in statuses[backend]
             )
             if may_query and (closely or trace.still >= LOOK_CLOSER_AFTER):
+                before = self._pending() if now - self._read_when < LOOK_CLOSER_AFTER else set()
                 self._read(groups, statuses, now)
+                if before - self._pending():  # NCCL's counters lag behind its entries
+                    self._progressed, trace.still = now, 0
                 trace.groups = [self._describe(group, trace) for group in groups]
                 live = {group.name for group in trace.groups}
                 trace.groups += [group for name, group in self._destroyed.items() if name not in live]
@@ -104,11 +106,13 @@ class Tracer:
         self._progress = counters, moved
         return now - self._progressed
 
+    def _pending(self) -> set[records.Pending]:
+        return {op for summary in self._summaries.values() for op in (summary.pending, summary.peer_op) if op}
+
     def _read(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
-        is_pending = any(summary.pending or summary.peer_op for summary in self._summaries.values())
         is_fresh = self.group.on_gpu and now - self._read_when < _REREAD_AFTER
         state = groups, statuses, self._peers.calls
-        if state == self._read_at and (is_fresh or not is_pending):
+        if state == self._read_at and (is_fresh or not self._pending()):
             return
         self._read_at, self._read_when, self._summaries = state, now, {}
         in_torch = frames.is_in_torch()

@@ -1,9 +1,12 @@
 """The side thread that takes the coordinator's orders while the main thread is busy or stuck."""
 
+import contextlib
 import os
 import signal
 import threading
 import traceback
+
+import torch
 
 from hpc_session import wire
 from hpc_session.channel import Channel
@@ -26,6 +29,9 @@ class Watcher(threading.Thread):
         os.killpg(0, signal.SIGKILL)  # the agent is gone: take this rank's own group of processes along
 
     def _obey(self, order: wire.Order) -> None:
+        if self.cells.group.on_gpu:  # a new thread starts on GPU 0, where a call to CUDA could make a stray context
+            with contextlib.suppress(RuntimeError):  # a broken context, which the cell's ending reports
+                torch.cuda.set_device(self.cells.group.device)
         match order:
             case wire.Probe(closely):
                 self.channel.send(wire.Traced(self.cells.trace(closely)))

@@ -151,7 +151,7 @@ ncclResult_t enqueue(const Collective& call, ncclComm_t comm, cudaStream_t strea
   if (comm->aborted) return ncclInvalidArgument;
   if (call.in_count == 0) return ncclSuccess;
   size_t bytes = call.in_count * width(call.type);
-  use_algorithm(comm, bytes <= SMALL_MESSAGE ? "tree" : "ring");
+  use_algorithm(comm, call.name != "allreduce" ? "ring" : bytes <= SMALL_MESSAGE ? "tree" : "switch");
   string tag = next_number(comm, "all") + call.name + "-" + to_string(call.in_count) + "-" + to_string(call.type);
   auto post = [=](auto& turn) { comm->post(tag + turn, comm->everyone(), call.in, call.in ? bytes : 0); };
   auto finish = [=](auto& turn) {
@@ -175,7 +175,8 @@ ncclResult_t join(ncclComm_t* out, const string& id, int size, int rank) {
   if (!comm->exchange("gpus", comm->uuid, gpus) || !comm->exchange("hosts", host(), hosts)) return ncclInternalError;
   if (std::set(gpus.begin(), gpus.end()).size() < gpus.size()) return ncclInvalidUsage;  // two ranks on one GPU
   comm->hosts = hosts;
-  if (!setting("NCCL_RUNTIME_CONNECT", 1)) use_algorithm(comm, "tree"), use_algorithm(comm, "ring");
+  for (auto algorithm : {"tree", "ring", "switch"})
+    if (!setting("NCCL_RUNTIME_CONNECT", 1)) use_algorithm(comm, algorithm);
   return *out = comm, flush();
 }
 }  // namespace

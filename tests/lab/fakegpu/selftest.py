@@ -1,4 +1,4 @@
-"""Checks the stand-ins with plain torch: `./fakegpu 2 python selftest.py`."""
+"""Checks the stand-ins with plain torch: `fakegpu 2 python selftest.py`."""
 
 import ctypes
 import os
@@ -33,7 +33,9 @@ def collectives(rank, size, device):
     ring = [dist.P2POp(dist.isend, x, (rank + 1) % size), dist.P2POp(dist.irecv, out, (rank - 1) % size)]
     [work.wait() for work in dist.batch_isend_irecv(ring)]
     assert out[0] == (rank - 1) % size + 1
+    free = torch.cuda.mem_get_info()[0]
     pair = dist.new_group([0, 1])
+    assert (torch.cuda.mem_get_info()[0] < free) == (rank < 2)
     if rank < 2:
         dist.all_reduce(x, group=pair)
         assert x[0] == 3
@@ -63,7 +65,7 @@ def failures(rank, size, device):
     if (child := os.fork()) == 0:
         os._exit(ctypes.CDLL(None).cudaSetDevice(0))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3  # cudaErrorInitializationError
-    if rank == 0:  # alone in a collective: it blocks at .item(), and no earlier, until the abort
+    if rank == 0:  # alone in a collective: it blocks at .item(), and no earlier, until the abort leaves garbage
         x = torch.ones(1, device=device)
         dist.all_reduce(x)
         x = (x * 2).sum()
@@ -71,7 +73,7 @@ def failures(rank, size, device):
         began = time.monotonic()
         abort = threading.Timer(1, lambda: (torch.cuda.set_device(device), dist.group.WORLD.abort()))
         abort.start()
-        assert x.item() != 2 and time.monotonic() - began >= 1
+        assert x.item() > 20 and time.monotonic() - began >= 1
         abort.join()
     raises("device-side assert", lambda: torch.ones(1, device=device)[torch.tensor([9], device=device)].item())
     raises("device-side assert", torch.cuda.current_stream().query)
