@@ -50,6 +50,7 @@ class GroupTrace(Struct, omit_defaults=True):
     pending_for: float = 0
     recent: list[Op] = []
     queued: bool = False  # the pending one is behind other work on the GPU, and waits for no rank yet
+    gpu_side: str | None = None  # set while the main thread waits on the gloo side of an NCCL group
     sent: dict[int, int] = {}  # on NCCL, how many sends and receives were posted so far, by peer
     received: dict[int, int] = {}
 
@@ -78,6 +79,7 @@ class Trace(Struct, omit_defaults=True):
     intact: bool = True  # whether the session's own process group is in place
     interrupted_in: int = 0  # the latest cell, if its code has received a KeyboardInterrupt
     failure: Failure | None = None  # of an NCCL collective, which then never ends by itself
+    cuda_error: str = ""  # one that has broken the CUDA context for good
     unfinished: bool = False  # whether NCCL work is pending, or was aborted
     spare_cache: int = 0  # bytes of GPU memory that torch holds and has never needed
 

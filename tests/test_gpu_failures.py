@@ -32,12 +32,13 @@ def model(nb):
         "dist.all_reduce(x, group=pair); dist.all_reduce(x); x.item()",
         "dist.all_reduce(torch.ones(1), group=on_cpu)",
         "while True: step()",
+        "step(); DTensor.from_local(x, init_device_mesh('cuda', (world_size,))).sum().item()",
     ],
-    ids=["save", "pickle", "load", "destroy", "finally", "subgroups", "gloo subgroup", "full queue"],
+    ids=["save", "pickle", "load", "destroy", "finally", "subgroups", "gloo subgroup", "full queue", "DTensor"],
 )
 def test_ranks_are_freed_wherever_they_wait_for_one_that_raised(nb, body):
     nb.ok("%%ddp\nidle, pair, on_cpu = dist.new_group(), dist.new_group(), dist.new_group(backend='gloo')")
-    nb.ok("%%ddp\ntorch.save(x, f'x{rank}.pt')")
+    nb.ok("%%ddp\ntorch.save(x, f'x{rank}.pt')\nfrom torch.distributed.tensor import DTensor, init_device_mesh")
     shown = recovers(nb, f"%%ddp\nassert rank != 1\n{body}")
     assert "rank 1: AssertionError at line 2" in shown
     assert ("may be corrupt" in shown) == ("on_cpu" not in body)
@@ -94,6 +95,7 @@ except KeyboardInterrupt:
         ("if rank == 0: dist.recv(x, 1)", "rank 0 (waits in|called) recv; rank 1 finished the cell without it"),
         ("if rank == 0: dist.isend(x, 1)", "rank 0 (waits in|called) send; rank 1 finished the cell without it"),
         ("if rank == 0: dist.recv(x, 1)\nif rank == 1: dist.recv(x, 0)", "rank 0 waits in recv; rank 1 finished"),
+        ("dist.all_reduce(x if rank else x.cpu()); x.item()", "is a `.to\\(device\\)` missing"),
         ("if rank == 0: exchange()", "rank 0 waits in batch_isend_irecv; rank 1 finished"),
         (
             "for _ in range(dist.group.WORLD._get_sequence_number_for_group() - 1): exchange()\n"
@@ -106,7 +108,7 @@ except KeyboardInterrupt:
         ),
         ("keep_gpu_busy(2)\nfor _ in range(3 + rank): dist.all_reduce(x); keep_gpu_busy(0.5)", "without it"),
     ],
-    ids=["recv", "send", "two receives", "batch", "numbers coincide", "far ahead", "behind queued work"],
+    ids=["recv", "send", "two receives", "devices", "batch", "numbers coincide", "far ahead", "behind queued work"],
 )
 def test_what_a_cell_leaves_unmatched_fails_that_cell(nb, body, expected):
     nb.ok("""%%ddp
@@ -161,6 +163,21 @@ def test_a_network_that_stays_down_breaks_the_session_until_a_restart(nb, shared
     finally:
         down.unlink()
     assert all(text in error for text in ("Transport error", "could not be rebuilt", "%hpc_ddp restart")), error
+
+
+@pytest.mark.pretend
+def test_a_network_error_during_a_recovery_is_no_hang(nb, shared_place):
+    nb.ok("%%ddp\ntorch.cuda.synchronize()")
+    shared_place.gpus.network_error(2).touch()
+    error = nb.fails("%%ddp\n1 / (rank - 1)", 60)
+    assert all(text in error for text in ("ZeroDivisionError", "network error", "%hpc_ddp restart")), error
+
+
+def test_a_model_in_the_older_fsdp_is_said_to_be_lost(nb):
+    nb.ok("%%ddp\nfrom torch.distributed.fsdp import FullyShardedDataParallel")
+    nb.ok("%%ddp\nold = FullyShardedDataParallel(torch.nn.Linear(1, 2), device_id=device)")
+    assert "build and wrap them again" in recovers(nb, "%%ddp\nassert rank\nold(x).sum().item()")
+    nb.ok("%%ddp\ndel old")
 
 
 def test_a_groups_own_timeout_fails_the_cell(nb):
@@ -218,8 +235,12 @@ def test_survivors_of_a_death_are_warned_of_aborted_work(nb):
 
 
 @one
-def test_a_broken_cuda_context_is_named_and_not_listed_as_a_survivor(nb):
-    result = nb.run("%%ddp --ranks 0\nx[torch.tensor([9], device=device)].item()")
-    assert "CUDA context there is broken" in result.error
-    assert not re.search(r"--ranks 0|frame #", result.text), result.text
+@pytest.mark.parametrize("rest", ["step().item()", "step();", "pass"], ids=["seen", "queued collective", "unseen"])
+def test_a_broken_cuda_context_is_named_and_not_listed_as_a_survivor(nb, rest):
+    cell = "%%ddp\nindex = torch.tensor([9], device=device); keep_gpu_busy(0.5)\nif rank == 0: x[index]\n"
+    result = nb.run(cell + rest)
+    if result.status == "ok":  # the GPU had not got that far
+        result = nb.run("%%ddp\ntime.sleep(1)")
+    assert re.search(r"rank 0.*device-side assert(.*\n)*.*CUDA context there is broken", result.error), result.text
+    assert not re.search(r"--ranks 0|frame #|could not", result.text), result.text
     until(lambda: nb.status()["state"] == "broken")

@@ -95,8 +95,21 @@ dist.barrier()""")
             "%%ddp\ndist.barrier() if rank else dist.all_gather_object([None] * 4, 0)",
             "rank 0 waits in all_gather at line 2; ranks 1-3 wait in barrier at line 2",
         ),
+        ("%%ddp\nif rank == 0: dist.monitored_barrier()", "rank 0 waits in monitored_barrier at line 2; ranks 1-3 fin"),
     ],
-    ids=["skipped", "some ranks", "different", "recv", "irecv", "new_group", "local", "left pending", "cpu", "object"],
+    ids=[
+        "skipped",
+        "some ranks",
+        "different",
+        "recv",
+        "irecv",
+        "new_group",
+        "local",
+        "left pending",
+        "cpu",
+        "object",
+        "monitored",
+    ],
 )
 def test_a_deadlock_names_the_ranks_and_the_line(nb, cell, expected):
     nb.ok("%%ddp\nx = torch.ones(1, device=device)")

@@ -45,6 +45,7 @@ class Cell:
         self._on_nccl = any(rank.on_nccl for rank in ranks)
         self._stop: Stop | None = None
         self._silence = Silence(ranks, now)
+        self._lost_before = self._dead
         self._transport_error = ""
         self._disconnected: set[int] = set()  # the ranks that reported it
         self._settling_since: float | None = None
@@ -150,7 +151,7 @@ class Cell:
 
     @property
     def _dead(self) -> set[int]:
-        return {rank.rank for rank in self.ranks if rank.is_dead}
+        return {rank.rank for rank in self.ranks if rank.lost}  # a broken CUDA context completes nothing either
 
     @property
     def _done(self) -> set[int]:
@@ -162,18 +163,25 @@ class Cell:
 
     def _find_waits(self, now: float, after: float, is_draining: bool) -> list[Wait]:
         waits = verdict.find_waits(self._traces(now), len(self.ranks), self._done, self._dead, after)
-        return [wait for wait in waits if not wait.queued or (wait.is_deadlock and not is_draining)]
+        return [w for w in waits if not w.queued or ((w.is_deadlock or self.is_troubled) and not is_draining)]
 
     def _is_draining(self, now: float) -> bool:
         if not self._on_nccl or self._cut or self._disconnected or (self._stop and self._stop.is_insistent):
             return False
-        return verdict.is_draining(self._traces(now), len(self.ranks), self._dead)
+        traces = self._traces(now)
+        if self._stall_timeout and all(trace.still > self._stall_timeout for trace in traces.values()):
+            return False  # the queue is stuck behind something that leaves no record
+        return verdict.is_draining(traces, len(self.ranks), self._dead)
 
     def _failures(self, now: float) -> dict[int, wire.Failure]:
         traces = self._traces(now) if self._on_nccl else {}
         return {rank: trace.failure for rank, trace in traces.items() if trace.failure}
 
     def _notice_failures(self, now: float) -> None:
+        for number in self._dead - self._lost_before - self._deaths.keys() - self.running if self._on_nccl else ():
+            rank, ending = self.ranks[number], self._finished.get(number)
+            if rank.trace and not self._diagnosis and not (ending and ending.kind == "fatal"):
+                self._diagnose(explain.late_cuda_error(rank, rank.trace.cuda_error), [number], now)
         is_echo = self._cut or self._dead or self.broken or self._disconnected  # each of these breaks connections
         if not is_echo and (failures := self._failures(now)):
             self._disconnected = set(failures)
@@ -336,9 +344,10 @@ class Cell:
             secondary = {rank: event for rank, event in self._finished.items() if event.kind != "ok"}
             text, errors = explain.errors(secondary), list(secondary)
             self._remarks += [f"The session is broken: {self.broken}."] if text and self.broken else []
-        if self._deaths or any(event.kind == "fatal" for event in self._finished.values()):
+        if self._deaths or self._dead - self._lost_before or any(e.kind == "fatal" for e in self._finished.values()):
             self._remarks = [explain.survivors(self.ranks)]
-        self._remark([event.advice for event in self._finished.values() if event.advice][:1])
+        elif not (self.broken or self.running):
+            self._remark([event.advice for event in self._finished.values() if event.advice][:1])
         outcome = wire.Outcome(self.number, "error" if text else "ok", sorted(self._finished), text, [], self._remarks)
         outcome.culprits = sorted({*(self._deaths or self._disconnected), *errors, *self._culprits})
         if self._stop:

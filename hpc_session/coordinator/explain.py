@@ -38,6 +38,17 @@ def short_death(rank: Rank, event: wire.Died) -> str:
     return f"{rank.label} died ({event.cause})"
 
 
+def broken_context(rank: Rank) -> str:
+    return f"the CUDA context of {rank.label} is broken"
+
+
+def late_cuda_error(rank: Rank, error: str) -> str:
+    return (
+        f"{rank.label}: {error}, in work that was still queued after its last line. The CUDA context there is broken, "
+        "and cannot be used again. Start with `--env CUDA_LAUNCH_BLOCKING=1` to find the line."
+    )
+
+
 def death(rank: Rank, event: wire.Died) -> str:
     output = "".join(f"\n  {line}" for line in event.last_output.splitlines())
     cause = _CAUSES.get(event.cause, "") + (_GLOO_ABORTS if event.cause == "SIGABRT" and not rank.on_nccl else "")
@@ -60,7 +71,8 @@ def errors(finished: Mapping[int, wire.Finished]) -> str:
 
 
 def deadlock(waits: Sequence[Wait]) -> str:
-    return f"{verdict.describe(waits)}. {_EVERY_RANK}"
+    mixed = " Some passed a tensor on the CPU, and others one on the GPU: is a `.to(device)` missing?"
+    return f"{verdict.describe(waits)}. {_EVERY_RANK}" + (mixed if any(wait.mixes_devices for wait in waits) else "")
 
 
 def out_of_step(difference: str) -> str:
@@ -93,7 +105,7 @@ def silent(stacks: Mapping[int, str], others: Sequence[Wait], finished: Collecti
     return (
         f"{ranks_do(stacks, 'holds', 'hold')} Python's lock and can't be asked, while the GPU is busy"
         f"{''.join(f'; {part}' for part in evidence)}. That line probably waits behind a collective that another "
-        "rank never joined, and nothing can free it there. Put `torch.cuda.synchronize()` before it, or use `.item()`."
+        "rank never joined, and nothing can free it there. Put `torch.cuda.synchronize()` before it."
         f"\n{next(iter(stacks.values()))}"
     )
 

@@ -204,6 +204,8 @@ class State:
                 # A glance that was under way when the cell ended must not replace the close look taken then.
                 if trace.groups is not None or (self.cell and rank.rank in self.cell.running):
                     rank.note_trace(trace, now)
+                if trace.cuda_error:
+                    rank.lost = explain.broken_context(rank)
             case wire.Failed(text) if not self.ready:
                 self.end(startup.failed(rank, text))
             case wire.Died() if not self.ready:
@@ -213,7 +215,7 @@ class State:
                 self.log(explain.death(rank, event))
         if isinstance(event, wire.Finished):
             rank.stuck_in = None if event.cell == rank.stuck_in else rank.stuck_in
-            rank.lost = f"the CUDA context of {rank.label} is broken" if event.kind == "fatal" else rank.lost
+            rank.lost = explain.broken_context(rank) if event.kind == "fatal" else rank.lost
         if self.cell:
             self.cell.hear(rank.rank, event, now)
         elif isinstance(event, wire.Died) and self.ready:

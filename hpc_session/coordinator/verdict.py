@@ -28,6 +28,7 @@ class Wait:
     dead: list[int] = field(default_factory=list)
     different: dict[Op, list[int]] = field(default_factory=dict)
     queued: bool = False
+    mixes_devices: bool = False
 
     @property
     def is_deadlock(self) -> bool:
@@ -53,6 +54,8 @@ def find_waits(
                 if key not in waits:
                     waits[key] = Wait([], group.pending, trace.place, group.pending_for, queued=group.queued)
                     _judge(waits[key], group, group.members or range(world_size), groups, done, dead)
+                    if group.gpu_side:
+                        _judge_sides(waits[key], groups[rank][group.gpu_side], groups)
                 waits[key].ranks.append(rank)
                 waits[key].seconds = min(waits[key].seconds, group.pending_for)
         if (peer := trace.peer_wait) and peer.pending_for >= after:
@@ -104,6 +107,15 @@ def _judge(
                 wait.different.setdefault(op, []).append(member)
             elif theirs.queued and theirs.pending and theirs.pending.number <= op.number:
                 wait.absent.append(member)
+
+
+def _judge_sides(wait: Wait, own: GroupTrace, groups: Mapping[int, Mapping[str, GroupTrace]]) -> None:
+    """A member that went on to the group's next NCCL collective has left out this one on the CPU."""
+    for member in wait.absent + wait.finished:
+        theirs = groups.get(member, {}).get(own.name)
+        if theirs and theirs.pending and own.enqueued is not None and theirs.pending.number > own.enqueued:
+            wait.different.setdefault(theirs.pending, []).append(member)
+            wait.mixes_devices = True
 
 
 def _unmatched_peers(rank: int, own: GroupTrace, groups: Mapping[int, Mapping[str, GroupTrace]]) -> dict[int, str]:

@@ -118,7 +118,7 @@ class Cells:
         elif isinstance(error, SystemExit):  # as in Python, which shows no traceback for it
             finished.error = ""
         self.channel.send(wire.Log(f"{finished.error or finished.summary}\n"))
-        if self.group.context_is_broken():
+        if self.group.cuda_error():
             finished.kind = "fatal"
         elif (isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error)) or (
             self.group.is_cut and isinstance(error, dist.DistError)

@@ -1,6 +1,5 @@
 """The default process group: forming it, proving it, and breaking it."""
 
-import contextlib
 import inspect
 import sys
 import threading
@@ -38,7 +37,7 @@ class Group:
         self.graphs = graphs.Graphs(self.peers)
         self.before_forming: Callable[[], None] = lambda: None
         self.before_destroying: Callable[[], None] = lambda: None
-        self.after_replacing: Callable[[], None] = lambda: None
+        self.after_replacing: Callable[[], object] = lambda: None
         self._store_links: set[Descriptor] = set()
         self._generation, self._backend = 0, spec.backend
         self._abort: Abort | None = None
@@ -80,7 +79,7 @@ class Group:
             raise RuntimeError(f"an all_reduce over {size} ranks gave the wrong result, {proof}")
         if self.on_gpu:
             # NCCL connects each algorithm at its first use, inside a call that isn't safe to abort. This is the ring.
-            self._finish(dist.broadcast(self._numbers, 0, async_op=True))
+            self.finish(dist.broadcast(self._numbers, 0, async_op=True))
         self.world = dist.group.WORLD
 
     def reduce(self, first: int, second: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
@@ -88,11 +87,12 @@ class Group:
         if self._numbers is None:
             self._numbers = torch.zeros(2, dtype=torch.int64, device=self.device)
         self._numbers.copy_(torch.tensor([first, second], device="cpu"))
-        self._finish(dist.all_reduce(self._numbers, op, async_op=True))
+        self.finish(dist.all_reduce(self._numbers, op, async_op=True))
         return list(self._numbers.tolist())
 
-    def _finish(self, work: Any) -> None:
-        while self.on_gpu and not work.is_completed():  # after a network error, reading the result would block for ever
+    def finish(self, work: Any) -> None:
+        """Waits for one of our own collectives. After a network error, reading its result would block for ever."""
+        while self.on_gpu and not work.is_completed():
             time.sleep(0.001)
         work.wait()
 
@@ -187,10 +187,11 @@ class Group:
         self.form(generation)
         return [note for note, applies in notes.items() if applies]
 
-    def context_is_broken(self) -> bool:
-        """A sticky CUDA error fails even a query, which never waits."""
-        with contextlib.suppress(RuntimeError):
-            if self.on_gpu:
-                torch.cuda.current_stream(self.device).query()
-            return False
-        return True
+    def cuda_error(self) -> str:
+        """An error that breaks the context, such as a bad index, fails even a query, which never waits."""
+        try:
+            if self.on_gpu and not self.graphs.is_capturing:
+                torch.cuda.default_stream(self.device).query()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return ""

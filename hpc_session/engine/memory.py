@@ -13,6 +13,7 @@ from hpc_session.units import format_bytes
 _LEAST_FOR_COMMUNICATOR = 128 << 20
 _PLENTY = 4 << 30
 _SAMPLE_EVERY = 2.0
+_OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "GPU memory for NCCL")
 _WORTH_NAMING = 16 << 20
 
 
@@ -50,10 +51,12 @@ class Cache:
         self.spare = max(0, stats["reserved_bytes"]["all"]["current"] - needed)
 
 
-def ran_out(error: BaseException | None) -> bool:
-    return isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "_ALLOC_FAILED", "GPU memory for NCCL")
-    )
+def ran_out(error: BaseException | None, depth: int = 5) -> bool:
+    """Also where a library has wrapped the error in one of its own."""
+    if error is None or not depth:
+        return False
+    is_memory = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    return is_memory or ran_out(error.__cause__, depth - 1)
 
 
 def drop_graphs(variables: dict[str, Any], identities_before: Mapping[str, int]) -> None:

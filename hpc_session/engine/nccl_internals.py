@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
+from torch.distributed.tensor import DTensor
 
 from hpc_session import wire
 from hpc_session.engine.internals import backend_of, c10d, groups, wrap
@@ -77,16 +78,18 @@ def replace_splits(split: Callable[[Any, Sequence[Sequence[int]], dict[str, Any]
 
 
 def wait_for_gpu_without_gil() -> None:
-    """torch.save, torch.load and pickle hold the GIL while they wait for the GPU, which silences the side thread."""
+    """torch.save, torch.load, pickle and DTensor wait for the GPU with the GIL, which silences the side thread."""
 
     def synchronized(original: Any, *args: Any, **kwargs: Any) -> Any:
-        for storage in args[:2]:
-            if isinstance(storage, torch.UntypedStorage) and storage.is_cuda:
-                torch.cuda.current_stream(storage.device).synchronize()
+        for data in () if torch.compiler.is_compiling() else args[:2]:
+            if isinstance(data, torch.UntypedStorage | DTensor) and data.is_cuda:
+                torch.cuda.current_stream(data.device).synchronize()
         return original(*args, **kwargs)
 
     for name in ("copy_", "_write_file", "_set_from_file"):
         wrap(torch.UntypedStorage, name, synchronized)
+    for name in ("item", "cpu", "__bool__", "__float__", "__int__"):
+        wrap(DTensor, name, synchronized)
 
 
 def find_in_nccl(name: str) -> Any:

@@ -3,15 +3,15 @@
 import re
 
 _STACK = r"Exception raised from [^\n]*(?:\n(?:frame #|<omitting )[^\n]*)+\n*"
-_RECORD = re.compile(
-    r"(?:\[rank\d+\]:)?"
-    r"(?:\[E[\d :.]*ProcessGroupNCCL\.cpp:\d+\]|\[W[\d :.]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed)[^\n]*\n"
-    rf"(?:(?:[^\[\n][^\n]*\n|\n){{0,12}}?{_STACK}|(?:#\d+ [^\n]*\n)+\n?)?"
-)
+_ERROR = r"\[E[\d :.]*(?:ProcessGroup(?:NCCL|Gloo)\.cpp|FlightRecorder\w*\.[ch]pp):\d+\]"
+_STORE_CUT = r"\[W[\d :.]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed"
+# A record's first line may be followed by a few more and a C++ stack, or by a Python one.
+_REST = rf"(?:[^\[\n][^\n]*\n|\n){{0,12}}?{_STACK}|(?:#\d+ [^\n]*\n)+\n?"
+_RECORD = re.compile(rf"(?:\[rank\d+\]:)?(?:{_ERROR}|{_STORE_CUT})[^\n]*\n(?:{_REST})?")
 
 
 def without_log_records(text: str) -> str:
-    return _RECORD.sub("", text) if ".cpp:" in text else text
+    return _RECORD.sub("", text) if "pp:" in text else text
 
 
 def without_stacks(text: str) -> str:

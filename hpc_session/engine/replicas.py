@@ -60,10 +60,12 @@ class Replicas:
 
     def regroup(self, generation: int) -> list[str]:
         notes = self.group.renew(generation)
-        self._adopt_world()
+        if any(type(item).__name__ == "FullyShardedDataParallel" for item in self._adopt_world()):
+            notes.append("Models in the older FullyShardedDataParallel can't be kept: build and wrap them again.")
         return notes
 
-    def _adopt_world(self) -> None:
+    def _adopt_world(self) -> list[Any]:
+        """Returns the objects of torch's that it has looked into."""
         size, world = self.group.spec.world_size, dist.group.WORLD
         for model in self._all(torch.nn.parallel.DistributedDataParallel):
             if model.process_group.size() == size:
@@ -71,10 +73,12 @@ class Replicas:
                 internals.rebind(model, world)
             else:
                 self._orphans.add(model)
-        for holder in _holders():
+        items = _instances("torch.distributed", "torch.nn.modules.batchnorm")
+        for holder in _holders(items):
             for key, value in list(holder.items()):
                 if isinstance(value, dist.ProcessGroup) and value.group_desc == "default_pg":
                     holder[key] = world
+        return items
 
     def mend(self, compare: bool) -> list[str]:
         """Collective. Forgets half-done iterations and, with `compare`, copies one rank's state over any other."""
@@ -177,7 +181,7 @@ class Replicas:
             # In the order of its memory, a channels-last weight is contiguous too.
             weight = weight.detach().permute(sorted(range(weight.dim()), key=weight.stride, reverse=True))
             value = weight.to(self.group.device).contiguous()
-            dist.broadcast(value, source)
+            self.group.finish(dist.broadcast(value, source, async_op=True))
             weight.copy_(value)
         for item in stateful:
             box = [_on_cpu(item.state_dict()) if self.group.spec.rank == source else None]
@@ -194,13 +198,13 @@ def _load(item: Any, state: Any, differs: bool) -> None:
         item.load_state_dict(state)
 
 
-def _instances(*prefixes: str) -> Iterable[Any]:
+def _instances(*prefixes: str) -> list[Any]:
     return [item for item in gc.get_objects() if str(getattr(type(item), "__module__", "")).startswith(prefixes)]
 
 
-def _holders() -> Iterator[dict[Any, Any]]:
+def _holders(items: list[Any]) -> Iterator[dict[Any, Any]]:
     """Where torch's own objects, such as device meshes and FSDP's state, keep a process group."""
-    for item in _instances("torch.distributed", "torch.nn.modules.batchnorm"):
+    for item in items:
         attributes = getattr(item, "__dict__", None)
         if isinstance(attributes, dict) and not isinstance(item, type):
             yield attributes

@@ -56,11 +56,12 @@ class Tracer:
     def trace(self, closely: bool) -> wire.Trace:
         with self._lock, self.group.graphs.lock:
             now, groups, statuses = time.monotonic(), internals.groups(), self._statuses()
-            may_query = not self.group.graphs.is_capturing
+            cuda_error = self.group.cuda_error()
+            may_query = not (self.group.graphs.is_capturing or cuda_error)
             for replays in self.group.graphs.replays.values() if may_query else ():
                 replays.drop_finished()
             trace = wire.Trace(still=self._stillness(groups, statuses, now), place=frames.place())
-            trace.intact = self.group.intact
+            trace.intact, trace.cuda_error = self.group.intact, cuda_error
             trace.in_collective = any(
                 records.is_in_collective(status, backend == "nccl")
                 for backend in statuses
@@ -72,11 +73,14 @@ class Tracer:
                 if before - self._pending():  # NCCL's counters lag behind its entries
                     self._progressed, trace.still = now, 0
                 trace.groups = [self._describe(group, trace) for group in groups]
+                self._note_blocked_side(groups, trace.groups)
                 live = {group.name for group in trace.groups}
                 trace.groups += [group for name, group in self._destroyed.items() if name not in live]
                 trace.groups += self._replays(groups, trace) + self._creations(now)
                 trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
-            if self.group.on_gpu:
+            elif cuda_error:
+                trace.groups = []
+            if self.group.on_gpu and not cuda_error:
                 self._add_gpu_facts(trace)
             return trace
 
@@ -168,6 +172,13 @@ class Tracer:
             trace.peer_wait = wire.PeerWait(pending.op.name, None, waited, group=result.name, queued=pending.queued)
         return result
 
+    def _note_blocked_side(self, groups: list[KnownGroup], traces: list[wire.GroupTrace]) -> None:
+        by_side = {(group.name, group.backend): trace for group, trace in zip(groups, traces, strict=True)}
+        pending = [side for side, trace in by_side.items() if trace.pending]
+        if len(pending) == 1 and pending[0][1] == "gloo" and (other := by_side.get((pending[0][0], "nccl"))):
+            is_blocked = frames.main_stack()[-1].f_code.co_name == "wait_for_work"
+            by_side[pending[0]].gpu_side = other.name if is_blocked else None
+
     def _replays(self, groups: list[KnownGroup], trace: wire.Trace) -> list[wire.GroupTrace]:
         """Replays are traced like one more group's collectives. A graph also computes, so they count as queued."""
         found = []
@@ -203,8 +214,11 @@ class Tracer:
 
     def _gloo_peer_wait(self, trace: wire.Trace) -> wire.PeerWait | None:
         stack = frames.main_stack()
-        if not stack or stack[-1].f_code.co_name != "wait_for_work" or any(g.pending for g in trace.groups or []):
+        innermost = stack[-1].f_code.co_name if stack else ""
+        if innermost not in ("wait_for_work", "monitored_barrier") or any(g.pending for g in trace.groups or []):
             return None
+        if innermost == "monitored_barrier":  # it is made of sends and receives
+            return wire.PeerWait(innermost, None, trace.still, blocking=True)
         name, peer = "wait()", None
         if stack[-2].f_code.co_filename == internals.SOURCE:
             name = stack[-2].f_code.co_name

@@ -48,8 +48,12 @@ Tensor alias(const Tensor& tensor) {
   return result._set_conj(tensor.is_conj()), result._set_neg(tensor.is_neg()), result;
 }
 
-Tensor capture(const Tensor& tensor) {  // host tensors are read at launch
-  return on_gpu(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number() ? alias(tensor) : tensor.clone();
+// Host tensors are read at launch. A copy also keeps Python's objects, and so the GIL, out of the stream's thread.
+Tensor capture(const Tensor& tensor) {
+  if (on_gpu(tensor)) return alias(tensor);
+  Tensor copy = tensor.clone();
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return copy;
 }
 
 struct Plain {  // no autograd, autocast or modes
