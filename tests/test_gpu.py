@@ -118,7 +118,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 mesh = init_device_mesh('cuda', (2, 2), mesh_dim_names=('data', 'tensor'))
 groups = [mesh['data'].get_group(), mesh['tensor'].get_group(), dist.new_group([0, 3], backend='gloo')]
 groups.append(dist.distributed_c10d.split_group(split_ranks=[[0, 1, 2]]))
-DeviceMesh('cuda', [0, 1])
+DeviceMesh('cuda', [1, 2])
 groups.append(dist.new_group([1, 2], use_local_synchronization=True))
 sums = []
 for group in groups:

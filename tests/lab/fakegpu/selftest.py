@@ -91,6 +91,7 @@ def main(rank, size, store):
 
 
 if __name__ == "__main__":
+    os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"  # or the watchdog may end a rank at the device-side assert
     warnings.simplefilter("ignore", FutureWarning)
     with tempfile.TemporaryDirectory() as store:
         size = torch.cuda.device_count()
