@@ -37,6 +37,7 @@ def model(nb):
 @pytest.mark.parametrize("who", ["", " --ranks 0"], ids=["all", "some"])
 def test_the_failed_cells_tensors_are_freed(nb, who):
     before = nb.each("torch.cuda.memory_allocated()")
+    nb.ok("%%ddp\nhalf_made = torch.nn.Linear.__new__(torch.nn.Linear)")
     cell = f"%%ddp{who}\ndef attempt(part): held = share(part); share(part)\n"
     assert "Try again with a smaller batch" in recovers(nb, cell + "attempt(0.6)")
     assert all(map(operator.le, nb.each("torch.cuda.memory_allocated()"), before))

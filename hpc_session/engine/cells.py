@@ -1,11 +1,12 @@
 """Runs one cell at a time on the main thread, and tells the coordinator how it ended."""
 
+import contextlib
 import gc
 import os
 import re
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -73,20 +74,31 @@ class Cells:
         if os.getpid() != self._pid:  # the cell forked, and this is the child
             os._exit(0)
         if self.group.on_gpu:
-            error = self._check_nccl(error, cpu_calls)
+            with self._logging_faults():
+                error = self._check_nccl(error, cpu_calls)
         self.output.flush()
         finished = self._ending(error)
         if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
             ran_out = memory.ran_out(error)
             del error
-            if ran_out:
-                memory.drop_graphs(self.variables, before)
+            with self._logging_faults():
+                if ran_out:
+                    memory.drop_graphs(self.variables, before)
             gc.collect()  # a cycle holds the failed frames, and they hold their tensors
-            finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
+            with self._logging_faults():
+                finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
         with self._lock:
             self._interrupts.end_cell()
             self.busy = False
         self.channel.send(finished)
+
+    @contextlib.contextmanager
+    def _logging_faults(self) -> Iterator[None]:
+        """The cell's ending must be sent, whatever the user's objects do when they are looked at."""
+        try:
+            yield
+        except Exception:
+            self.channel.send(wire.Log(wire.printable(traceback.format_exc())))
 
     def _attempt(self, work: Callable[[], BaseException | None]) -> BaseException | None:
         try:

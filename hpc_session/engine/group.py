@@ -193,5 +193,6 @@ class Group:
             if self.on_gpu and not self.graphs.is_capturing:
                 torch.cuda.default_stream(self.device).query()
         except RuntimeError as error:
-            return str(error).partition("\n")[0]
+            is_forbidden = "captur" in str(error)  # another library is capturing a graph
+            return "" if is_forbidden else str(error).partition("\n")[0]
         return ""

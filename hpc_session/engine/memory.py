@@ -55,7 +55,7 @@ def ran_out(error: BaseException | None, depth: int = 5) -> bool:
     """Also where a library has wrapped the error in one of its own."""
     if error is None or not depth:
         return False
-    is_memory = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    is_memory = isinstance(error, RuntimeError) and any(words in repr(error.args) for words in _OUT_OF_MEMORY)
     return is_memory or ran_out(error.__cause__, depth - 1)
 
 
@@ -95,7 +95,7 @@ def _tensors(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     if issubclass(kind, torch.Tensor):
         yield value
     elif issubclass(kind, torch.nn.Module):
-        yield from value.parameters()
+        yield from value.parameters() if "_modules" in vars(value) else ()  # it may be half made
     elif depth and issubclass(kind, torch.optim.Optimizer):
         yield from _tensors(vars(value).get("state"), depth)
     elif depth and issubclass(kind, dict | list | tuple):

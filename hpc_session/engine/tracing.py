@@ -56,33 +56,36 @@ class Tracer:
     def trace(self, closely: bool) -> wire.Trace:
         with self._lock, self.group.graphs.lock:
             now, groups, statuses = time.monotonic(), internals.groups(), self._statuses()
-            cuda_error = self.group.cuda_error()
-            may_query = not (self.group.graphs.is_capturing or cuda_error)
-            for replays in self.group.graphs.replays.values() if may_query else ():
-                replays.drop_finished()
             trace = wire.Trace(still=self._stillness(groups, statuses, now), place=frames.place())
-            trace.intact, trace.cuda_error = self.group.intact, cuda_error
+            trace.intact = self.group.intact
             trace.in_collective = any(
                 records.is_in_collective(status, backend == "nccl")
                 for backend in statuses
                 for status in statuses[backend]
             )
-            if may_query and (closely or trace.still >= LOOK_CLOSER_AFTER):
-                before = self._pending() if now - self._read_when < LOOK_CLOSER_AFTER else set()
-                self._read(groups, statuses, now)
-                if before - self._pending():  # NCCL's counters lag behind its entries
-                    self._progressed, trace.still = now, 0
-                trace.groups = [self._describe(group, trace) for group in groups]
-                self._note_blocked_side(groups, trace.groups)
-                live = {group.name for group in trace.groups}
-                trace.groups += [group for name, group in self._destroyed.items() if name not in live]
-                trace.groups += self._replays(groups, trace) + self._creations(now)
-                trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
-            elif cuda_error:
-                trace.groups = []
-            if self.group.on_gpu and not cuda_error:
+            if (closely or trace.still >= LOOK_CLOSER_AFTER) and not self.group.graphs.is_capturing:
+                trace.cuda_error = self.group.cuda_error()
+                if trace.cuda_error:  # nothing more can be asked of CUDA
+                    trace.groups = []
+                    return trace
+                self._look_closer(trace, groups, statuses, now)
+            if self.group.on_gpu:
                 self._add_gpu_facts(trace)
             return trace
+
+    def _look_closer(self, trace: wire.Trace, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+        for replays in self.group.graphs.replays.values():
+            replays.drop_finished()
+        before = self._pending() if now - self._read_when < LOOK_CLOSER_AFTER else set()
+        self._read(groups, statuses, now)
+        if before - self._pending():  # NCCL's counters lag behind its entries
+            self._progressed, trace.still = now, 0
+        trace.groups = [self._describe(group, trace) for group in groups]
+        self._note_blocked_side(groups, trace.groups)
+        live = {group.name for group in trace.groups}
+        trace.groups += [group for name, group in self._destroyed.items() if name not in live]
+        trace.groups += self._replays(groups, trace) + self._creations(now)
+        trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
 
     def _statuses(self) -> Statuses:
         return {
