@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable
-from itertools import groupby
 
-MAX_RANKS = 4096
+from hpc_session.wording import name_ranks
+
 _NUMBER = r"\d{1,9}(?:\.\d{1,9})?"
 _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
@@ -54,37 +53,6 @@ def parse_ranks(text: str, world_size: int) -> list[int]:
             raise ValueError(f"there is no rank {last}; this session has {name_ranks(range(world_size))}")
         ranks.update(range(int(match[1]), last + 1))
     return sorted(ranks)
-
-
-def _runs(ranks: Iterable[int]) -> list[list[int]]:
-    return [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda p: p[1] - p[0])]
-
-
-def span(ranks: Iterable[int]) -> str:
-    """`0,2-3`, the form that `parse_ranks` reads."""
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in _runs(ranks))
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, or `ranks 0, 1, 3`, or `ranks 0-83`."""
-    runs = _runs(ranks)
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + some(parts, 12)
-
-
-def ranks_do(ranks: Iterable[int], singular: str, plural: str) -> str:
-    """The ranks' names followed by the verb that agrees with them."""
-    listed = list(ranks)
-    return f"{name_ranks(listed)} {singular if len(listed) == 1 else plural}"
-
-
-def some(names: Iterable[str], most: int = 8) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def format_duration(seconds: float) -> str:

@@ -10,16 +10,16 @@ from harness import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session import config
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
 from hpc_session.schedulers import ADAPTERS, base, runner
 from hpc_session.schedulers.base import Inside, JobStatus
+from hpc_session.schedulers.node_script import image
 from hpc_session.schedulers.plan import make_plan
 from hpc_session.schedulers.runner import Reply
 from hpc_session.schedulers.site import Site
 from hpc_session.schedulers.slurm import expand_hosts
-from hpc_session.schedulers.surroundings import image
+from hpc_session.settings import config
+from hpc_session.settings.options import Request
 from hpc_session.ui.jobfile import traps
 
 SLURM, PBS, TORQUE, LSF = ADAPTERS.values()

@@ -3,11 +3,11 @@
 import pytest
 from simulation import Simulation
 
-from hpc_session import wire
 from hpc_session.client import check
-from hpc_session.coordinator import history
-from hpc_session.options import Request
+from hpc_session.coordinator.monitor import history
+from hpc_session.protocol import messages
 from hpc_session.schedulers.base import JobStatus
+from hpc_session.settings.options import Request
 from hpc_session.ui import html, text
 
 
@@ -16,9 +16,9 @@ def kinds(snapshot):
 
 
 def pending(simulation, enqueued=5):
-    op = wire.Op(5, "all_reduce", 4) if enqueued == 5 else None
+    op = messages.Op(5, "all_reduce", 4) if enqueued == 5 else None
     age = simulation.now - simulation.state.cell.began
-    return wire.Trace([wire.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
+    return messages.Trace([messages.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
 
 
 def running(nodes=2, gpus=4, **request):
@@ -44,7 +44,7 @@ def test_engines_that_never_register_are_named_with_remedies():
 def test_ranks_that_turn_out_to_share_a_gpu_are_never_ready():
     simulation = Simulation(1, 2)
     for rank in range(2):
-        simulation.tell(rank, wire.Progress("device", "GPU-same"))
+        simulation.tell(rank, messages.Progress("device", "GPU-same"))
     assert simulation.register().run(1).state == "starting"
     assert "got the same GPU" in simulation.releases()[0]
 
@@ -56,16 +56,21 @@ def test_a_small_dev_shm_is_named_at_the_start():
 
 
 def test_a_sites_own_interface_wins_unless_the_user_names_one():
-    (spawn, _) = Simulation(2, 1).sent(wire.Spawn)
+    (spawn, _) = Simulation(2, 1).sent(messages.Spawn)
     assert spawn.defaults["GLOO_SOCKET_IFNAME"] == "ib0"
     assert "NCCL_SOCKET_IFNAME" not in spawn.specs[0].env
-    assert Simulation(2, 1, Request(interface="ib0")).sent(wire.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"] == "=ib0"
+    assert (
+        Simulation(2, 1, Request(interface="ib0")).sent(messages.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"] == "=ib0"
+    )
 
 
 @pytest.mark.parametrize(("fabric", "expected"), [("ib0", "ib"), ("hsn1", "hsn"), ("eth1", "=eth0")])
 def test_nccl_takes_a_fast_network_although_the_coordinator_is_reached_through_another(fabric, expected):
-    interfaces = [wire.Interface("eth0", "10.1.0.1", "10.1.0.0/24"), wire.Interface(fabric, "10.2.0.1", "10.2.0.0/16")]
-    assert Simulation(2, 1, interfaces=interfaces).sent(wire.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
+    interfaces = [
+        messages.Interface("eth0", "10.1.0.1", "10.1.0.0/24"),
+        messages.Interface(fabric, "10.2.0.1", "10.2.0.0/16"),
+    ]
+    assert Simulation(2, 1, interfaces=interfaces).sent(messages.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
 
 
 def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
@@ -76,34 +81,34 @@ def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
 def test_a_new_nccl_group_gets_as_long_as_the_first():
     simulation = running(1, 2)
     for rank in range(2):
-        simulation.tell(rank, wire.Finished(1, wire.Trace([], intact=False)))
+        simulation.tell(rank, messages.Finished(1, messages.Trace([], intact=False)))
     assert simulation.run(150).state == "recovering"
     assert "could not be rebuilt in time" in simulation.run(40).reason
 
 
 def test_a_crash_on_nccl_is_not_blamed_on_gloo():
     simulation = running(1, 1)
-    simulation.tell(0, wire.Died("SIGABRT", ""))
+    simulation.tell(0, messages.Died("SIGABRT", ""))
     simulation.run(1)
-    assert simulation.sent(wire.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
+    assert simulation.sent(messages.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
 
 
 def test_ranks_that_all_hold_the_gil_on_busy_gpus_are_reported_and_then_given_up():
     simulation = running(1, 2)
     simulation.run(6)
     for rank in range(2):
-        simulation.tell(rank, wire.Stack("line 3"))
+        simulation.tell(rank, messages.Stack("line 3"))
     assert kinds(simulation.run(50)) == []
     assert kinds(simulation.run(10)) == ["stalled"]
     assert simulation.run(540).state == "broken"
-    assert "ranks 0, 1 hold Python's lock" in simulation.sent(wire.Outcome)[0].remarks[0]
+    assert "ranks 0, 1 hold Python's lock" in simulation.sent(messages.Outcome)[0].remarks[0]
 
 
 def test_a_rank_that_holds_the_gil_on_an_idle_gpu_is_only_slow():
     simulation = running(1, 2)
-    simulation.tell(1, wire.Finished(1, wire.Trace([]), "", "boom", "error"))
+    simulation.tell(1, messages.Finished(1, messages.Trace([]), "", "boom", "error"))
     assert simulation.run(900, lambda rank: 0).state == "recovering"
-    assert {type(orders.order) for orders in simulation.sent(wire.Orders)} == {wire.Probe}
+    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
 
 
 def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
@@ -115,7 +120,7 @@ def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
 
 
 def test_ranks_get_their_share_of_the_cpus():
-    assert [spec.threads for spec in Simulation(1, 4, cpus=18).sent(wire.Spawn)[0].specs] == [4] * 4
+    assert [spec.threads for spec in Simulation(1, 4, cpus=18).sent(messages.Spawn)[0].specs] == [4] * 4
 
 
 def test_a_rank_that_saves_for_15_minutes_is_waited_for():
@@ -123,7 +128,7 @@ def test_a_rank_that_saves_for_15_minutes_is_waited_for():
     snapshot = simulation.run(900, trace=lambda rank: pending(simulation, 4 + rank))
     assert snapshot.verdict == "Rank 1 waits for rank 0 in all_reduce, line 12"
     assert "A waiting GPU reads as busy" in snapshot.findings[0].hint
-    assert {type(orders.order) for orders in simulation.sent(wire.Orders)} == {wire.Probe}
+    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
 
 
 def test_a_stalled_transport_is_reported_after_a_minute_and_fails_after_ten():
@@ -132,16 +137,16 @@ def test_a_stalled_transport_is_reported_after_a_minute_and_fails_after_ten():
     assert kinds(simulation.run(2, trace=lambda _: pending(simulation))) == ["stalled"]
     assert simulation.run(535, trace=lambda _: pending(simulation)).state == "running"
     assert simulation.run(5, trace=lambda _: pending(simulation)).state == "recovering"
-    assert any(isinstance(orders.order, wire.Cut) for orders in simulation.sent(wire.Orders))
+    assert any(isinstance(orders.order, messages.Cut) for orders in simulation.sent(messages.Orders))
 
 
 def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
     simulation = running(1, 2)
     simulation.run(40, load=lambda rank: 90 - 40 * rank)
     for rank in range(2):
-        simulation.tell(rank, wire.Finished(1, pending(simulation)))
+        simulation.tell(rank, messages.Finished(1, pending(simulation)))
     simulation.run(0.25)
-    (outcome,) = simulation.sent(wire.Outcome)
+    (outcome,) = simulation.sent(messages.Outcome)
     assert outcome.status == "ok"
     assert outcome.remarks == ["40 s. Mean GPU utilization and peak memory: [0] 90% 30.0 GiB, [1] 50% 30.0 GiB"]
 
@@ -149,13 +154,13 @@ def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
 def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
     for kind, expected in (("fatal", "CUDA context"), ("error", "lacks abort")):
         simulation = running(1, 2)
-        simulation.tell(0, wire.Finished(1, wire.Trace([]), "", "boom", kind))
-        simulation.tell(1, wire.Finished(1, wire.Trace([])))
+        simulation.tell(0, messages.Finished(1, messages.Trace([]), "", "boom", kind))
+        simulation.tell(1, messages.Finished(1, messages.Trace([])))
         simulation.run(0.25)
-        simulation.tell(0, wire.Failed("torch lacks abort"))
+        simulation.tell(0, messages.Failed("torch lacks abort"))
         snapshot = simulation.run(1)
         assert (snapshot.state, expected in snapshot.reason) == ("broken", True)
-        assert "%hpc_ddp restart" in simulation.sent(wire.Outcome)[0].remarks[-1]
+        assert "%hpc_ddp restart" in simulation.sent(messages.Outcome)[0].remarks[-1]
 
 
 def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_scheduler_does():
@@ -163,7 +168,7 @@ def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_schedul
     simulation.state.on_job(JobStatus("running", seconds_left=700), simulation.now)
     simulation.state.on_job(JobStatus("unknown", "Unable to contact slurm controller"), simulation.now)
     simulation.run(650)
-    assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(wire.Notice)] == ["10 mi", "2 min"]
+    assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(messages.Notice)] == ["10 mi", "2 min"]
     assert simulation.releases() == []
 
 
@@ -189,9 +194,9 @@ def test_bursty_load_does_not_flicker():
 
 
 def test_a_straggler_and_slow_data_loading_are_found():
-    (finding,) = running().run(15, trace=lambda rank: wire.Trace(in_collective=rank != 6)).findings
+    (finding,) = running().run(15, trace=lambda rank: messages.Trace(in_collective=rank != 6)).findings
     assert (finding.kind, finding.ranks) == ("straggler", [6])
-    assert kinds(running().run(15, trace=lambda rank: wire.Trace(in_collective=True))) == []
+    assert kinds(running().run(15, trace=lambda rank: messages.Trace(in_collective=True))) == []
     assert kinds(running().run(15, lambda rank: 20, cpu=99)) == ["input"]
 
 

@@ -7,8 +7,9 @@ import pytest
 from harness import ROOT
 
 import hpc_session
-from hpc_session import config, model
-from hpc_session.options import OPTIONS, flag
+from hpc_session import snapshot
+from hpc_session.settings import config
+from hpc_session.settings.options import OPTIONS, flag
 from hpc_session.ui import parser
 
 PAGES = {path: path.read_text() for path in [*ROOT.glob("docs/*.md"), ROOT / "README.md", ROOT / "notebooks/README.md"]}
@@ -35,9 +36,9 @@ def test_every_command_and_option_has_its_row():
 
 def test_every_public_name_and_key_is_described():
     methods = [name for name in vars(hpc_session.Session) if not name.startswith("_")]
-    for name in {*hpc_session.__all__, *methods, *model.Sample.__struct_fields__} - {"__version__"}:
+    for name in {*hpc_session.__all__, *methods, *snapshot.Sample.__struct_fields__} - {"__version__"}:
         assert re.search(rf"`{name}[`(]", page("api")), name
-    for kind in (model.Snapshot, model.RankStatus, model.GpuStatus, model.Finding):
+    for kind in (snapshot.Snapshot, snapshot.RankStatus, snapshot.GpuStatus, snapshot.Finding):
         assert [field.name for field in msgspec.structs.fields(kind) if f"`{field.name}`" not in page("monitor")] == []
 
 

@@ -150,7 +150,7 @@ def test_check_reads_the_speed_of_the_fastest_active_port(nb, tmp_path):
         (port / "state").write_text(f"{state}\n")
         (port / "rate").write_text(f"{rate}\n")
     nb.ok(f"""%%ddp
-import pathlib, types, unittest.mock, hpc_session.engine.measure as measure
+import pathlib, types, unittest.mock, hpc_session.engine.kernel.measure as measure
 with unittest.mock.patch.object(measure, '_FABRIC_DEVICES', pathlib.Path('{tmp_path}')):
     speed = measure.fabric(types.SimpleNamespace(on_gpu=True))""")
     assert nb.each("speed")[0] == 25e9

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session.client.merge import HOLD, Merger
+from hpc_session.client.output.merge import HOLD, Merger
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("abc"), st.floats(0, HOLD))))

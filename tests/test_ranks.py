@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session import network, ranks
+from hpc_session import placement
 from hpc_session.devices import Gpu
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
-from hpc_session.wire import Interface, NodeReport
+from hpc_session.protocol import addresses
+from hpc_session.protocol.messages import Interface, NodeReport
+from hpc_session.settings.options import Request
 
 
 def node(host, gpus, **more):
@@ -18,7 +19,7 @@ def node(host, gpus, **more):
 
 
 def sizes(counts, **request):
-    placements = ranks.assign([node(f"n{n}", gpus) for n, gpus in enumerate(counts)], Request(**request))
+    placements = placement.assign([node(f"n{n}", gpus) for n, gpus in enumerate(counts)], Request(**request))
     return [place.size for place in placements]
 
 
@@ -26,18 +27,18 @@ def sizes(counts, **request):
 def test_one_rank_for_each_gpu_contiguous_by_node_whatever_the_arrival_order(counts, shuffler, data):
     reports = [node(f"gpu{index}", gpus) for index, gpus in enumerate(counts)]
     request = Request(gpus=data.draw(st.none() | st.integers(1, sum(counts))))
-    placements = ranks.assign(reports, request)
+    placements = placement.assign(reports, request)
     assert [rank for place in placements for rank in place.ranks] == list(range(request.gpus or sum(counts)))
     assert len({gpu.uuid for place in placements for gpu in place.gpus}) == (request.gpus or sum(counts))
     assert all(set(place.gpus) <= set(place.node.gpus) and len(place.gpus) == place.size for place in placements)
     assert [place.node for place in placements] == [report for report in reports if report.gpus][: len(placements)]
-    assert ranks.assign(shuffler.sample(reports, len(reports)), request) == placements
+    assert placement.assign(shuffler.sample(reports, len(reports)), request) == placements
 
 
 def test_4608_nodes_of_six():
     reports = [node(f"h{index}", 6) for index in range(4608)]
     random.Random(0).shuffle(reports)
-    last = ranks.assign(reports, Request())[-1]
+    last = placement.assign(reports, Request())[-1]
     assert (last.node.host, last.node_rank, last.ranks) == ("h4607", 4607, range(27642, 27648))
 
 
@@ -55,14 +56,14 @@ def test_shapes():
 
 def test_two_agents_on_one_gpu_are_refused():
     with pytest.raises(HpcSessionError, match="got the same GPU"):
-        ranks.assign([node("a", 1), node("a", 1, alias="b")], Request())
+        placement.assign([node("a", 1), node("a", 1, alias="b")], Request())
 
 
 def test_exactly_one_global_rank_0_whatever_each_node_inherited():
-    placements = ranks.assign([node("a", 2), node("b", 1)], Request())
+    placements = placement.assign([node("a", 2), node("b", 1)], Request())
     inherited = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "RANK": "0", "PMIX_RANK": "0", "NCCL_DEBUG": "INFO"}
     environments = [
-        ranks.environment(inherited, ranks.variables(place, local, placements, ("a", 1), slurm=False))
+        placement.environment(inherited, placement.variables(place, local, placements, ("a", 1), slurm=False))
         for place in placements
         for local in range(place.size)
     ]
@@ -82,13 +83,13 @@ def test_ranks_share_the_network_that_remote_nodes_proved():
         node("a", 1, interfaces=interfaces(1), via="10.0.0.1", beside_coordinator=True),
         node("b", 1, interfaces=interfaces(2), via="10.1.0.2"),
     ]
-    assert [item.address for item in network.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
-    assert [item.name for item in network.choose(nodes, "eth0")] == ["eth0", "eth0"]
-    assert network.choose(nodes[:1], None)[0].address == "127.0.0.1"
+    assert [item.address for item in addresses.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
+    assert [item.name for item in addresses.choose(nodes, "eth0")] == ["eth0", "eth0"]
+    assert addresses.choose(nodes[:1], None)[0].address == "127.0.0.1"
 
 
 def test_a_reserved_port_is_kept_from_everyone_else():
-    with network.reserve("127.0.0.1", None) as holder:
+    with addresses.reserve("127.0.0.1", None) as holder:
         port = holder.getsockname()[1]
         with pytest.raises(HpcSessionError, match="Widen port_range"):
-            network.reserve("127.0.0.1", (port, port))
+            addresses.reserve("127.0.0.1", (port, port))

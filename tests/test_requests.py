@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session import config
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import OPTIONS, Request
+from hpc_session.settings import config
+from hpc_session.settings.options import OPTIONS, Request
 from hpc_session.ui import parser
-from hpc_session.units import parse_ranks, span
+from hpc_session.units import parse_ranks
+from hpc_session.wording import span
 
 
 def request(line, *files, **variables):

@@ -15,9 +15,10 @@ import zmq
 from harness import until
 from msgspec.structs import replace
 
-from hpc_session import HpcSessionError, sockets, store, wire
+from hpc_session import HpcSessionError, records
 from hpc_session.client.link import Link
-from hpc_session.options import Request
+from hpc_session.protocol import messages, sockets
+from hpc_session.settings.options import Request
 
 START = "%hpc_ddp start --cpu-ranks 2"
 
@@ -211,16 +212,16 @@ def test_a_local_session_is_private(place):
     address = place.records()[0]["address"]
     trusted = sockets.client(context, key)
     trusted.connect(address)
-    trusted.send_multipart(sockets.frames(wire.GetEngines(), b"1"))
+    trusted.send_multipart(sockets.frames(messages.GetEngines(), b"1"))
     ports = json.loads(trusted.recv_multipart()[-1])["controller"]["client"]
-    trusted.send_multipart([wire.VERSION, b"2", b'{"type": "Stop"}'.ljust(wire.MAX_MESSAGE + 1)])
+    trusted.send_multipart([messages.VERSION, b"2", b'{"type": "Stop"}'.ljust(messages.MAX_MESSAGE + 1)])
     header = json.dumps({"msg_id": "1", "msg_type": "execute_request", "version": "5.3"}).encode()
     code = json.dumps({"code": "open('intruded', 'w')", "silent": False}).encode()
     strangers = []
     for make in (context.socket, lambda kind: sockets.client(context, zmq.curve_keypair()[0].decode(), kind)):
         asking, running, reading = make(zmq.DEALER), make(zmq.DEALER), make(zmq.SUB)
         asking.connect(address)
-        asking.send_multipart(sockets.frames(wire.Stop(), b"1"))
+        asking.send_multipart(sockets.frames(messages.Stop(), b"1"))
         running.connect(f"tcp://127.0.0.1:{ports['mux']}")
         running.send_multipart([b"rank-0-1", b"<IDS|MSG>", b"", header, b"{}", b"{}", code])
         reading.subscribe(b"")
@@ -257,10 +258,10 @@ def test_damaged_old_and_foreign_records_harm_no_other_session(place):
 
 def test_a_client_that_arrives_while_the_coordinator_exits_learns_why(tmp_path, monkeypatch):
     monkeypatch.setenv("HPC_DDP_HOME", str(tmp_path))
-    store.create("late")
-    alive = store.Process.of(os.getpid())
-    known = store.Record(name="late", created=0, request=Request(), scheduler="slurm", process=alive)
-    store.save(replace(known, ended="the job was refused"))
+    records.create("late")
+    alive = records.Process.of(os.getpid())
+    known = records.Record(name="late", created=0, request=Request(), scheduler="slurm", process=alive)
+    records.save(replace(known, ended="the job was refused"))
     with pytest.raises(HpcSessionError, match="has ended: the job was refused"):
         Link(known)
 

@@ -9,9 +9,9 @@ from harness import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session.coordinator import verdict
-from hpc_session.engine.records import summarize
-from hpc_session.wire import GroupTrace, PeerWait, Trace
+from hpc_session.coordinator.cells import deadlock
+from hpc_session.engine.tracing.flight_recorder import summarize
+from hpc_session.protocol.messages import GroupTrace, PeerWait, Trace
 
 SCENES = json.loads((TESTS / "data" / "nccl-records.json").read_text())
 # For each rank: the oldest pending collective, and the oldest pending send or receive.
@@ -58,7 +58,7 @@ def trace(enqueued, completed, age):
 
 
 def waits(traces, done=(), dead=()):
-    return verdict.find_waits(dict(enumerate(traces)), len(traces), set(done), set(dead))
+    return deadlock.find_waits(dict(enumerate(traces)), len(traces), set(done), set(dead))
 
 
 @given(st.integers(0, 30), st.data())
@@ -69,7 +69,7 @@ def test_ranks_that_run_the_same_program_never_look_deadlocked(length, data):
     ]
     done = [rank for rank, count in enumerate(enqueued) if count == length and data.draw(st.booleans())]
     assert not any(wait.is_deadlock for wait in waits(traces, done))
-    assert len(done) < len(traces) or verdict.out_of_step(dict(enumerate(traces))) == ""
+    assert len(done) < len(traces) or deadlock.out_of_step(dict(enumerate(traces))) == ""
 
 
 def assert_understood(scenes):
@@ -95,7 +95,7 @@ def test_the_installed_torch_records_the_scenes_alike(place):
 
 def test_pending_work_is_waiting_only_after_two_seconds():
     assert waits(scene("skipped", age=1.9)) == []
-    assert verdict.describe(waits(scene("skipped"))) == "rank 0 waits for rank 1 in all_reduce"
+    assert deadlock.describe(waits(scene("skipped"))) == "rank 0 waits for rank 1 in all_reduce"
 
 
 @pytest.mark.parametrize("name", ["skipped", "first collective", "numbers coincide"])
@@ -103,14 +103,14 @@ def test_a_waiting_rank_may_have_finished_its_cell(name):
     (wait,) = waits(scene(name), done=[0])
     assert not wait.is_deadlock
     found = waits(scene(name), done=[0, 1])
-    assert verdict.describe(found) == "rank 0 waits in all_reduce; rank 1 finished the cell without it"
+    assert deadlock.describe(found) == "rank 0 waits in all_reduce; rank 1 finished the cell without it"
 
 
 def test_death_and_a_different_collective_are_proof():
     assert waits(scene("slow gpu"), dead=[1])[0].dead == [1]
-    assert verdict.describe(waits(scene("different"))) == "rank 0 waits in all_reduce; rank 1 waits in broadcast"
+    assert deadlock.describe(waits(scene("different"))) == "rank 0 waits in all_reduce; rank 1 waits in broadcast"
     assert all(wait.is_deadlock for wait in waits(scene("different")))
-    assert "all_reduce of 8 elements" in verdict.describe(waits(scene("different sizes")))
+    assert "all_reduce of 8 elements" in deadlock.describe(waits(scene("different sizes")))
 
 
 def test_a_slow_gpu_is_waited_for_although_its_host_has_finished():
@@ -120,20 +120,20 @@ def test_a_slow_gpu_is_waited_for_although_its_host_has_finished():
 
 @pytest.mark.parametrize(("name", "expected"), [("slow gpu", True), ("skipped", False), ("different", False)])
 def test_only_work_that_all_have_enqueued_is_left_to_finish(name, expected):
-    assert verdict.is_draining(dict(enumerate(scene(name))), 2, set()) == expected
+    assert deadlock.is_draining(dict(enumerate(scene(name))), 2, set()) == expected
 
 
 def test_collectives_are_compared_at_the_end():
     assert (
-        verdict.out_of_step(dict(enumerate(scene("different")))) == "rank 0 called all_reduce; rank 1 called broadcast"
+        deadlock.out_of_step(dict(enumerate(scene("different")))) == "rank 0 called all_reduce; rank 1 called broadcast"
     )
-    assert verdict.out_of_step(dict(enumerate(scene("uneven all_gather")))) == ""
+    assert deadlock.out_of_step(dict(enumerate(scene("uneven all_gather")))) == ""
 
 
 def test_a_batch_that_is_still_being_enqueued_is_no_different_collective():
     whole, other = SCENES["uneven all_gather"]
     begun = other | {"entries": other["entries"][:1]}
-    assert verdict.out_of_step({0: trace_of(whole), 1: trace_of(begun)}) == ""
+    assert deadlock.out_of_step({0: trace_of(whole), 1: trace_of(begun)}) == ""
 
 
 def test_ranks_outside_a_subgroup_prove_nothing():
@@ -147,7 +147,7 @@ def test_a_receive_is_a_deadlock_only_if_its_send_was_never_posted(sent, is_dead
     sender = Trace([GroupTrace("0", sent={0: sent})])
     assert waits([receiver, sender], done=[1])[0].is_deadlock == is_deadlock
     assert not waits([receiver, sender])[0].is_deadlock
-    assert bool(verdict.out_of_step({0: receiver, 1: sender})) == is_deadlock
+    assert bool(deadlock.out_of_step({0: receiver, 1: sender})) == is_deadlock
 
 
 def test_a_batch_that_counts_as_a_collective_stops_comparisons():

@@ -4,15 +4,17 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
-from hpc_session import config, store
-from hpc_session.client import frontend, registry
+from hpc_session import records
+from hpc_session.client import registry
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.launch import launch, plan_session
 from hpc_session.client.link import Ended, Refusal
+from hpc_session.client.output import frontend
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
-from hpc_session.options import Request
 from hpc_session.schedulers.plan import describe
+from hpc_session.settings import config
+from hpc_session.settings.options import Request
 
 
 @dataclass
@@ -30,11 +32,11 @@ class Own:
         return self.session
 
     def live(self) -> Attachment | None:
-        return self.attachment if self.attachment and store.is_live(self.attachment.record) else None
+        return self.attachment if self.attachment and records.is_live(self.attachment.record) else None
 
     def require(self) -> tuple[Attachment, Session]:
         if not self.attachment or not self.session:
-            others = any(map(store.is_live, registry.unfinished()[0]))
+            others = any(map(records.is_live, registry.unfinished()[0]))
             raise HpcSessionError(
                 "This notebook has no session. Start one with `%hpc_ddp start --gpus N`"
                 + (", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`.")
@@ -64,7 +66,7 @@ def start(**options: Any) -> Session | None:
     request = settings.request
     if settings.dry_run:
         name, plan = plan_session(request, dry_run=True)
-        frontend.say(describe(plan, store.folder(name)))
+        frontend.say(describe(plan, records.folder(name)))
         return None
     if running := own.live():
         if running.record.request != request:
@@ -85,9 +87,9 @@ def start(**options: Any) -> Session | None:
     return own.session
 
 
-def _left_by_this_notebook() -> list[store.Record]:
+def _left_by_this_notebook() -> list[records.Record]:
     notebook = frontend.notebook_identity()
-    return [r for r in registry.unfinished()[0] if notebook and r.notebook == notebook and store.is_live(r)]
+    return [r for r in registry.unfinished()[0] if notebook and r.notebook == notebook and records.is_live(r)]
 
 
 def _reuse(request: Request, no_wait: bool) -> bool:
@@ -120,7 +122,7 @@ def _start_new(request: Request, no_wait: bool) -> None:
         raise HpcSessionError(f"The session could not start: {ended.reason}") from None
     except KeyboardInterrupt:
         with contextlib.suppress(HpcSessionError):
-            if (record := store.load(name)).request == request and not registry.snapshot(record).attached:
+            if (record := records.load(name)).request == request and not registry.snapshot(record).attached:
                 registry.stop(record)
         raise Interrupted("The start was cancelled.") from None
     own.adopt(attachment)

@@ -9,16 +9,19 @@ from typing import Any
 
 import zmq
 
-from hpc_session import store, wire
-from hpc_session.client import frontend, registry
+from hpc_session import records
+from hpc_session.client import registry
 from hpc_session.client.engines import Engines
 from hpc_session.client.execution import Execution
 from hpc_session.client.link import Ended, Link, Refusal
-from hpc_session.client.output import CellOutput
-from hpc_session.client.widgets import Widgets
+from hpc_session.client.output import frontend
+from hpc_session.client.output.cell_output import CellOutput
+from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import HpcSessionError, Interrupted
-from hpc_session.model import Snapshot
-from hpc_session.units import count, parse_ranks, some
+from hpc_session.protocol import messages
+from hpc_session.snapshot import Snapshot
+from hpc_session.units import parse_ranks
+from hpc_session.wording import count, some
 
 Ranks = int | str | Sequence[int] | None
 MAX_CODE = 8 << 20
@@ -37,7 +40,7 @@ class Journal:
 
 
 class Attachment:
-    def __init__(self, record: store.Record) -> None:
+    def __init__(self, record: records.Record) -> None:
         self.record, self.journal = record, Journal()
         self.link = Link(record)
         self.closed = False
@@ -55,7 +58,7 @@ class Attachment:
     def _attach(self) -> None:
         for patience in (0.1, 0.4, None):  # a kernel that has only just died may still seem to be connected
             try:
-                self.link.ask(wire.Attach(), wire.Done)
+                self.link.ask(messages.Attach(), messages.Done)
                 return
             except Refusal:
                 if patience is None:
@@ -80,14 +83,14 @@ class Attachment:
 
     def _pump(self) -> None:
         """Between cells: relays widgets, and passes on warnings."""
-        while not self.closed and store.is_live(self.record):
+        while not self.closed and records.is_live(self.record):
             time.sleep(0.03 if self._widgets.comms else 1)
             with self._lock, contextlib.suppress(HpcSessionError, zmq.ZMQError):
                 for event in self._engines.receive() if self._engines else ():
                     self._widgets.take_between_cells(event)
                 self.link.collect()
                 while self.link.pushed:
-                    if isinstance(message := self.link.pushed.popleft(), wire.Notice) and not message.cell:
+                    if isinstance(message := self.link.pushed.popleft(), messages.Notice) and not message.cell:
                         frontend.say(message.text, "stderr")
 
     def _to_rank(self, rank: int, kind: str, content: dict[str, Any], buffers: list[Any]) -> None:
@@ -132,7 +135,7 @@ class Attachment:
             self._require_open()
             while not self._engines:
                 try:
-                    self._engines = Engines(self.link.ask(wire.GetEngines(), wire.Engines))
+                    self._engines = Engines(self.link.ask(messages.GetEngines(), messages.EngineList))
                 except Refusal:
                     self.announce(self.wait_until_started())
             return self._engines
@@ -150,7 +153,7 @@ class Attachment:
         if len(code) > MAX_CODE:
             raise HpcSessionError("This cell is over 8 MB. Send data with push, or in a file.")
         targets, self._unnamed = self.select(ranks), self._unnamed + (not name)
-        request = {"code": wire.printable(code), "name": name or f"run {self._unnamed}", "first_line": first_line}
+        request = {"code": messages.printable(code), "name": name or f"run {self._unnamed}", "first_line": first_line}
         try:
             self._execute(request, (), targets, self.select(show, "--show"))
         except Interrupted:
@@ -174,10 +177,12 @@ class Attachment:
                 ranks = list(range(len(engines.identities))) if targets is None else targets
                 shown = [rank for rank in ranks if show is None or rank in show]
                 labelled = len(engines.identities) > 1 and (show is None or len(shown) > 1)
-                output = CellOutput(shown, labelled, store.folder(self.record.name))
+                output = CellOutput(shown, labelled, records.folder(self.record.name))
                 execution = Execution(self.link, engines, self._widgets, output, ranks)
                 try:
-                    execution.run(wire.Begin(targets, engines.epoch), request, buffers, shown if show else shown[:1])
+                    execution.run(
+                        messages.Begin(targets, engines.epoch), request, buffers, shown if show else shown[:1]
+                    )
                     self.journal.used_cpu_side |= execution.used_cpu_side
                     return execution.results
                 except Refusal as refusal:
@@ -202,7 +207,7 @@ class Attachment:
             self._require_open()
             if self.link.snapshot(patience).state != "ready":
                 return None
-            info = self.link.ask(wire.GetEngines(), wire.Engines, patience)
+            info = self.link.ask(messages.GetEngines(), messages.EngineList, patience)
             engines = self._engines if self._engines and self._engines.epoch == info.epoch else Engines(info)
             sent, deadline = engines.send(0, kind, content), time.monotonic() + patience
             try:
@@ -219,7 +224,7 @@ class Attachment:
     def restart(self) -> Snapshot:
         with self._lock:
             self._require_open()
-            self.link.ask(wire.Restart(), wire.Done)
+            self.link.ask(messages.Restart(), messages.Done)
             self._drop_engines()
             self.journal = Journal()
             return self.wait_until_started()

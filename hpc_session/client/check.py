@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
 
-from hpc_session.client import frontend
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.link import Link
+from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
-from hpc_session.model import Snapshot
-from hpc_session.units import name_ranks, some
+from hpc_session.snapshot import Snapshot
+from hpc_session.wording import name_ranks, some
 
 LOAD_SECONDS = 2.0  # NVML averages over up to a second, and agents sample more often than that
 RISE = 20  # percentage points

@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 import zmq
 
-from hpc_session import network, sockets, wire
+from hpc_session.protocol import addresses, messages, sockets
 
 _DELIMITER = b"<IDS|MSG>"
 
@@ -27,7 +27,7 @@ class Event:
 
 
 class Engines:
-    def __init__(self, info: wire.Engines) -> None:
+    def __init__(self, info: messages.EngineList) -> None:
         self.epoch, self.identities = info.epoch, info.identities
         self.greeted: set[int] = set()  # queues drop messages until both directions are connected
         self._ranks = {identity: rank for rank, identity in enumerate(info.identities)}
@@ -37,13 +37,13 @@ class Engines:
         self.output = sockets.client(zmq.Context.instance(), key, zmq.SUB)
         self.requests.sndhwm = self.output.rcvhwm = 0
         self.output.subscribe(b"")
-        self.requests.connect(f"tcp://{network.LOOPBACK}:{ports['mux']}")
-        self.output.connect(f"tcp://{network.LOOPBACK}:{ports['iopub']}")
+        self.requests.connect(f"tcp://{addresses.LOOPBACK}:{ports['mux']}")
+        self.output.connect(f"tcp://{addresses.LOOPBACK}:{ports['iopub']}")
 
     def send(self, rank: int, kind: str, content: dict[str, Any], buffers: Sequence[Any] = ()) -> str:
         name = f"hpc-{next(self._ids)}"
         header = {"msg_id": name, "msg_type": kind, "session": "hpc", "username": "", "version": "5.3"}
-        parts = [wire.encode(header), b"{}", b"{}", wire.encode(content), *buffers]
+        parts = [messages.encode(header), b"{}", b"{}", messages.encode(content), *buffers]
         self.requests.send_multipart([(self.identities[rank] or "").encode(), _DELIMITER, b"", *parts])
         return name
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import zmq
 
-from hpc_session import wire
-from hpc_session.client import frontend
 from hpc_session.client.engines import Engines, Event
 from hpc_session.client.link import Link
-from hpc_session.client.output import CellOutput
-from hpc_session.client.widgets import Widgets
+from hpc_session.client.output import frontend
+from hpc_session.client.output.cell_output import CellOutput
+from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import CellError, Interrupted
+from hpc_session.protocol import messages
 
 _OUTPUT_GRACE = 5.0
 _INSISTENT = 5  # so many interrupts leave the cell to itself
@@ -29,25 +29,27 @@ class Execution:
         self.used_cpu_side = False
         self._cell = 0
         self._done: set[int] = set()
-        self._outcome: wire.Outcome | None = None
+        self._outcome: messages.Outcome | None = None
         self._interrupts = self._forwarded = 0
         self._poller = zmq.Poller()
         for socket in (link.socket, engines.output):
             self._poller.register(socket, zmq.POLLIN)
 
-    def run(self, begin: wire.Begin, request: dict[str, Any], buffers: Sequence[Any], widgets_of: list[int]) -> None:
+    def run(
+        self, begin: messages.Begin, request: dict[str, Any], buffers: Sequence[Any], widgets_of: list[int]
+    ) -> None:
         with self._deferring_interrupts():
-            self._cell = self.link.ask(begin, wire.Begun).cell
+            self._cell = self.link.ask(begin, messages.Begun).cell
             self.widgets.begin_cell()
             try:
                 self._greet()
                 request = request | {"cell": self._cell, "all": len(self.targets) == len(self.engines.identities)}
                 for rank in self.targets:
                     own = {"budget": self.output.budget(rank), "widgets": rank in widgets_of}
-                    self.engines.send(rank, wire.RUN, request | own, buffers)
+                    self.engines.send(rank, messages.RUN, request | own, buffers)
                 outcome = self._wait()
             except BaseException:
-                self.link.send(wire.InterruptCell())
+                self.link.send(messages.InterruptCell())
                 raise
             finally:
                 self.output.finish()
@@ -78,10 +80,10 @@ class Execution:
                 pause = min(1, pause * 1.5)
                 due = time.monotonic() + pause
                 for rank in strangers:
-                    self.engines.send(rank, wire.RUN, {})
+                    self.engines.send(rank, messages.RUN, {})
             self._turn(20)
 
-    def _wait(self) -> wire.Outcome:
+    def _wait(self) -> messages.Outcome:
         while not self._outcome:
             self._turn(200)  # messages wake it at once; this only bounds how late held lines and interrupts go out
         deadline = time.monotonic() + _OUTPUT_GRACE
@@ -94,7 +96,7 @@ class Execution:
         """Returns whether output arrived."""
         if self._interrupts > self._forwarded:
             self._forwarded = self._interrupts
-            self.link.send(wire.InterruptCell())
+            self.link.send(messages.InterruptCell())
         if not self.link.pushed and not self._poller.poll(milliseconds):
             self.link.require_alive()
         events = list(self.engines.receive())
@@ -103,15 +105,15 @@ class Execution:
         self.link.collect()
         while self.link.pushed:
             message = self.link.pushed.popleft()
-            if isinstance(message, wire.Notice) and message.cell in (0, self._cell):
+            if isinstance(message, messages.Notice) and message.cell in (0, self._cell):
                 self.output.notice(message)
-            elif isinstance(message, wire.Outcome) and message.cell == self._cell:
+            elif isinstance(message, messages.Outcome) and message.cell == self._cell:
                 self._outcome = message
         self.output.show()
         return bool(events)
 
     def _take(self, event: Event) -> None:
-        kind = event.content.get("kind") if event.kind == wire.EVENT else None
+        kind = event.content.get("kind") if event.kind == messages.EVENT else None
         if kind == "pong":
             self.engines.greeted.add(event.rank)
         elif event.kind.startswith("comm_"):
@@ -128,7 +130,7 @@ class Execution:
                 self.used_cpu_side |= bool(event.content.get("cpu_side"))
             self.output.take(event)
 
-    def _conclude(self, outcome: wire.Outcome) -> None:
+    def _conclude(self, outcome: messages.Outcome) -> None:
         text = "\n".join(filter(None, [outcome.text, *outcome.remarks]))
         if outcome.status == "interrupted" or self._interrupts:
             raise Interrupted(f"The cell was interrupted.\n{text}".strip())

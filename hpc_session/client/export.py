@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from hpc_session import backends
 from hpc_session.client.attachment import Attachment, Journal
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
-from hpc_session.schedulers import ADAPTERS, base, surroundings
+from hpc_session.schedulers import ADAPTERS, base, node_script
 from hpc_session.schedulers.plan import resolve_tools
 from hpc_session.schedulers.site import Site
+from hpc_session.settings.options import Request
 
 _PROLOGUE = '''"""Exported from a notebook by hpc_session. Run it with torchrun."""
 {futures}
@@ -151,14 +151,14 @@ def _node_script(request: Request, target: Path, sizes: list[int]) -> str:
     variables = "".join(f"export {shlex.quote(pair)}\n" for pair in (*interface, *request.env))
     return (
         "#!/bin/bash\n# Runs on each node. Arguments: the number of nodes, and where the first one listens.\n"
-        f"{surroundings.prepare(request, cwd)}{variables}"
-        f'exec {surroundings.python(request, cwd, sys.executable)} -m torch.distributed.run --nnodes "$1" '
+        f"{node_script.prepare(request, cwd)}{variables}"
+        f'exec {node_script.python(request, cwd, sys.executable)} -m torch.distributed.run --nnodes "$1" '
         f'--nproc-per-node {each} \\\n  --rdzv-backend c10d --rdzv-endpoint "$2" {shlex.quote(str(target))}\n'
     )
 
 
 def _batch_script(request: Request, scheduler_name: str, node: Path) -> str:
-    command = surroundings.run_script(request, node, os.getcwd())
+    command = node_script.run_script(request, node, os.getcwd())
     port = "port=$((20000 + RANDOM % 10000))  # below the range that Linux hands out by itself\n"
     meeting = f'{command} {{nodes}} "${{hosts[0]}}:$port"'
     if scheduler := ADAPTERS.get(scheduler_name):

@@ -7,38 +7,39 @@ import subprocess
 import sys
 import time
 
-from hpc_session import store, wire
-from hpc_session.client import frontend
+from hpc_session import records
+from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
+from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import Plan, make_plan
 from hpc_session.schedulers.site import Site
+from hpc_session.settings.options import Request
 
 
 def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:
     token = secrets.token_hex(3)
     name = request.name or f"ddp-{token}"
-    return name, make_plan(request, Site(), store.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
+    return name, make_plan(request, Site(), records.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
 
 
-def launch(name: str, request: Request, plan: Plan) -> store.Record:
-    store.prune()
-    folder = store.create(name)
-    record = store.Record(
+def launch(name: str, request: Request, plan: Plan) -> records.Record:
+    records.prune()
+    folder = records.create(name)
+    record = records.Record(
         name=name,
         created=time.time(),
         request=request,
         scheduler=plan.scheduler,
-        process=store.Process.of(os.getpid()),
+        process=records.Process.of(os.getpid()),
         notebook=frontend.notebook_identity(),
         job_id=plan.job_id,
     )
     try:
-        store.write(folder / "session.log", b"")
+        records.write(folder / "session.log", b"")
         with (folder / "session.log").open("ab") as log:
             complaint = subprocess.run(
                 [sys.executable, "-P", "-m", "hpc_session.coordinator"],
-                input=wire.encode((record, plan)),
+                input=messages.encode((record, plan)),
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
@@ -48,17 +49,17 @@ def launch(name: str, request: Request, plan: Plan) -> store.Record:
             ).stdout.decode(errors="replace")
         if not (folder / "record.json").exists():
             raise HpcSessionError(
-                complaint.strip() or f"The coordinator failed:\n{store.tail(folder / 'session.log', 8)}"
+                complaint.strip() or f"The coordinator failed:\n{records.tail(folder / 'session.log', 8)}"
             )
     except HpcSessionError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return store.load(name)
+    return records.load(name)
 
 
 def _environment() -> dict[str, str]:
     """The session's processes run in other folders, so paths must not be relative."""
-    env = os.environ | {"HPC_DDP_HOME": str(store.root().parent)}
+    env = os.environ | {"HPC_DDP_HOME": str(records.root().parent)}
     if path := env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
     return env

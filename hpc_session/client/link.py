@@ -8,12 +8,13 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from hpc_session import sockets, store, wire
+from hpc_session import records
 from hpc_session.errors import HpcSessionError
-from hpc_session.model import Snapshot
+from hpc_session.protocol import messages, sockets
+from hpc_session.snapshot import Snapshot
 
-T = TypeVar("T", bound=wire.Message)
-_decode = msgspec.json.Decoder(wire.ToClient).decode
+T = TypeVar("T", bound=messages.Message)
+_decode = msgspec.json.Decoder(messages.ToClient).decode
 
 
 class Ended(HpcSessionError):
@@ -24,7 +25,7 @@ class Ended(HpcSessionError):
 
 
 class Refusal(HpcSessionError):
-    def __init__(self, refused: wire.Refused) -> None:
+    def __init__(self, refused: messages.Refused) -> None:
         super().__init__(refused.reason)
         self.kind = refused.kind
 
@@ -41,9 +42,9 @@ GONE = "its coordinator process was killed"
 class Link:
     """Use from one thread at a time."""
 
-    def __init__(self, record: store.Record) -> None:
+    def __init__(self, record: records.Record) -> None:
         self.record = record
-        self.pushed: deque[wire.Notice | wire.Outcome] = deque(maxlen=1000)
+        self.pushed: deque[messages.Notice | messages.Outcome] = deque(maxlen=1000)
         self._ids = itertools.count(1)
         self._checked = 0.0
         if not record.process.is_here and record.ended is None:
@@ -52,7 +53,7 @@ class Link:
             )
         self.require_alive()
         try:
-            key = (store.folder(record.name) / "key").read_text()
+            key = (records.folder(record.name) / "key").read_text()
             self.socket = sockets.client(zmq.Context.instance(), key)
             self.socket.connect(record.address or "")
         except (OSError, ValueError, zmq.ZMQError):
@@ -69,35 +70,35 @@ class Link:
     def require_alive(self) -> None:
         if time.monotonic() - self._checked < 0.04:
             return
-        if not store.is_live(self.record):
+        if not records.is_live(self.record):
             raise Ended(self.record.name, self._why_ended() or GONE)
         self._checked = time.monotonic()
 
     def _why_ended(self) -> str | None:
         try:
-            return store.load(self.record.name).ended
+            return records.load(self.record.name).ended
         except HpcSessionError:
-            return None if store.is_live(self.record) else "its record is gone"
+            return None if records.is_live(self.record) else "its record is gone"
 
-    def send(self, message: wire.Message) -> bytes:
+    def send(self, message: messages.Message) -> bytes:
         request = str(next(self._ids)).encode()
         self.socket.send_multipart(sockets.frames(message, request))
         return request
 
-    def collect(self, request: bytes | None = None) -> wire.Message | None:
+    def collect(self, request: bytes | None = None) -> messages.Message | None:
         """Takes in what has arrived, up to the reply to `request`."""
         while self.socket.poll(0):
             version, replying_to, body = self.socket.recv_multipart()
-            if version != wire.VERSION:
+            if version != messages.VERSION:
                 raise HpcSessionError(f"Session {self.record.name} runs another version of hpc_session. Stop it.")
-            message: wire.Message = _decode(body)
+            message: messages.Message = _decode(body)
             if replying_to == request:
                 return message
-            if isinstance(message, wire.Notice | wire.Outcome):
+            if isinstance(message, messages.Notice | messages.Outcome):
                 self.pushed.append(message)
         return None
 
-    def ask(self, message: wire.Message, expected: type[T], timeout: float = 120) -> T:
+    def ask(self, message: messages.Message, expected: type[T], timeout: float = 120) -> T:
         request, deadline = self.send(message), time.monotonic() + timeout
         while (reply := self.collect(request)) is None:
             if not self.socket.poll(50):
@@ -106,10 +107,10 @@ class Link:
                 raise NoAnswer(
                     f"Session {self.record.name} does not answer. `hpc-ddp stop {self.record.name}` ends it."
                 )
-        if isinstance(reply, wire.Refused):
+        if isinstance(reply, messages.Refused):
             raise Refusal(reply)
         assert isinstance(reply, expected)
         return reply
 
     def snapshot(self, timeout: float = 120) -> Snapshot:
-        return self.ask(wire.GetSnapshot(), wire.Status, timeout).snapshot
+        return self.ask(messages.GetSnapshot(), messages.Status, timeout).snapshot

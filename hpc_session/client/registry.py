@@ -6,12 +6,13 @@ import signal
 import time
 from collections import defaultdict
 
-from hpc_session import store, wire
+from hpc_session import records
 from hpc_session.client.link import GONE, Ended, Link, NoAnswer
 from hpc_session.errors import HpcSessionError
-from hpc_session.model import Snapshot, State
-from hpc_session.store import Record
-from hpc_session.units import name_ranks
+from hpc_session.protocol import messages
+from hpc_session.records import Record
+from hpc_session.snapshot import Snapshot, State
+from hpc_session.wording import name_ranks
 
 LOG_LINES = 200
 STOP_PATIENCE = 45
@@ -19,23 +20,23 @@ STOP_PATIENCE = 45
 
 def unfinished() -> tuple[list[Record], list[str]]:
     """The sessions that may still hold something, and messages about damaged records."""
-    records, problems = store.load_all()
-    return [record for record in records if not store.is_over(record)], problems
+    found, problems = records.load_all()
+    return [record for record in found if not records.is_over(record)], problems
 
 
 def find(name: str | None, or_latest: bool = False) -> Record:
     """Without a name: the only live session."""
     if name:
-        return store.load(name)
-    records, problems = unfinished()
-    records = [record for record in records if store.is_live(record)] or records
-    if len(records) > 1:
-        raise HpcSessionError(f"There are several sessions: {', '.join(r.name for r in records)}. Name one.")
-    if not records and or_latest:
-        records = store.load_all()[0][-1:]
-    if not records:
+        return records.load(name)
+    found, problems = unfinished()
+    found = [record for record in found if records.is_live(record)] or found
+    if len(found) > 1:
+        raise HpcSessionError(f"There are several sessions: {', '.join(r.name for r in found)}. Name one.")
+    if not found and or_latest:
+        found = records.load_all()[0][-1:]
+    if not found:
         raise HpcSessionError("\n".join(["No session is running. `%hpc_ddp start --gpus N` starts one.", *problems]))
-    return records[0]
+    return found[0]
 
 
 def snapshot(record: Record, timeout: float = 5) -> Snapshot:
@@ -54,7 +55,7 @@ def snapshot(record: Record, timeout: float = 5) -> Snapshot:
 
 def ended_snapshot(record: Record, ended: Ended) -> Snapshot:
     with contextlib.suppress(HpcSessionError):
-        record = store.load(record.name)
+        record = records.load(record.name)
     summary = ended.reason.partition("\n")[0]
     if record.job_name:
         remedy = f"Job {record.job_id} may still be queued; `hpc-ddp stop {record.name}` cancels it"
@@ -80,27 +81,27 @@ def _from_record(record: Record, state: State, reason: str, verdict: str) -> Sna
 def forget_finished_jobs() -> None:
     """A killed coordinator could not note that its job has left the queue."""
     for record in unfinished()[0]:
-        if record.job_name and record.job_id and record.process.is_here and not store.is_live(record):
+        if record.job_name and record.job_id and record.process.is_here and not records.is_live(record):
             from hpc_session.schedulers import ADAPTERS, runner
 
             scheduler = ADAPTERS[record.scheduler]
             if scheduler.parse_status(runner.run(scheduler.status(record.job_id), 10)).state == "ended":
                 record.job_name, record.ended = None, record.ended or GONE
-                store.save(record)
+                records.save(record)
 
 
 def stop(record: Record, reason: str = "stopped by the user") -> None:
     """Returns once nothing of the session is left."""
-    if record.process.is_here and store.is_live(record):
+    if record.process.is_here and records.is_live(record):
         with contextlib.suppress(Ended, NoAnswer), Link(record) as link:
-            link.send(wire.Stop(reason))
+            link.send(messages.Stop(reason))
             _await_exit(record, STOP_PATIENCE)
         for number, patience in ((signal.SIGTERM, 10), (signal.SIGKILL, 2)):
             if record.address and record.process.is_alive:  # without an address, the process is still the notebook
                 os.kill(record.process.pid, number)
                 _await_exit(record, patience)
     with contextlib.suppress(HpcSessionError):
-        record = store.load(record.name)
+        record = records.load(record.name)
     if record.job_name and record.job_id:
         from hpc_session.schedulers.cancel import cancel
 
@@ -111,7 +112,7 @@ def stop(record: Record, reason: str = "stopped by the user") -> None:
     if record.job_name or record.ended is None:
         record.job_name, record.ended = None, record.ended or reason
         with contextlib.suppress(HpcSessionError):  # it is stopped, even if the disk is full
-            store.save(record)
+            records.save(record)
 
 
 def _await_exit(record: Record, seconds: float) -> None:
@@ -120,14 +121,14 @@ def _await_exit(record: Record, seconds: float) -> None:
         time.sleep(0.01)
 
 
-def tell(record: Record, order: wire.InterruptCell | wire.Restart) -> None:
+def tell(record: Record, order: messages.InterruptCell | messages.Restart) -> None:
     with Link(record) as link:
-        link.ask(order, wire.Done, 10)
+        link.ask(order, messages.Done, 10)
 
 
 def stacks(record: Record) -> str:
     with Link(record) as link:
-        by_rank = link.ask(wire.GetStacks(), wire.Stacks, 10).stacks
+        by_rank = link.ask(messages.GetStacks(), messages.Stacks, 10).stacks
     ranks_by_stack = defaultdict(list)
     for rank, text in by_rank.items():
         ranks_by_stack[text].append(rank)
@@ -136,7 +137,7 @@ def stacks(record: Record) -> str:
 
 def logs(record: Record, rank: int | None = None) -> str:
     """The end of each log. Past eight nodes or ranks, the rest are only counted."""
-    folder = store.folder(record.name)
+    folder = records.folder(record.name)
     if rank is not None:
         size = record.request.world_size
         if size and rank >= size:
@@ -147,6 +148,6 @@ def logs(record: Record, rank: int | None = None) -> str:
         groups, lines = [[folder / "session.log", folder / "job.log"], sorted(folder.glob("node-*.log")), ranks], 30
     parts = []
     for paths in groups:
-        parts += [f"==> {path} <==\n{text}" for path in paths[:8] if (text := store.tail(path, lines))]
+        parts += [f"==> {path} <==\n{text}" for path in paths[:8] if (text := records.tail(path, lines))]
         parts += [f"({len(paths) - 8} more in {folder})"] if len(paths) > 8 else []
     return "\n\n".join(parts) or f"Nothing has been logged in {folder} yet."

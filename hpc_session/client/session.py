@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import msgspec
 
-from hpc_session import functions, parcel, wire
 from hpc_session.client import registry, transfer
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.link import Link
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
+from hpc_session.values import functions, parcel
 
 
 class Session:
@@ -70,7 +71,7 @@ class Session:
     def history(self) -> list[dict[str, Any]]:
         """Readings since the start, one row for each rank and moment, ready for `pandas.DataFrame`."""
         with Link(self._attachment.record) as link:
-            rows: list[dict[str, Any]] = msgspec.to_builtins(link.ask(wire.GetHistory(), wire.History).samples)
+            rows: list[dict[str, Any]] = msgspec.to_builtins(link.ask(messages.GetHistory(), messages.Samples).samples)
         return rows
 
     def restart(self) -> None:

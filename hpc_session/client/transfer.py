@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from hpc_session import functions, parcel, store
-from hpc_session.client import frontend
+from hpc_session import records
 from hpc_session.client.attachment import Attachment
+from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.units import format_bytes
+from hpc_session.values import functions, parcel
 
 _INLINE = 4 << 20  # for all ranks together
 _SHOW_PROGRESS = 32 << 20
@@ -85,7 +86,7 @@ def _is_local(session: Attachment) -> bool:
 def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | None]:
     """A private file that this rank can see too, or None."""
     try:
-        descriptor, path = tempfile.mkstemp(".parcel", dir=None if local else store.folder(session.record.name))
+        descriptor, path = tempfile.mkstemp(".parcel", dir=None if local else records.folder(session.record.name))
     except OSError:
         yield None
         return

@@ -5,14 +5,15 @@ import sys
 
 import msgspec
 
-from hpc_session import sockets, store
+from hpc_session import records
 from hpc_session.coordinator.loop import Loop
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import sockets
 from hpc_session.schedulers.plan import Plan
 
 
 def main() -> None:
-    record, plan = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[store.Record, Plan])
+    record, plan = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[records.Record, Plan])
     if os.fork():  # a kernel's restart kills the kernel's descendants
         return
     sockets.allow_many()

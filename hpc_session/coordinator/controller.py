@@ -13,7 +13,7 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
-from hpc_session import network, wire
+from hpc_session.protocol import addresses, messages
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     class Controller(IPController):  # type: ignore[misc]
         def next_port(self, pool_name: str = "") -> int:
             # ipyparallel would release each port that it picks, and bind it later.
-            held.append(network.reserve(settings["address"], settings["ports"]))
+            held.append(addresses.reserve(settings["address"], settings["ports"]))
             port: int = held[-1].getsockname()[1]
             if sys.platform != "linux":  # only Linux lets ZeroMQ bind beside the holder
                 held.pop().close()
@@ -50,8 +50,8 @@ def main() -> None:
     config = Config()
     config.IPController.update(
         ip=settings["address"],
-        monitor_ip=network.LOOPBACK,
-        location=network.LOOPBACK,
+        monitor_ip=addresses.LOOPBACK,
+        location=addresses.LOOPBACK,
         enable_curve=True,
         use_threads=True,
         db_class="NoDB",
@@ -63,7 +63,7 @@ def main() -> None:
     # Agents watch the engines, so a paused one must never be dropped for missing heartbeats.
     config.HeartMonitor.update(period=60_000, max_heartmonitor_misses=10**9)
     context: zmq.Context[Any] = zmq.Context.instance()
-    context.setsockopt(zmq.MAXMSGSIZE, wire.MAX_MESSAGE)
+    context.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE)
     context.setsockopt(zmq.BACKLOG, 4096)
     context.setsockopt(zmq.RECONNECT_IVL_MAX, 30_000)  # the hub keeps dialling the task scheduler that we leave out
     controller = Controller.instance(config=config)

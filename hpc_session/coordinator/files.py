@@ -9,16 +9,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hpc_session import store, wire
+from hpc_session import records
 from hpc_session.errors import HpcSessionError
-from hpc_session.model import Report, Snapshot
+from hpc_session.protocol import messages
+from hpc_session.snapshot import Report, Snapshot
 
 MAX_LOG = 64 << 20  # then it becomes NAME.1, which replaces the one before
 
 
 class Files:
-    def __init__(self, record: store.Record, cwd: str, complain: Callable[[str], None]) -> None:
-        self.record, self.folder = record, store.folder(record.name)
+    def __init__(self, record: records.Record, cwd: str, complain: Callable[[str], None]) -> None:
+        self.record, self.folder = record, records.folder(record.name)
         self._cwd, self._complain = cwd, complain
         self._writer = ThreadPoolExecutor(1)
 
@@ -34,7 +35,7 @@ class Files:
         self._writer.submit(attempt)
 
     def save_record(self) -> None:
-        self._write(lambda: store.save(self.record), "the session's record")
+        self._write(lambda: records.save(self.record), "the session's record")
 
     def log(self, rank: int | None, text: str) -> None:
         path = self.folder / ("session.log" if rank is None else f"rank-{rank}.log")
@@ -67,7 +68,7 @@ class Files:
             idle_seconds=snapshot.idle_seconds,
             seconds_left=snapshot.seconds_left,
         )
-        self._write(lambda: store.write(path, wire.encode(report), 0o644), str(path))
+        self._write(lambda: records.write(path, messages.encode(report), 0o644), str(path))
 
     def remove_keys(self) -> None:
         """After the writes so far, so that a client that finds no key can read why in the record."""

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hpc_session import processes, store
-from hpc_session.coordinator.explain import agents_ended
+from hpc_session import processes, records
+from hpc_session.coordinator.cells.explain import agents_ended
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import ADAPTERS, base, runner, surroundings
+from hpc_session.schedulers import ADAPTERS, base, node_script, runner
 from hpc_session.schedulers.base import JobStatus
 from hpc_session.schedulers.cancel import cancel
 from hpc_session.schedulers.plan import Plan
-from hpc_session.units import some
+from hpc_session.wording import some
 
 RUNNING_POLL = 30.0
 QUEUED_POLL = 15.0
@@ -35,13 +35,13 @@ class Job:
     def start(self, ticket: bytes) -> None:
         plan = self.plan
         for host, argv in plan.commands.items():
-            text = surroundings.agent_input(plan.agent, ticket, host or None)
+            text = node_script.agent_input(plan.agent, ticket, host or None)
             self._launch(host, argv, text, dict(os.environ))
         if not plan.script:
             return
-        store.write(self.folder / "ticket.json", ticket)
-        store.write(self.folder / "agent.sh", surroundings.agent_file(plan.agent, self.folder).encode())
-        store.write(self.folder / "job.sh", plan.script.encode(), 0o700)
+        records.write(self.folder / "ticket.json", ticket)
+        records.write(self.folder / "agent.sh", node_script.agent_file(plan.agent, self.folder).encode())
+        records.write(self.folder / "job.sh", plan.script.encode(), 0o700)
         if not plan.submit:
             # srun is told the job by a flag; the other launchers find it in their variables.
             env = runner.outside_job(os.environ) if plan.scheduler == "slurm" else dict(os.environ)
@@ -107,7 +107,7 @@ class Job:
         return agents_ended({host or socket.gethostname(): status for host, status in failed.items()}), hosts
 
     def _failed_nodes(self) -> dict[str, str]:
-        return {path.stem.removeprefix("node-"): store.tail(path, 1) for path in self.folder.glob("node-*.failed")}
+        return {path.stem.removeprefix("node-"): records.tail(path, 1) for path in self.folder.glob("node-*.failed")}
 
     def explain(self, reason: str, hosts: list[str]) -> str:
         """Prefers the scheduler's cause to the symptom that we saw, and otherwise adds the end of the logs."""
@@ -127,7 +127,7 @@ class Job:
         logs = {path.stem.removeprefix("node-"): path for path in sorted(self.folder.glob("node-*.log"))}
         suspects = [host.partition(".")[0] for host in [*self._failed_nodes(), *hosts]]
         chosen = [path for host, path in logs.items() if host.partition(".")[0] in suspects][:2]
-        tails = [(path, store.tail(path, 12)) for path in (*chosen, self.folder / "job.log")]
+        tails = [(path, records.tail(path, 12)) for path in (*chosen, self.folder / "job.log")]
         text = "".join(f"\nThe end of {path}:\n{tail}" for path, tail in tails if tail)
         if not text and self.plan.script:
             text = f"\nNo log reached {self.folder}. If {some(hosts) or 'the nodes'} cannot see it, set HPC_DDP_HOME."

@@ -18,29 +18,30 @@ from collections.abc import Callable
 import msgspec
 import zmq
 
-from hpc_session import __version__, network, processes, sockets, store, wire
-from hpc_session.coordinator.desk import Desk
+from hpc_session import __version__, processes, records
 from hpc_session.coordinator.files import Files
 from hpc_session.coordinator.job import Job
+from hpc_session.coordinator.monitor.view import View
+from hpc_session.coordinator.requests import Requests
 from hpc_session.coordinator.state import NodeAppeared, Release, Send, State, WriteLog
-from hpc_session.coordinator.view import View
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import addresses, messages, sockets
 from hpc_session.schedulers.plan import Plan
 
 _INHERITED = re.compile(r"(NCCL|RCCL|GLOO|FI|UCX)_.*")
-_from_agent = msgspec.json.Decoder(wire.FromAgent).decode
-_from_client = msgspec.json.Decoder(wire.FromClient).decode
+_from_agent = msgspec.json.Decoder(messages.FromAgent).decode
+_from_client = msgspec.json.Decoder(messages.FromClient).decode
 
 
 class Loop:
-    def __init__(self, record: store.Record, plan: Plan) -> None:
-        self.record, self.plan, self.folder = record, plan, store.folder(record.name)
+    def __init__(self, record: records.Record, plan: Plan) -> None:
+        self.record, self.plan, self.folder = record, plan, records.folder(record.name)
         self.state = State(plan, secrets.token_hex(16), time.monotonic())
         self.view = View(record.name, self.state)
-        self.desk = Desk(self.state, self.view)
+        self.requests = Requests(self.state, self.view)
         self.job = Job(plan, self.folder)
         self.files = Files(record, plan.cwd, lambda text: self.post(lambda: self._note(text)))
-        self.address = network.LOOPBACK if plan.here else "0.0.0.0"
+        self.address = addresses.LOOPBACK if plan.here else "0.0.0.0"
         self.controller: subprocess.Popen[bytes] | None = None
         self.done = False
         self._posted: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -57,19 +58,19 @@ class Loop:
         """Returns the agents' ticket."""
         request, (public, secret) = self.plan.request, zmq.curve_keypair()
         self.socket = sockets.server(zmq.Context(), secret)
-        with network.reserve(self.address, request.port_range) as holder:
+        with addresses.reserve(self.address, request.port_range) as holder:
             port = holder.getsockname()[1]
             if sys.platform != "linux":
                 holder.close()
             self.socket.bind(f"tcp://{self.address}:{port}")
-        store.write(self.folder / "key", public)
-        self.record.address, self.record.process = f"tcp://{network.LOOPBACK}:{port}", store.Process.of(os.getpid())
-        store.save(self.record)
-        addresses = [network.LOOPBACK] if self.plan.here else [item.address for item in network.interfaces()]
-        addresses = [address for address in addresses if not address.startswith("127.")] or addresses
-        ticket = wire.Ticket(
+        records.write(self.folder / "key", public)
+        self.record.address, self.record.process = f"tcp://{addresses.LOOPBACK}:{port}", records.Process.of(os.getpid())
+        records.save(self.record)
+        own = [addresses.LOOPBACK] if self.plan.here else [item.address for item in addresses.interfaces()]
+        own = [address for address in own if not address.startswith("127.")] or own
+        ticket = messages.Ticket(
             key=public.decode(),
-            addresses=[request.advertise_address] if request.advertise_address and not self.plan.here else addresses,
+            addresses=[request.advertise_address] if request.advertise_address and not self.plan.here else own,
             port=port,
             cwd=self.plan.cwd,
             env=dict(pair.split("=", 1) for pair in request.env),
@@ -77,7 +78,7 @@ class Loop:
             ranks_per_node=request.world_size if self.plan.here else None,
             port_range=request.port_range,
         )
-        return wire.encode(ticket)
+        return messages.encode(ticket)
 
     def run(self, ticket: bytes) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -106,7 +107,7 @@ class Loop:
                 self._receive(self.socket.recv_multipart(zmq.NOBLOCK))
         now = time.monotonic()
         self.state.step(now)
-        self.desk.step(now)
+        self.requests.step(now)
         self._apply()
         self.view.observe(now, time.time())
         if not self.state.ending:
@@ -115,19 +116,19 @@ class Loop:
     def _receive(self, frames: list[bytes]) -> None:
         now, peer = time.monotonic(), frames[0]
         is_agent = peer.startswith(b"agent-")
-        if len(frames) != 4 or frames[1] != wire.VERSION:
+        if len(frames) != 4 or frames[1] != messages.VERSION:
             if is_agent:
                 self.state.end(f"A node has another version of hpc_session. Install {__version__} there.", [])
-            return self.state.send(peer, wire.Refused(f"This session runs hpc_session {__version__}."))
+            return self.state.send(peer, messages.Refused(f"This session runs hpc_session {__version__}."))
         try:
             if not is_agent:
-                return self.desk.on_client(peer, frames[2], _from_client(frames[3]), now)
+                return self.requests.on_client(peer, frames[2], _from_client(frames[3]), now)
             message = _from_agent(frames[3])
         except msgspec.DecodeError as error:
-            return self.state.send(peer, wire.Refused(f"Not understood: {error}"), frames[2])
+            return self.state.send(peer, messages.Refused(f"Not understood: {error}"), frames[2])
         self.state.on_agent(peer, message, now)
-        if isinstance(message, wire.Events):
-            self.desk.on_events(message)
+        if isinstance(message, messages.Events):
+            self.requests.on_events(message)
 
     def _apply(self) -> None:
         while effects := self.state.effects:
@@ -154,7 +155,7 @@ class Loop:
     def _note(self, text: str) -> None:
         if text not in self.state.notes:
             self.state.notes.append(text)
-            self.state.send(self.state.owner, wire.Notice(0, text))
+            self.state.send(self.state.owner, messages.Notice(0, text))
 
     def _chores(self, now: float) -> None:
         due = [name for name, when in self._due.items() if now >= when]
@@ -197,7 +198,9 @@ class Loop:
         )
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError, ValueError):
-            process.stdin.write(wire.encode({"address": self.address, "ports": self.plan.request.port_range}) + b"\n")
+            process.stdin.write(
+                messages.encode({"address": self.address, "ports": self.plan.request.port_range}) + b"\n"
+            )
             process.stdin.flush()
             info = json.loads(process.stdout.readline())
             self.post(lambda: self.state.on_controller(info, time.monotonic()))

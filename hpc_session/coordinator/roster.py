@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from hpc_session import wire
-from hpc_session.model import GpuStatus
+from hpc_session.protocol import messages
+from hpc_session.snapshot import GpuStatus
 
 STALE_AFTER = 5.0
 HISTORY_STEP = 2.0
@@ -31,9 +31,9 @@ class Rank:
     lost: str = ""  # why it can run no more cells
     is_dead: bool = False
     stuck_in: int | None = None  # a cell that has ended without it
-    trace: wire.Trace | None = None
+    trace: messages.Trace | None = None
     traced_at: float = 0
-    reading: wire.Reading | None = None
+    reading: messages.Reading | None = None
     read_at: float = 0
     active_at: float = float("-inf")
     mean_load: float | None = None  # these three follow the last few seconds
@@ -68,11 +68,11 @@ class Rank:
     def begin_cell(self) -> None:
         self.cell_loads, self.cell_peak, self.mean_pending = (0, 0), None, None
 
-    def note_trace(self, trace: wire.Trace, now: float) -> None:
+    def note_trace(self, trace: messages.Trace, now: float) -> None:
         self.trace, self.traced_at = trace, now
         self.mean_pending = _blend(self.mean_pending or 0, trace.in_collective, 0.05)
 
-    def note_reading(self, reading: wire.Reading, now: float) -> None:
+    def note_reading(self, reading: messages.Reading, now: float) -> None:
         self.reading, self.read_at = reading, now
         if reading.cpu_percent is not None:
             self.mean_cpu = _blend(self.mean_cpu, reading.cpu_percent, 0.2)

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hpc_session import network, ranks, wire
-from hpc_session.coordinator.explain import NETWORK_REMEDIES
+from hpc_session import placement
+from hpc_session.coordinator.cells.explain import NETWORK_REMEDIES
 from hpc_session.coordinator.roster import Rank
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import addresses, messages
 from hpc_session.schedulers.plan import Plan
-from hpc_session.units import count, format_bytes, format_duration, name_ranks, some
+from hpc_session.units import format_bytes, format_duration
+from hpc_session.wording import count, name_ranks, some
 
 SMALL_SHM = 1 << 30
 _STAGES = {
@@ -21,7 +23,7 @@ _STAGES = {
 }
 
 
-def is_complete(plan: Plan, reports: Sequence[wire.NodeReport], hosts: Sequence[str]) -> bool:
+def is_complete(plan: Plan, reports: Sequence[messages.NodeReport], hosts: Sequence[str]) -> bool:
     request = plan.request
     if plan.here or (hosts and len(reports) >= len(hosts)):
         return bool(reports)
@@ -29,7 +31,7 @@ def is_complete(plan: Plan, reports: Sequence[wire.NodeReport], hosts: Sequence[
     return bool(plan.submit and enough) and len(reports) >= (request.nodes or 1)
 
 
-def missing_hosts(reports: Sequence[wire.NodeReport], hosts: Sequence[str]) -> list[str]:
+def missing_hosts(reports: Sequence[messages.NodeReport], hosts: Sequence[str]) -> list[str]:
     names = {name.partition(".")[0] for report in reports for name in (report.host, report.alias) if name}
     return [host for host in hosts if host.partition(".")[0] not in names]
 
@@ -37,12 +39,12 @@ def missing_hosts(reports: Sequence[wire.NodeReport], hosts: Sequence[str]) -> l
 class Layout:
     """Where each rank runs. It stays the same through restarts."""
 
-    def __init__(self, plan: Plan, reports: Mapping[bytes, wire.NodeReport]) -> None:
+    def __init__(self, plan: Plan, reports: Mapping[bytes, messages.NodeReport]) -> None:
         self.plan, request = plan, plan.request
         self._packed = bool(plan.submit) and len(reports) < (request.nodes or 1)
         if self._packed:  # Torque may put several of the "nodes" on one host
             request = replace(request, nodes=None, gpus_per_node=None)
-        self.placements = ranks.assign(reports.values(), request)
+        self.placements = placement.assign(reports.values(), request)
         agents = {id(report): agent for agent, report in reports.items()}
         self.agents = [agents[id(place.node)] for place in self.placements]
         nodes = [place.node for place in self.placements]
@@ -52,8 +54,8 @@ class Layout:
                 "CUDA or NCCL. Install a CUDA build (see pytorch.org), choose another Python with --python, "
                 "or rehearse with --device cpu."
             )
-        self.interfaces = network.choose(nodes, request.interface)
-        self._fabric = network.shared_fabric(nodes)
+        self.interfaces = addresses.choose(nodes, request.interface)
+        self._fabric = addresses.shared_fabric(nodes)
         self.store_address = self.interfaces[0].address
 
     def notes(self) -> list[str]:
@@ -83,17 +85,17 @@ class Layout:
 
     def spawn(
         self, epoch: int, store_port: int, secret: str, controller: dict[str, object]
-    ) -> tuple[list[Rank], dict[bytes, wire.Spawn]]:
+    ) -> tuple[list[Rank], dict[bytes, messages.Spawn]]:
         request, roster, orders = self.plan.request, [], {}
         store, world_size = (self.store_address, store_port), self.placements[-1].ranks.stop
         for place, agent, interface in zip(self.placements, self.agents, self.interfaces, strict=True):
             sockets = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
             fabric = {"NCCL_SOCKET_IFNAME": self._fabric} if self._fabric else {}
-            orders[agent] = wire.Spawn(epoch, [], controller, sockets | fabric)
+            orders[agent] = messages.Spawn(epoch, [], controller, sockets | fabric)
             for local_rank, rank in enumerate(place.ranks):
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
-                env = ranks.variables(place, local_rank, self.placements, store, request.slurm_variables)
-                spec = wire.EngineSpec(
+                env = placement.variables(place, local_rank, self.placements, store, request.slurm_variables)
+                spec = messages.EngineSpec(
                     rank=rank,
                     local_rank=local_rank,
                     world_size=world_size,
@@ -112,12 +114,12 @@ class Layout:
         return roster, orders
 
 
-def _has_old_nccl(node: wire.NodeReport) -> bool:
+def _has_old_nccl(node: messages.NodeReport) -> bool:
     version = node.versions.get("NCCL")
     return bool(version and not node.amd and tuple(map(int, version.split("."))) < (2, 26))
 
 
-def _version_notes(nodes: Sequence[wire.NodeReport], notebook_python: str) -> list[str]:
+def _version_notes(nodes: Sequence[messages.NodeReport], notebook_python: str) -> list[str]:
     hosts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     hosts["Python"][notebook_python].append("the notebook")
     for node in nodes:

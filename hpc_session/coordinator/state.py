@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
-from hpc_session import ranks, timeouts, wire
-from hpc_session.coordinator import explain, startup
-from hpc_session.coordinator.cell import LONG_CELL, Cell
+from hpc_session import placement
+from hpc_session.coordinator import startup
+from hpc_session.coordinator.cells import explain
+from hpc_session.coordinator.cells.cell import LONG_CELL, Cell
 from hpc_session.coordinator.lifetime import Lifetime
 from hpc_session.coordinator.roster import Rank
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages, timeouts
 from hpc_session.schedulers import base, lsf
 from hpc_session.schedulers.plan import Plan
-from hpc_session.units import format_duration, some
+from hpc_session.units import format_duration
+from hpc_session.wording import some
 
 PING = 1.0
 SILENCE = timeouts.long(40)  # outlasts a network pause of 20 s and TCP's back-off after it
@@ -20,7 +23,7 @@ UNREACHABLE = 2.5
 @dataclass
 class Send:
     peer: bytes
-    message: wire.Message
+    message: messages.Message
     request: bytes = b""
 
 
@@ -48,7 +51,7 @@ Effect = Send | WriteLog | NodeAppeared | Release
 class Agent:
     host: str
     heard: float
-    report: wire.NodeReport | None = None
+    report: messages.NodeReport | None = None
     unreachable_since: float | None = None
 
 
@@ -76,7 +79,7 @@ class State:
         if not plan.submit:
             self._begin(now, plan.seconds_left)
 
-    def send(self, peer: bytes | None, message: wire.Message, request: bytes = b"") -> None:
+    def send(self, peer: bytes | None, message: messages.Message, request: bytes = b"") -> None:
         if peer:
             self.effects.append(Send(peer, message, request))
 
@@ -87,7 +90,7 @@ class State:
         if self.ending is None:
             self.ending = reason
             for agent in self.agents:
-                self.send(agent, wire.Exit())
+                self.send(agent, messages.Exit())
             self.effects.append(Release(reason, hosts))
 
     @property
@@ -118,7 +121,7 @@ class State:
         if seconds_left is not None:
             self.lifetime.ends_at = now + seconds_left
 
-    def _reports(self) -> dict[bytes, wire.NodeReport]:
+    def _reports(self) -> dict[bytes, messages.NodeReport]:
         return {peer: agent.report for peer, agent in self.agents.items() if agent.report}
 
     def _unreported(self) -> list[str]:
@@ -140,14 +143,14 @@ class State:
             except HpcSessionError as error:
                 return self.end(str(error))
             self.notes += self.layout.notes()
-            self.send(self.layout.agents[0], wire.OpenStore(self.layout.store_address))
+            self.send(self.layout.agents[0], messages.OpenStore(self.layout.store_address))
         if not self.epoch and self.controller and self._store_port:
             self.spawn(now)
 
     def spawn(self, now: float) -> None:
         assert self.layout and self.controller and self._store_port
         if self.cell:
-            self.send(self.owner, wire.Outcome(self.cell.number, "error", [], "The ranks were restarted."))
+            self.send(self.owner, messages.Outcome(self.cell.number, "error", [], "The ranks were restarted."))
         self.epoch += 1
         self.ready, self.cell, self._unrepaired, self._spawned_at = False, None, "", now
         self.lifetime.idle_since = None
@@ -158,77 +161,77 @@ class State:
 
     def _verify(self, now: float) -> None:
         try:
-            ranks.require_distinct((rank.uuid, rank.host) for rank in self.ranks)
+            placement.require_distinct((rank.uuid, rank.host) for rank in self.ranks)
         except HpcSessionError as error:
             return self.end(str(error))
         self.ready, self.lifetime.idle_since = True, now
         self.log(f"ready: an all_reduce over {len(self.ranks)} ranks gave the right result")
-        self.order(None, wire.Probe(closely=True))
+        self.order(None, messages.Probe(closely=True))
 
     # Agents
 
-    def on_agent(self, peer: bytes, message: wire.FromAgent, now: float) -> None:
-        if isinstance(message, wire.Hello) and peer not in self.agents:
+    def on_agent(self, peer: bytes, message: messages.FromAgent, now: float) -> None:
+        if isinstance(message, messages.Hello) and peer not in self.agents:
             self.effects += [] if self.agents else [NodeAppeared()]
             self.agents[peer] = Agent(message.host, now)
             self._begin(now, None)
-            self.send(peer, wire.Exit() if self.ending else wire.Ping())
+            self.send(peer, messages.Exit() if self.ending else messages.Ping())
         if not (agent := self.agents.get(peer)):
             return
         agent.heard, agent.unreachable_since = now, None
         match message:
-            case wire.NodeReport():
+            case messages.NodeReport():
                 agent.report, agent.host = message, message.alias or message.host
                 self._advance(now)
-            case wire.StoreOpen(port):
+            case messages.StoreOpen(port):
                 self._store_port = port
                 self._advance(now)
-            case wire.Readings(readings):
+            case messages.Readings(readings):
                 for reading in readings:
                     self.ranks[reading.rank].note_reading(reading, now)
-            case wire.Events(epoch, events) if epoch == self.epoch:
+            case messages.Events(epoch, events) if epoch == self.epoch:
                 for number, event in events:
                     self._on_rank(self.ranks[number], event, now)
-            case wire.Goodbye(reason):
+            case messages.Goodbye(reason):
                 self.end(f"the agent on {agent.host} {reason}", [agent.host])
 
-    def _on_rank(self, rank: Rank, event: wire.RankEvent, now: float) -> None:
+    def _on_rank(self, rank: Rank, event: messages.RankEvent, now: float) -> None:
         match event:
-            case wire.Log(text):
+            case messages.Log(text):
                 self.effects.append(WriteLog(rank.rank, text))
-            case wire.Spawned(pid):
+            case messages.Spawned(pid):
                 rank.pid, rank.read_at = pid, now
-            case wire.Progress(stage, uuid):
+            case messages.Progress(stage, uuid):
                 rank.stage, rank.uuid = stage, uuid or rank.uuid
-            case wire.Traced(trace) | wire.Mended(trace) | wire.Finished(_, trace):
+            case messages.Traced(trace) | messages.Recovered(trace) | messages.Finished(_, trace):
                 # A glance that was under way when the cell ended must not replace the close look taken then.
                 if trace.groups is not None or (self.cell and rank.rank in self.cell.running):
                     rank.note_trace(trace, now)
                 if trace.cuda_error:
                     rank.lost = explain.broken_context(rank)
-            case wire.Failed(text) if not self.ready:
+            case messages.Failed(text) if not self.ready:
                 self.end(startup.failed(rank, text))
-            case wire.Died() if not self.ready:
+            case messages.Died() if not self.ready:
                 self.end(f"While starting, {explain.death(rank, event)}")
-            case wire.Died():
+            case messages.Died():
                 rank.is_dead, rank.lost, rank.stuck_in = True, explain.short_death(rank, event), None
                 self.log(explain.death(rank, event))
-        if isinstance(event, wire.Finished):
+        if isinstance(event, messages.Finished):
             rank.stuck_in = None if event.cell == rank.stuck_in else rank.stuck_in
             rank.lost = explain.broken_context(rank) if event.kind == "fatal" else rank.lost
         if self.cell:
             self.cell.hear(rank.rank, event, now)
-        elif isinstance(event, wire.Died) and self.ready:
-            self.order(None, wire.Cut(0))
-            self.send(self.owner, wire.Notice(0, f"{explain.death(rank, event)}\n{explain.survivors(self.ranks)}"))
+        elif isinstance(event, messages.Died) and self.ready:
+            self.order(None, messages.Cut(0))
+            self.send(self.owner, messages.Notice(0, f"{explain.death(rank, event)}\n{explain.survivors(self.ranks)}"))
 
-    def order(self, targets: list[int] | None, order: wire.Order) -> None:
+    def order(self, targets: list[int] | None, order: messages.Order) -> None:
         assert self.layout
         by_agent: dict[bytes, list[int]] = {}
         for number in targets or []:
             by_agent.setdefault(self.ranks[number].agent, []).append(number)
         for agent in self.layout.agents if targets is None else by_agent:
-            self.send(agent, wire.Orders(by_agent.get(agent), order))
+            self.send(agent, messages.Orders(by_agent.get(agent), order))
 
     def on_unreachable(self, peer: bytes, now: float) -> None:
         if peer == self.owner:
@@ -261,7 +264,7 @@ class State:
         if cell.mending is not None:
             self._unrepaired = cell.broken
         if self.broken and not cell.broken_before:
-            self.order(None, wire.Cut(0))  # so that a collective on the survivors fails instead of hanging
+            self.order(None, messages.Cut(0))  # so that a collective on the survivors fails instead of hanging
             self._unrepaired = self._unrepaired or _AWAITING_REPAIR
         if outcome.status == "ok" and now - cell.began > LONG_CELL:
             outcome.remarks += filter(None, [explain.usage(self.ranks, now - cell.began)])
@@ -292,7 +295,7 @@ class State:
 
     def _check(self, now: float) -> None:
         for peer in (*self.agents, self.owner):
-            self.send(peer, wire.Ping())
+            self.send(peer, messages.Ping())
         agents, in_cell = self.agents.values(), self.cell is not None
         if gone := [
             a.host for a in agents if a.unreachable_since is not None and now - a.unreachable_since > UNREACHABLE
@@ -307,7 +310,7 @@ class State:
         elif reason := self.lifetime.expired(in_cell, now):
             self.end(reason)
         elif self.ready and (text := self.lifetime.announcement(in_cell, now)):
-            self.send(self.owner, wire.Notice(0, text))
+            self.send(self.owner, messages.Notice(0, text))
             self.log(text)
 
     def _check_start(self, now: float) -> None:

@@ -12,15 +12,16 @@ import traceback
 
 import msgspec
 
-from hpc_session import processes, wire
-from hpc_session.channel import Channel
+from hpc_session import processes
+from hpc_session.protocol import messages
+from hpc_session.protocol.channel import Channel
 
 _SET_CHILD_SUBREAPER = 36
 
 
-def main() -> None:
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])), wire.Fork)
-    channel.link.set_inheritable(False)
+def serve() -> None:
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])), messages.Fork)
+    channel.socket.set_inheritable(False)
     channel.send(_import())
     wake, waker = socket.socketpair()
     waker.setblocking(False)
@@ -31,27 +32,27 @@ def main() -> None:
     children: set[int] = set()
     try:
         while True:
-            ready = select.select([channel.link, wake], [], [])[0]
+            ready = select.select([channel.socket, wake], [], [])[0]
             if wake in ready:
                 wake.recv(4096)
                 _reap(children, channel)
-            if channel.link in ready:
-                header, descriptors, _, _ = socket.recv_fds(channel.link, 4, 8)
+            if channel.socket in ready:
+                header, descriptors, _, _ = socket.recv_fds(channel.socket, 4, 8)
                 if not header:
                     return
-                body = channel.link.recv(int.from_bytes(header), socket.MSG_WAITALL)
-                request = msgspec.json.decode(body, type=wire.Fork)
+                body = channel.socket.recv(int.from_bytes(header), socket.MSG_WAITALL)
+                request = msgspec.json.decode(body, type=messages.Fork)
                 if (pid := os.fork()) == 0:
-                    _become(request, descriptors, [channel.link, wake, waker])
+                    _become(request, descriptors, [channel.socket, wake, waker])
                 children.add(pid)
                 for descriptor in descriptors:
                     os.close(descriptor)
-                channel.send(wire.Forked(request.spec.identity if request.spec else "", pid))
+                channel.send(messages.Forked(request.spec.identity if request.spec else "", pid))
     finally:  # the agent is gone
         processes.kill(*processes.descendants(os.getpid()))
 
 
-def _import() -> wire.Imported:
+def _import() -> messages.Imported:
     gc.disable()
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # otherwise is_available() spoils CUDA for forked children
     os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
@@ -59,20 +60,23 @@ def _import() -> wire.Imported:
         import torch
     except ImportError as error:
         sys.exit(f"{sys.executable} cannot import torch ({error}). Install it there, or choose another with --python.")
-    from hpc_session.engine import internals, process  # noqa: F401
+    from hpc_session.engine import (
+        main,  # noqa: F401
+        torch_private,
+    )
 
-    internals.preload()
+    torch_private.preload()
     gc.freeze()  # so that collections in the ranks don't copy the shared pages
     gc.enable()
     builds = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     gpu_build = bool(torch.version.cuda or torch.version.hip) and torch.distributed.is_nccl_available()
     if gpu_build:
         builds["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
-    return wire.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
+    return messages.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
 
 
-def _become(request: wire.Fork, descriptors: list[int], inherited: list[socket.socket]) -> None:
-    from hpc_session.engine import process
+def _become(request: messages.Fork, descriptors: list[int], inherited: list[socket.socket]) -> None:
+    from hpc_session.engine import main
 
     try:
         signal.set_wakeup_fd(-1)
@@ -80,7 +84,7 @@ def _become(request: wire.Fork, descriptors: list[int], inherited: list[socket.s
         for link in inherited:
             link.close()
         os.setpgid(0, 0)
-        process.main(request, descriptors, forked=True)
+        main.run(request, descriptors, forked=True)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -94,8 +98,8 @@ def _reap(children: set[int], channel: Channel) -> None:
             if pid in children:
                 children.remove(pid)
                 processes.signal_group(pid)  # its data loader workers
-                channel.send(wire.Reaped(pid, os.waitstatus_to_exitcode(status)))
+                channel.send(messages.Reaped(pid, os.waitstatus_to_exitcode(status)))
 
 
 if __name__ == "__main__":
-    main()
+    serve()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc_session.engine.internals import wrap
+from hpc_session.engine.torch_private import wrap
 
 Adapter = Callable[[Any], None]
 

@@ -6,16 +6,17 @@ import sys
 
 import msgspec
 
-from hpc_session import __version__, sockets, wire
+from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node.agent import Agent
+from hpc_session.protocol import messages, sockets
 
 
 def main() -> int:
     print(f"hpc_session {__version__} agent on {socket.gethostname()}, pid {os.getpid()}", flush=True)
     sockets.allow_many()
     try:
-        Agent(msgspec.json.decode(sys.stdin.buffer.read(), type=wire.Ticket)).run()
+        Agent(msgspec.json.decode(sys.stdin.buffer.read(), type=messages.Ticket)).run()
     except HpcSessionError as error:
         print(error, file=sys.stderr, flush=True)
         return 1

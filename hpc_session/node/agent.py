@@ -10,37 +10,38 @@ import time
 import msgspec
 import zmq
 
-from hpc_session import __version__, network, ranks, sockets, timeouts, wire
+from hpc_session import __version__, placement
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
-from hpc_session.node.forker import Forker
+from hpc_session.node.forker_handle import ForkerHandle
 from hpc_session.node.gpus import open_driver
-from hpc_session.node.rank import Rank
+from hpc_session.node.rank_handle import RankHandle
 from hpc_session.node.sampler import Sampler, Subject
 from hpc_session.processes import kill_tree
+from hpc_session.protocol import addresses, messages, sockets, timeouts
 
 SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
 AFTER_DISCONNECT = 6
 GREETING = 20
 OLD_RANKS = 60  # how long new ranks wait for killed ones to give their GPUs back
 GATHER = 0.05  # how long one rank's trace waits for the others', so that the coordinator wakes once for all
-_decode = msgspec.json.Decoder(wire.ToAgent).decode
+_decode = msgspec.json.Decoder(messages.ToAgent).decode
 
 
 class Agent:
-    def __init__(self, ticket: wire.Ticket) -> None:
+    def __init__(self, ticket: messages.Ticket) -> None:
         self.ticket = ticket
         self.has_cwd = _settle_in(ticket)
         self.driver = open_driver()
         self.gpus = self.driver.visible()
-        self.forker = Forker(max(1, host.usable_cpus() // (ticket.ranks_per_node or len(self.gpus) or 1)))
+        self.forker = ForkerHandle(max(1, host.usable_cpus() // (ticket.ranks_per_node or len(self.gpus) or 1)))
         self.sampler = Sampler(self.driver)
-        self.ranks: dict[str, Rank] = {}
+        self.ranks: dict[str, RankHandle] = {}
         self.store_pid: int | None = None
         self.epoch = 0
         self.dying: set[int] = set()
-        self.next_spawn: tuple[wire.Spawn, float] | None = None  # and until when it waits for the dying
-        self.events: list[tuple[int, wire.RankEvent]] = []
+        self.next_spawn: tuple[messages.Spawn, float] | None = None  # and until when it waits for the dying
+        self.events: list[tuple[int, messages.RankEvent]] = []
         self.first_event = 0.0
         self.poller = zmq.Poller()
         self.running = True
@@ -64,7 +65,7 @@ class Agent:
             self.socket.routing_id = b"agent-" + secrets.token_hex(8).encode()  # the same after a reconnection
             self.socket.sndhwm = 0
             self.socket.connect(f"tcp://{self.coordinator}:{self.ticket.port}")
-            self._send(wire.Hello(socket.gethostname()))
+            self._send(messages.Hello(socket.gethostname()))
             if self.socket.poll(GREETING * 1000):
                 self.closures = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
                 return
@@ -100,48 +101,48 @@ class Agent:
                 raise HpcSessionError("The coordinator is gone, so this agent gives the node back.")
             self._flush(now)
 
-    def _send(self, message: wire.Message) -> None:
+    def _send(self, message: messages.Message) -> None:
         self.socket.send_multipart(sockets.frames(message))
 
     def _flush(self, now: float) -> None:
         more_traces = now - self.first_event < GATHER and any(rank.probed for rank in self.ranks.values())
-        if self.events and not (more_traces and all(isinstance(event, wire.Traced) for _, event in self.events)):
-            self._send(wire.Events(self.epoch, self.events))
+        if self.events and not (more_traces and all(isinstance(event, messages.Traced) for _, event in self.events)):
+            self._send(messages.Events(self.epoch, self.events))
             self.events = []
         while not self.sampler.results.empty():
-            self._send(wire.Readings(self.sampler.results.get()))
+            self._send(messages.Readings(self.sampler.results.get()))
 
     def _leave(self, reason: str) -> None:
-        self._send(wire.Goodbye(reason))
+        self._send(messages.Goodbye(reason))
         self.socket.close(linger=1000)
         self.closures.close(linger=0)
         self.socket.context.term()
         raise HpcSessionError(f"The agent {reason}.")
 
     def _hear_coordinator(self, frames: list[bytes], now: float) -> None:
-        if frames[0] != wire.VERSION:
+        if frames[0] != messages.VERSION:
             raise HpcSessionError(f"This node has hpc_session {__version__}. Install the notebook's version here.")
         match _decode(frames[-1]):
-            case wire.Ping():
-                self._send(wire.Readings([]))  # shows that we live, even if the driver blocks the sampler
-            case wire.OpenStore(address):
-                with network.reserve(address, self.ticket.port_range) as listener:
+            case messages.Ping():
+                self._send(messages.Readings([]))  # shows that we live, even if the driver blocks the sampler
+            case messages.OpenStore(address):
+                with addresses.reserve(address, self.ticket.port_range) as listener:
                     listener.listen(4096)
-                    self.forker.fork(wire.Fork(None), [listener.fileno()])
-                    self._send(wire.StoreOpen(listener.getsockname()[1]))
-            case wire.Spawn() as spawn:
+                    self.forker.fork(messages.Fork(None), [listener.fileno()])
+                    self._send(messages.StoreOpen(listener.getsockname()[1]))
+            case messages.Spawn() as spawn:
                 # A new rank would find its GPU still full, or in exclusive use.
                 self.dying = self.dying | {r.pid for r in self.ranks.values() if r.pid and r.spec.backend == "nccl"}
                 self._kill_ranks()
                 self.epoch, self.events, self.next_spawn = spawn.epoch, [], (spawn, now + OLD_RANKS)
-            case wire.Orders(targets, order):
+            case messages.Orders(targets, order):
                 for rank in self.ranks.values():
                     if targets is None or rank.spec.rank in targets:
                         rank.order(order, now)
-            case wire.Exit():
+            case messages.Exit():
                 self.running = False
 
-    def _spawn(self, spawn: wire.Spawn) -> None:
+    def _spawn(self, spawn: messages.Spawn) -> None:
         self.next_spawn, configured = None, host.configured_for_nccl()
         defaults = {name: value for name, value in spawn.defaults.items() if name not in configured}
         controller = spawn.controller | {"interface": f"tcp://{self.coordinator}", "location": self.coordinator}
@@ -149,37 +150,37 @@ class Agent:
         for spec in spawn.specs:
             spec.threads = int(chosen) if chosen.isdecimal() and int(chosen) else spec.threads
             own = spec.env | {"OMP_NUM_THREADS": str(spec.threads)}
-            spec.env = ranks.environment(defaults | dict(os.environ), own)
-            rank = self.ranks[spec.identity] = Rank(spec)
-            self.forker.fork(wire.Fork(spec, controller), rank.descriptors())
+            spec.env = placement.environment(defaults | dict(os.environ), own)
+            rank = self.ranks[spec.identity] = RankHandle(spec)
+            self.forker.fork(messages.Fork(spec, controller), rank.descriptors())
             rank.handed_over()
             self.poller.register(rank.channel.fileno(), zmq.POLLIN)
 
-    def _hear_rank(self, rank: Rank, readable: bool, now: float) -> None:
+    def _hear_rank(self, rank: RankHandle, readable: bool, now: float) -> None:
         events = rank.receive() if readable else []
         if events is None:
             self.poller.register(rank.channel.fileno(), 0)
-        elif any(isinstance(event, wire.Progress) for event in events):
+        elif any(isinstance(event, messages.Progress) for event in events):
             self._update_sampler()
         stack = rank.overdue_stack(now)
         self.events += [(rank.spec.rank, event) for event in [*(events or []), *([stack] if stack else [])]]
 
     def _hear_forker(self) -> None:
-        messages = self.forker.channel.receive()
-        if messages is None:
+        received = self.forker.channel.receive()
+        if received is None:
             self._leave(f"lost the process that imports torch (status {self.forker.process.wait()})")
-        for message in messages or []:
+        for message in received or []:
             match message:
-                case wire.Imported():
+                case messages.Imported():
                     self._send(self._report(message))
-                case wire.Forked("", pid):
+                case messages.Forked("", pid):
                     self.store_pid = pid
-                case wire.Forked(identity, pid) if identity in self.ranks:
+                case messages.Forked(identity, pid) if identity in self.ranks:
                     self.ranks[identity].pid = pid
-                    self.events.append((self.ranks[identity].spec.rank, wire.Spawned(pid)))
-                case wire.Forked(_, pid):  # of ranks that a restart has replaced since
+                    self.events.append((self.ranks[identity].spec.rank, messages.Spawned(pid)))
+                case messages.Forked(_, pid):  # of ranks that a restart has replaced since
                     kill_tree(pid)
-                case wire.Reaped(pid, code):
+                case messages.Reaped(pid, code):
                     self.dying.discard(pid)
                     self._bury(pid, code)
         self._update_sampler()
@@ -204,9 +205,9 @@ class Agent:
                 subjects[-1].uuid, subjects[-1].on_gpu = rank.uuid, rank.spec.backend == "nccl"
         self.sampler.follow(subjects)
 
-    def _report(self, imported: wire.Imported) -> wire.NodeReport:
-        interfaces = network.interfaces()
-        return wire.NodeReport(
+    def _report(self, imported: messages.Imported) -> messages.NodeReport:
+        interfaces = addresses.interfaces()
+        return messages.NodeReport(
             host=socket.gethostname(),
             alias=os.environ.get("HPC_DDP_NODE") or os.environ.get("SLURMD_NODENAME"),
             gpus=self.gpus,
@@ -221,7 +222,7 @@ class Agent:
             has_cwd=self.has_cwd,
         )
 
-    def _forget(self, rank: Rank) -> None:
+    def _forget(self, rank: RankHandle) -> None:
         self.poller.register(rank.channel.fileno(), 0)
         rank.close()
         del self.ranks[rank.spec.identity]
@@ -233,7 +234,7 @@ class Agent:
             self._forget(rank)
 
 
-def _settle_in(ticket: wire.Ticket) -> bool:
+def _settle_in(ticket: messages.Ticket) -> bool:
     """Takes the notebook's variables and folder. Returns whether that folder exists here."""
     # Schedulers and nvidia-smi number GPUs by bus; CUDA's own default is the fastest first.
     os.environ.update({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | ticket.inherited | dict(os.environ) | ticket.env)

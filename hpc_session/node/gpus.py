@@ -11,7 +11,7 @@ import psutil
 import pynvml
 
 from hpc_session.devices import Gpu, visible
-from hpc_session.model import GpuStatus
+from hpc_session.snapshot import GpuStatus
 
 T = TypeVar("T")
 _BUSY_BYTES = 1 << 30  # an idle GPU's driver and a desktop hold less

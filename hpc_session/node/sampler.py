@@ -10,7 +10,7 @@ import psutil
 
 from hpc_session.node.gpus import Driver
 from hpc_session.processes import descendants
-from hpc_session.wire import Reading
+from hpc_session.protocol.messages import Reading
 
 PERIOD = 0.7
 SLOW_EVERY = 5  # the lists of processes cost more and change rarely

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request, flag
-from hpc_session.ranks import spread
+from hpc_session.placement import spread
 from hpc_session.schedulers.runner import Reply
+from hpc_session.settings.options import Request, flag
 
 DEFAULT_CPUS_PER_GPU = 4
 TIME_LIMIT = "the job reached its time limit"

@@ -5,10 +5,10 @@ import re
 from itertools import chain
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
 from hpc_session.schedulers import base
 from hpc_session.schedulers.base import Allocation, Inside, JobStatus, Scheduler
 from hpc_session.schedulers.runner import Reply
+from hpc_session.settings.options import Request
 
 _CAUSES = {
     "TERM_RUNLIMIT": base.TIME_LIMIT,

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
 from hpc_session.schedulers import base
 from hpc_session.schedulers.base import Allocation, Inside, JobStatus, Scheduler
 from hpc_session.schedulers.runner import Reply
+from hpc_session.settings.options import Request
 from hpc_session.units import format_clock
 
 

@@ -8,11 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
-from hpc_session.schedulers import ADAPTERS, base, surroundings
+from hpc_session.schedulers import ADAPTERS, base, node_script
 from hpc_session.schedulers.base import Allocation, Scheduler
 from hpc_session.schedulers.site import Site
-from hpc_session.units import count, format_duration, some
+from hpc_session.settings.options import Request
+from hpc_session.units import format_duration
+from hpc_session.wording import count, some
 
 _SSH = "ssh -T -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=30 {host}"
 _FILES_PER_RANK, _OWN_FILES = 4, 128  # in the controller
@@ -40,14 +41,14 @@ def make_plan(request: Request, site: Site, folder: Path, cwd: str, job_name: st
     _require_open_files(request.world_size or 1, site)
     name = _scheduler(request, site, dry_run)
     request = resolve_tools(request, name, site)
-    agent = surroundings.agent(request, cwd, sys.executable)
+    agent = node_script.agent(request, cwd, sys.executable)
     plan = Plan(request=request, scheduler=name, choice="", cwd=cwd, agent=agent, seconds_left=request.time)
     if name == "ssh":
         return _over_ssh(plan)
     if name == "local":
         return _locally(plan, site)
     scheduler = ADAPTERS[name]
-    command = surroundings.run_script(request, folder / "agent.sh", cwd)
+    command = node_script.run_script(request, folder / "agent.sh", cwd)
     allocation = site.allocation(scheduler, request)
     left = site.seconds_left(scheduler, allocation.job_id) if allocation else None
     if allocation and left is not None and (request.time or 0) > left:
@@ -173,7 +174,7 @@ def describe(plan: Plan, folder: Path) -> str:
     parts = [plan.choice, *plan.notes]
     if plan.script:
         parts.append(f"--- {folder}/job.sh\n{plan.script}")
-        parts.append(f"--- {folder}/agent.sh\n{surroundings.agent_file(plan.agent, folder)}")
+        parts.append(f"--- {folder}/agent.sh\n{node_script.agent_file(plan.agent, folder)}")
         parts.append(f"--- command, in {folder}\n{shlex.join(plan.submit or ['bash', 'job.sh'])}")
     else:
         parts.append("--- commands\n" + "\n".join(map(shlex.join, plan.commands.values())))

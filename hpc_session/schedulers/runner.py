@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpc_session.devices import VISIBILITY_VARIABLES
+from hpc_session.placement import is_misleading
 from hpc_session.processes import signal_group
-from hpc_session.ranks import is_misleading
 
 _OF_A_JOB = re.compile(
     r"(SLURM|SLURMD|SRUN|SQUEUE|SCANCEL|PBS|LSB|JUPYTERHUB|JPY)_.*|CUDA_VISIBLE_DEVICES\d+|GPU_DEVICE_ORDINAL|NCPUS"

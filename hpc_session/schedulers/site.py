@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 
 from hpc_session.devices import Gpu
-from hpc_session.options import Request
 from hpc_session.schedulers import ADAPTERS
 from hpc_session.schedulers.base import Allocation, Inside, Scheduler
 from hpc_session.schedulers.runner import run
+from hpc_session.settings.options import Request
 
 PROBE_TIMEOUT = 15
 

@@ -4,10 +4,10 @@ import re
 import shlex
 from itertools import product
 
-from hpc_session.options import Request
 from hpc_session.schedulers import base
 from hpc_session.schedulers.base import Allocation, Inside, JobStatus, Scheduler
 from hpc_session.schedulers.runner import Reply
+from hpc_session.settings.options import Request
 from hpc_session.units import format_clock
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import ClassVar
 
-from hpc_session.options import Request
 from hpc_session.schedulers import base
 from hpc_session.schedulers.pbs import Pbs
+from hpc_session.settings.options import Request
 
 
 class Torque(Pbs):

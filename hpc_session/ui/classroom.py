@@ -11,9 +11,10 @@ import msgspec
 from rich.text import Text
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.model import Report
+from hpc_session.snapshot import Report
 from hpc_session.ui import terminal, text
-from hpc_session.units import count, format_duration
+from hpc_session.units import format_duration
+from hpc_session.wording import count
 
 MAX_BYTES = 4096
 MAX_FILES = 2000

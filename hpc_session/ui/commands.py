@@ -2,14 +2,15 @@
 
 import msgspec
 
-from hpc_session import store, wire
+from hpc_session import records
 from hpc_session.client import registry
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
 from hpc_session.ui import text
 from hpc_session.ui.parser import Call
 
 
-def perform(call: Call, own: store.Record | None = None) -> str:
+def perform(call: Call, own: records.Record | None = None) -> str:
     """Returns what to print. `own` is the notebook's session, which is meant where no name is given."""
     if call.name == "list":
         return _list(call)
@@ -32,19 +33,19 @@ def perform(call: Call, own: store.Record | None = None) -> str:
         case "stacks":
             return registry.stacks(record)
         case "interrupt":
-            registry.tell(record, wire.InterruptCell())
+            registry.tell(record, messages.InterruptCell())
             return f"Session {record.name} was told to interrupt its cell."
         case _:
-            registry.tell(record, wire.Restart())
+            registry.tell(record, messages.Restart())
             return f"Session {record.name} is starting fresh ranks."
 
 
-def target(call: Call, own: store.Record | None) -> store.Record:
+def target(call: Call, own: records.Record | None) -> records.Record:
     return own if own and not call.first else registry.find(call.first, or_latest=call.name == "logs")
 
 
 def _json(value: object) -> str:
-    return msgspec.json.format(wire.encode(value)).decode()
+    return msgspec.json.format(messages.encode(value)).decode()
 
 
 def _list(call: Call) -> str:
@@ -54,15 +55,15 @@ def _list(call: Call) -> str:
     return _json(snapshots) if call.options.get("json") else "\n".join([text.listing(snapshots), *problems])
 
 
-def _stop(call: Call, own: store.Record | None) -> str:
+def _stop(call: Call, own: records.Record | None) -> str:
     if call.options.get("all") and call.first:
         raise HpcSessionError("Give a name or --all, not both.")
-    records = registry.unfinished()[0]
-    if not call.options.get("all") and (records or call.first):
-        records = [target(call, own)]
+    chosen = registry.unfinished()[0]
+    if not call.options.get("all") and (chosen or call.first):
+        chosen = [target(call, own)]
     lines, problems = [], []
-    for record in records:
-        was_over = store.is_over(record)
+    for record in chosen:
+        was_over = records.is_over(record)
         try:
             registry.stop(record)
             lines.append(f"Session {record.name} " + ("had already ended." if was_over else "is stopped."))

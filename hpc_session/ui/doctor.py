@@ -8,13 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from hpc_session import __version__, config, network, ranks, store
+from hpc_session import __version__, placement, records
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import Request
+from hpc_session.protocol import addresses
 from hpc_session.schedulers import ADAPTERS, runner
 from hpc_session.schedulers.site import Site
+from hpc_session.settings import config
+from hpc_session.settings.options import Request
 from hpc_session.ui import jobfile
-from hpc_session.units import count, format_bytes, format_duration, some
+from hpc_session.units import format_bytes, format_duration
+from hpc_session.wording import count, some
 
 Line = tuple[str, str, str]  # topic, what was found, and a remedy if it needs one
 _ASK_TORCH = """
@@ -49,7 +52,7 @@ def _machine(profile: str | None) -> Iterator[Line]:
     site = Site()
     yield "hpc_session", f"{__version__} on Python {sys.version.split()[0]} ({sys.executable})", ""
     yield from _schedulers(site)
-    if misleading := sorted(filter(ranks.is_misleading, os.environ)):
+    if misleading := sorted(filter(placement.is_misleading, os.environ)):
         found = some(f"{name}={os.environ[name][:30]}" for name in misleading)
         yield "variables", found, "Ranks get their own values. Code that reads these in the notebook itself is misled."
     yield from _devices(site)
@@ -57,8 +60,8 @@ def _machine(profile: str | None) -> Iterator[Line]:
         size = shutil.disk_usage("/dev/shm").total
         remedy = "Mount an emptyDir with medium: Memory there, or use Docker's --shm-size=8g."
         yield "/dev/shm", format_bytes(size), remedy * (size < 1 << 30)
-    found = some(f"{item.name} {item.address}" for item in network.interfaces())
-    outward = any(not item.address.startswith("127.") for item in network.interfaces())
+    found = some(f"{item.name} {item.address}" for item in addresses.interfaces())
+    outward = any(not item.address.startswith("127.") for item in addresses.interfaces())
     remedy = "Other nodes cannot reach this host. Start the notebook on a login or compute node."
     yield "interfaces", found, remedy * (bool(site.answering) and not outward)
     for name in sorted(name for name in os.environ if name.startswith(("NCCL_", "GLOO_"))):
@@ -111,12 +114,12 @@ def _devices(site: Site) -> Iterator[Line]:
 
 
 def _folder() -> Iterator[Line]:
-    existing = next(path for path in (store.root(), *store.root().parents) if path.exists())
+    existing = next(path for path in (records.root(), *records.root().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     remedy = "Free some space, or point HPC_DDP_HOME at a folder that the compute nodes share."
     yield (
         "records",
-        f"{store.root()}, {format_bytes(free)} free",
+        f"{records.root()}, {format_bytes(free)} free",
         remedy * (free < 100 << 20 or not os.access(existing, os.W_OK)),
     )
 

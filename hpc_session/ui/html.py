@@ -3,7 +3,7 @@
 import re
 from html import escape
 
-from hpc_session.model import RankStatus, Snapshot
+from hpc_session.snapshot import RankStatus, Snapshot
 from hpc_session.ui import text
 
 # Text takes the page's colour and the tints are translucent, so light and dark themes both work.

@@ -7,15 +7,16 @@ from typing import Any
 
 from IPython.core.magic import no_var_expand
 
-from hpc_session import functions
-from hpc_session.client import api, frontend
+from hpc_session.client import api
 from hpc_session.client.api import own
 from hpc_session.client.attachment import MAX_CODE
 from hpc_session.client.check import check
 from hpc_session.client.export import export
+from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
-from hpc_session.ui import commands, editing, parser, widget
+from hpc_session.ui import commands, editing, monitor, parser
 from hpc_session.ui.parser import Call
+from hpc_session.values import functions
 
 
 class Magics:
@@ -51,15 +52,15 @@ class Magics:
 
     def _start(self, call: Call) -> None:
         if api.start(**call.options) and own.attachment:
-            widget.show(own.attachment.record)
+            monitor.show(own.attachment.record)
 
     def _attach(self, call: Call) -> None:
         session = api.attach(call.first)
         frontend.say(f"Attached to session {session.name}, with its variables.")
-        widget.show(own.require()[0].record)
+        monitor.show(own.require()[0].record)
 
     def _monitor(self, call: Call) -> None:
-        widget.show(commands.target(call, own.attachment.record if own.attachment else None))
+        monitor.show(commands.target(call, own.attachment.record if own.attachment else None))
 
     def _stop(self, call: Call) -> None:
         if not own.attachment and not call.first and not call.options:
@@ -127,6 +128,6 @@ def load(shell: Any) -> None:
     for function, kind in ((Magics.hpc_ddp, "line"), (Magics.ddp, "cell"), (Magics.local, "cell")):
         no_var_expand(function)
         shell.register_magic_function(getattr(magics, function.__name__), kind, function.__name__)
-    shell.events.register("post_run_cell", lambda _: widget.after_cell())
+    shell.events.register("post_run_cell", lambda _: monitor.after_cell())
     shell.events.register("post_run_cell", lambda _: functions.forget_replaced())
     editing.install_completion(shell)

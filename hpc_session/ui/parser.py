@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hpc_session.errors import HpcSessionError, nearest
-from hpc_session.options import ALIASES, OPTIONS, flag
+from hpc_session.settings.options import ALIASES, OPTIONS, flag
 
 Where = Literal["magic", "shell"]
 MAX_LINE = 100_000

@@ -10,10 +10,12 @@ from jupyter_server.base.handlers import APIHandler
 from jupyter_server.utils import url_path_join
 from tornado import web
 
-from hpc_session import config, store, wire
+from hpc_session import records
 from hpc_session.client import registry
 from hpc_session.errors import HpcSessionError
-from hpc_session.options import NAME_PATTERN
+from hpc_session.protocol import messages
+from hpc_session.settings import config
+from hpc_session.settings.options import NAME_PATTERN
 from hpc_session.ui import html, text
 
 _POLL_PATIENCE = 2
@@ -29,7 +31,7 @@ class Handler(APIHandler):
         except HpcSessionError as error:
             self.set_status(409)
             reply = {"message": str(error)}
-        self.finish(wire.encode(reply))
+        self.finish(messages.encode(reply))
 
 
 class Sessions(Handler):
@@ -52,14 +54,14 @@ class Reading(Handler):
     @authorized
     async def get(self, name: str, what: str) -> None:
         read = registry.stacks if what == "stacks" else registry.logs
-        await self.answer(lambda: {"text": read(store.load(name))})
+        await self.answer(lambda: {"text": read(records.load(name))})
 
 
 class Action(Handler):
     @web.authenticated
     @authorized
     async def post(self, name: str, action: str) -> None:
-        await self.answer(lambda: _act(store.load(name), action))
+        await self.answer(lambda: _act(records.load(name), action))
 
 
 def _sessions() -> dict[str, Any]:
@@ -79,11 +81,11 @@ def _setup(folder: Path) -> dict[str, Any]:
     return {"profiles": profiles, "problem": problem, "style": html.STYLE}
 
 
-def _act(record: store.Record, action: str) -> dict[str, Any]:
+def _act(record: records.Record, action: str) -> dict[str, Any]:
     if action == "stop":
         registry.stop(record, "stopped from the JupyterLab panel")
     else:
-        registry.tell(record, wire.Restart() if action == "restart" else wire.InterruptCell())
+        registry.tell(record, messages.Restart() if action == "restart" else messages.InterruptCell())
     return {}
 
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from hpc_session import store
+from hpc_session import records
 from hpc_session.client import registry
-from hpc_session.model import Snapshot
+from hpc_session.snapshot import Snapshot
 from hpc_session.ui import text
 
 _COLOURS = {"good": "green", "neutral": "default", "warning": "yellow", "bad": "red"}
@@ -43,5 +43,5 @@ def follow(frame: Callable[[], Text], goes_on: Callable[[], bool], period: float
             live.update(frame(), refresh=True)
 
 
-def monitor(record: store.Record) -> None:
-    follow(lambda: coloured(registry.snapshot(record)), lambda: store.is_live(record))
+def monitor(record: records.Record) -> None:
+    follow(lambda: coloured(registry.snapshot(record)), lambda: records.is_live(record))

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from hpc_session.model import RankStatus, Snapshot
-from hpc_session.units import count, format_duration
+from hpc_session.snapshot import RankStatus, Snapshot
+from hpc_session.units import format_duration
+from hpc_session.wording import count
 
 TABLE_LIMIT = 16  # more ranks become a heat map
 MARKS = {"good": "✓", "neutral": "•", "warning": "▲", "bad": "✕"}

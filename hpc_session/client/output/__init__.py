@@ -1,0 +1,1 @@
+"""How the ranks' output reaches the notebook."""

@@ -1,0 +1,149 @@
+"""Shows one cell's output: merged, labelled with its ranks, and limited."""
+
+import sys
+import time
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from hpc_session.client.engines import Event
+from hpc_session.client.output import frontend
+from hpc_session.client.output.merge import Merger, Repeats
+from hpc_session.protocol import messages
+from hpc_session.wording import span
+
+LIMIT = 990_000  # bytes of text, leaving room for the notes within 1 MB
+_DISPLAY_COST = 500
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str  # a stream's name, or a message type
+    text: str | bytes  # what must be equal for two to be merged
+    event: Event | None = field(default=None, compare=False)
+
+
+class CellOutput:
+    def __init__(self, shown: list[int], labelled: bool, logs: Path) -> None:
+        self._shown, self._labelled, self._logs = shown, labelled, logs
+        self._merger: Merger[Item] = Merger(shown)
+        self._repeats = Repeats()
+        self._status = frontend.StatusLine()
+        self._partials: dict[int, tuple[str, str]] = {}
+        self._bar_rank: int | None = None
+        self._left = LIMIT
+        self._flooded: set[int] = set()
+        self._hidden_widgets: set[int] = set()
+        self._has_widget = False
+        self._note_id: str | None = None
+
+    def budget(self, rank: int) -> int:
+        """How much text a rank may send. Many ranks share a total; the first keeps a whole share."""
+        if rank not in self._shown:
+            return 0
+        return LIMIT if rank == self._shown[0] else max(10_000, min(LIMIT, 8 * LIMIT // len(self._shown)))
+
+    def take(self, event: Event) -> None:
+        content, rank, now = event.content, event.rank, time.monotonic()
+        if rank not in self._shown:
+            return
+        if event.kind == "update_display_data":
+            self.show(everything=True)  # its display must be out first
+            frontend.publish(content["data"], content["metadata"], content["transient"]["display_id"], update=True)
+        elif event.kind != messages.EVENT:
+            self._merger.add(rank, [Item(event.kind, messages.encode(content.get("data")), event)], now)
+        elif content["kind"] == "text" and self._left > 0:
+            self._merger.add(rank, (Item(content["name"], line) for line in content["lines"]), now)
+            self._partials[rank] = content["name"], content["partial"].rstrip("\r")
+            if any(line.startswith("\r") for line in (*content["lines"][-50:], content["partial"])):
+                self._bar_rank = min(rank, rank if self._bar_rank is None else self._bar_rank)
+        elif content["kind"] == "flood":
+            self._flooded.add(rank)
+        elif content["kind"] == "hidden widget":
+            self._hidden_widgets.add(rank)
+        elif content["kind"] == "done":
+            self._merger.close(rank)
+
+    def show(self, everything: bool = False) -> None:
+        ready = self._merger.ready(float("inf") if everything else time.monotonic())
+        for is_text, group in groupby(ready, lambda pair: pair[0].event is None):
+            if is_text:
+                self._write(list(group))
+            else:
+                for item, ranks in group:
+                    self._display(item, ranks)
+        drawing = [rank for rank, (_, text) in self._partials.items() if text and rank == self._bar_rank]
+        drawing = drawing or [rank for rank, (_, text) in self._partials.items() if text and text[0] != "\r"]
+        if drawing and not everything and self._left > 0:
+            stream, text = self._partials[min(drawing)]
+            self._status.draw(self._label([min(drawing)]) + text.lstrip("\r"), stream)
+
+    def _label(self, ranks: list[int]) -> str:
+        return f"[{span(ranks)}] " if self._labelled else ""
+
+    def _spend(self, size: int, ranks: list[int]) -> bool:
+        self._left -= size
+        self._flooded.update(ranks if self._left <= 0 else ())
+        return self._left > 0
+
+    def _write(self, items: list[tuple[Item, list[int]]]) -> None:
+        lines: dict[str, list[str]] = {}
+        for item, ranks in items:
+            text = str(item.text)
+            if text.startswith("\r") and self._bar_rank is not None and self._bar_rank not in ranks:
+                continue  # one progress bar is enough
+            if text != "\r":
+                line = self._label(ranks) + text.strip("\r") + "\n"
+                if self._spend(len(line.encode()), ranks):
+                    lines.setdefault(item.kind, []).append(line)
+        for stream, texts in lines.items():
+            self._status.erase()
+            getattr(sys, stream).write("".join(texts))
+
+    def _display(self, item: Item, ranks: list[int]) -> None:
+        assert item.event
+        content: dict[str, Any] = item.event.content
+        self._status.erase()
+        if item.kind == "clear_output":
+            if frontend.kernel() and self._shown[0] in ranks:
+                frontend.shell().display_pub.clear_output(wait=content["wait"])
+                self._left, self._repeats = LIMIT, Repeats()
+            return
+        data = dict(content["data"])
+        plain = str(data.get("text/plain", ""))
+        if not self._spend(max(_DISPLAY_COST, len(plain.encode())), ranks):
+            return
+        is_widget = any("widget-view" in kind for kind in data)
+        self._has_widget |= is_widget
+        label = self._label(ranks)
+        if len(data) == 1 and plain:
+            data["text/plain"] = f"{label.strip()}\n{plain}" if label and "\n" in plain else label + plain
+        elif not content.get("transient") and self._repeats.is_late(hash(item), ranks):
+            return frontend.say(f"{label}(the same as shown above)")
+        elif label and len(ranks) < len(self._shown) and not is_widget and ranks != self._shown[:1]:
+            frontend.say(label.strip())
+        frontend.publish(data, content.get("metadata"), (content.get("transient") or {}).get("display_id"))
+
+    def notice(self, notice: messages.Notice) -> None:
+        """An urgent one foretells the cell's error, and is taken back when that appears."""
+        self.show(everything=bool(notice.cell))  # news of the session needs no place among the cell's lines
+        self._status.erase()
+        if notice.urgent and frontend.kernel():
+            update, self._note_id = self._note_id is not None, self._note_id or f"hpc-{time.time_ns()}"
+            frontend.publish({"text/plain": notice.text}, None, self._note_id, update)
+        else:
+            frontend.say(notice.text, "stderr")
+
+    def finish(self) -> None:
+        self.show(everything=True)
+        self._status.erase()
+        if self._note_id:
+            frontend.publish({"text/plain": ""}, None, self._note_id, update=True)
+        if self._hidden_widgets and not self._has_widget:
+            frontend.say(
+                f"Only one rank's widgets are shown. Use `%%ddp --show {min(self._hidden_widgets)}`.", "stderr"
+            )
+        if self._flooded:
+            log = self._logs / f"rank-{min(self._flooded)}.log"
+            frontend.say(f"The output was cut at the limit of 1 MB a cell. The whole of it is in {log}.", "stderr")

@@ -1,0 +1,94 @@
+"""Connects the ranks' widgets to the notebook's front end, in both directions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hpc_session.client.engines import Event
+from hpc_session.client.output import frontend
+
+ToRank = Callable[[int, str, dict[str, Any], list[Any]], None]
+
+
+class Widgets:
+    def __init__(self, to_rank: ToRank) -> None:
+        self.comms: dict[str, Any] = {}
+        self._to_rank = to_rank
+        self._parent: dict[str, Any] = {}  # the front end's message that the ranks are now answering
+        self._captors: list[str] = []  # the Output widgets that are capturing between cells, innermost last
+        self._outputs: dict[str, list[dict[str, Any]]] = {}  # what each Output widget shows
+
+    def begin_cell(self) -> None:
+        self._parent, self._captors = frontend.kernel().get_parent() if frontend.kernel() else {}, []
+
+    @staticmethod
+    def switches_capture(event: Event) -> bool:
+        """Whether an Output widget starts or stops capturing, so that earlier output must be shown first."""
+        return event.kind == "comm_msg" and "msg_id" in event.content["data"].get("state", {})
+
+    def take(self, event: Event) -> None:
+        if not frontend.kernel():
+            return
+        from comm import create_comm
+
+        name, data = event.content["comm_id"], event.content.get("data", {})
+        if event.kind == "comm_open":
+            target, metadata = event.content["target_name"], {"version": event.metadata.get("version")}
+            comm = create_comm(target_name=target, data=data, metadata=metadata, buffers=event.buffers, comm_id=name)
+            comm.on_msg(lambda message: self._from_frontend(event.rank, message))
+            self.comms[name] = comm
+        elif event.kind == "comm_close" and name in self.comms:
+            self.comms.pop(name).close()
+            self._outputs.pop(name, None)
+        elif name in self.comms:
+            if self.switches_capture(event):
+                data["state"]["msg_id"] = data["state"]["msg_id"] and self._parent.get("header", {}).get("msg_id", "")
+            self._note_outputs(name, data)
+            self._publish("comm_msg", {"comm_id": name, "data": data}, event.buffers)
+
+    def _note_outputs(self, name: str, data: dict[str, Any]) -> None:
+        if isinstance(outputs := data.get("state", {}).get("outputs"), list):
+            self._outputs[name] = outputs
+
+    def take_between_cells(self, event: Event) -> None:
+        """Output from a callback appears only where an Output widget captures it. The logs have the rest."""
+        content = event.content
+        if self.switches_capture(event):
+            starts = content["data"]["state"]["msg_id"]
+            self._captors = [*self._captors, content["comm_id"]] if starts else self._captors[:-1]
+            if not starts and content["comm_id"] in self._outputs:
+                self._show(content["comm_id"])
+        elif event.kind.startswith("comm_"):
+            self.take(event)
+        elif event.kind == "update_display_data":
+            self._publish(event.kind, content)
+        elif self._captors:
+            self._capture(self._captors[-1], event.kind, content)
+
+    def _capture(self, name: str, kind: str, content: dict[str, Any]) -> None:
+        """A front end captures only until the kernel is idle, and that is before the rank has answered."""
+        outputs = self._outputs.setdefault(name, [])
+        if kind == "clear_output":
+            outputs.clear()
+            if content["wait"]:
+                return
+        elif kind in ("display_data", "execute_result"):
+            outputs.append({"output_type": "display_data", "data": content["data"], "metadata": content["metadata"]})
+        elif content.get("lines"):
+            text = "".join(f"{line}\n" for line in content["lines"])
+            outputs.append({"output_type": "stream", "name": content["name"], "text": text})
+        else:
+            return
+        self._show(name)
+
+    def _show(self, name: str) -> None:
+        data = {"method": "update", "state": {"outputs": self._outputs[name]}, "buffer_paths": []}
+        self._publish("comm_msg", {"comm_id": name, "data": data})
+
+    def _publish(self, kind: str, content: dict[str, Any], buffers: list[bytes] | None = None) -> None:
+        if kernel := frontend.kernel():
+            kernel.session.send(kernel.iopub_socket, kind, content, parent=self._parent, buffers=buffers)
+
+    def _from_frontend(self, rank: int, message: dict[str, Any]) -> None:
+        self._parent = message
+        self._note_outputs(message["content"]["comm_id"], message["content"]["data"])
+        self._to_rank(rank, "comm_msg", message["content"], message.get("buffers") or [])

@@ -1,0 +1,1 @@
+"""The supervision of a cell: who waits for whom, what went wrong, and the recovery."""

@@ -1,0 +1,107 @@
+"""The ipyparallel engine, with one more kind of request: a cell that the coordinator supervises."""
+
+import asyncio
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import ipykernel.debugger  # noqa: F401  the kernel imports it; doing so here shares it among the forked ranks
+from ipyparallel.engine.app import IPEngine
+from traitlets.config import Config
+
+from hpc_session.engine.kernel.calls import Calls
+from hpc_session.engine.kernel.executor import Executor
+from hpc_session.engine.kernel.relay import Relay
+from hpc_session.engine.kernel.shell import Shell
+from hpc_session.protocol import messages
+
+_SETTINGS = {
+    # The agent watches this process, so ipyparallel's nanny and heartbeats have nothing to add.
+    "IPEngine": {
+        "enable_nanny": False,
+        "max_heartbeat_misses": 0,
+        "timeout": 300.0,
+        "log_level": logging.ERROR,
+    },
+    "HistoryManager": {"enabled": False},
+    "InteractiveShell": {"cache_size": 0, "display_page": True},  # cached results would hold GPU memory
+    "Completer": {"use_jedi": False},
+}
+
+
+class Requests:
+    def __init__(self, kernel: Any, executor: Executor) -> None:
+        self.executor = executor
+        self.loop = asyncio.get_running_loop()
+        self.relay = Relay(kernel, executor.output)
+        self.shell = Shell(kernel.shell, executor.group)
+        self.calls = Calls(kernel.shell.user_ns, executor.group)
+        kernel.shell_handlers[messages.RUN] = self._accept
+        kernel.pre_handler_hook = kernel.post_handler_hook = lambda: None  # they would replace our SIGINT handler
+        executor.variables = kernel.shell.user_ns
+        executor.on_main_thread = self.loop.call_soon_threadsafe
+        executor.busy = False
+
+    def _accept(self, _stream: Any, _identities: Any, message: dict[str, Any]) -> None:
+        if "cell" in message["content"]:
+            # Outside the handler's task, so that the cell may run an event loop of its own.
+            self.loop.call_soon(self._run, message["content"], message["buffers"])
+        else:
+            self.relay.publish({"kind": "pong"})
+
+    def _run(self, request: dict[str, Any], buffers: list[Any]) -> None:
+        def work() -> BaseException | None:
+            self.executor.output.begin(request["budget"])
+            self.relay.cell, self.relay.shows_widgets = request["cell"], request["widgets"]
+            if "code" in request:
+                return self.shell.run(request["code"], request["name"], request["first_line"])
+            value, parts = self.calls.run_call(request["call"], request["arguments"], buffers)
+            self.relay.publish({"kind": "result", "value": value}, parts)
+            return None
+
+        self.executor.run(request["cell"], request["all"], work)
+        self.relay.cell = request["cell"]
+        self.relay.publish({"kind": "done", "cpu_side": self.executor.has_used_cpu_side})
+
+
+def serve(
+    spec: messages.EngineSpec, controller: dict[str, object], executor: Executor, ready: Callable[[], None]
+) -> None:
+    class Engine(IPEngine):  # type: ignore[misc]
+        def init_signal(self) -> None:
+            pass
+
+        def redirect_output(self, _: Any) -> None:
+            pass  # `Capture` takes the descriptors themselves
+
+        def init_crash_handler(self) -> None:
+            pass
+
+        def load_config_file(self, *_: Any, **__: Any) -> None:
+            pass
+
+        async def complete_registration(self, message: Any, connect: Any, *more: Any) -> None:
+            info = self.connection_info
+            unused = tuple(f":{port}" for port in (info["task"], *info["broadcast"]))
+
+            def connect_if_used(socket: Any, url: str, **options: Any) -> None:
+                if not url.endswith(unused):  # nothing listens for tasks, and ZeroMQ would retry ten times a second
+                    connect(socket, url, **options)
+
+            await super().complete_registration(message, connect_if_used, *more)
+            Requests(self.kernel, executor)
+            profile.cleanup()
+            del os.environ["IPYTHONDIR"]
+            ready()
+
+    # An empty profile: the user's own start-up files are for notebooks, and homes are slow from many nodes.
+    profile = tempfile.TemporaryDirectory(prefix="hpc-ddp-")
+    os.environ["IPYTHONDIR"] = profile.name
+    config = Config({key: Config(values) for key, values in _SETTINGS.items()})
+    config.Session.session = spec.identity
+    engine = Engine.instance(config=config, connection_info_env=json.dumps(controller), ident=spec.identity)
+    engine.initialize([])
+    engine.start()

@@ -1,0 +1,180 @@
+"""Runs one cell at a time on the main thread, and tells the coordinator how it ended."""
+
+import contextlib
+import gc
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from hpc_session.engine import nccl_private
+from hpc_session.engine.kernel import frames, memory
+from hpc_session.engine.kernel.capture import Capture
+from hpc_session.engine.kernel.interrupts import Aborted, Interrupts
+from hpc_session.engine.recovery import replicas
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.tracing.tracer import Tracer
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
+from hpc_session.protocol.channel import Channel
+
+# What a rank sees when another one has failed.
+_PEER_FAILURE = re.compile(
+    r"Connection (closed|reset) by peer|(Read|[Ww]ritev?) (error )?\[[\d.]+\]:\d+|Broken pipe.*gloo|gloo.*Broken pipe"
+    r"|remote process exited|communicator was aborted"
+)
+_OPEN_BATCH = (
+    "The cell caught an error from batch_isend_irecv or an uneven collective. After that NCCL launched nothing, so the "
+    "results of later collectives are wrong. Mend the call that raised."
+)
+
+
+class Executor:
+    def __init__(self, group: Group, output: Capture, channel: Channel) -> None:
+        self.group, self.output, self.channel = group, output, channel
+        # These two are set once the engine runs.
+        self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
+        self.variables: dict[str, Any] = {}
+        self.number = 0  # the latest cell that was started or skipped
+        self.busy = True
+        self.has_used_cpu_side = False  # of an NCCL group, which an exported script then needs too
+        self.tracer = Tracer(group)
+        self.replicas = replicas.Replicas(group, lambda: self.number)
+        self._lock = threading.Lock()
+        self._on_all_ranks = True
+        self._interrupts = Interrupts(must_wait=group.is_delicate)
+        self._aborted_work = False
+        self._pid = os.getpid()
+
+    def is_on_all_ranks(self) -> bool:
+        return self._on_all_ranks
+
+    def trace(self, closely: bool) -> messages.Trace:
+        try:
+            trace = self.tracer.trace(closely)
+        except Exception:  # the recorder's format is private; without it there is no diagnosis, but cells still run
+            trace = messages.Trace(place=frames.place(), intact=self.group.intact)
+        trace.unfinished |= self._aborted_work
+        trace.interrupted_in = self.number if self._interrupts.was_delivered else 0
+        return trace
+
+    def run(self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None]) -> None:
+        with self._lock:
+            if number <= self.number:  # it was cancelled before it arrived
+                return
+            self._interrupts.begin_cell()
+            self.number, self._on_all_ranks, self.busy = number, on_all_ranks, True
+        self.replicas.begin_cell()
+        self.tracer.begin_cell()
+        before = {name: id(value) for name, value in list(self.variables.items())} if self.group.on_gpu else {}
+        cpu_calls = nccl_private.calls_on_cpu() if self.group.on_gpu else 0
+        error = self._attempt(work)
+        if os.getpid() != self._pid:  # the cell forked, and this is the child
+            os._exit(0)
+        if self.group.on_gpu:
+            with self._logging_faults():
+                error = self._check_nccl(error, cpu_calls)
+        self.output.flush()
+        finished = self._ending(error)
+        if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
+            ran_out = memory.ran_out(error)
+            del error
+            with self._logging_faults():
+                if ran_out:
+                    memory.drop_graphs(self.variables, before)
+            gc.collect()  # a cycle holds the failed frames, and they hold their tensors
+            with self._logging_faults():
+                finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
+        with self._lock:
+            self._interrupts.end_cell()
+            self.busy = False
+        self.channel.send(finished)
+
+    @contextlib.contextmanager
+    def _logging_faults(self) -> Iterator[None]:
+        """The cell's ending must be sent, whatever the user's objects do when they are looked at."""
+        try:
+            yield
+        except Exception:
+            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
+
+    def _attempt(self, work: Callable[[], BaseException | None]) -> BaseException | None:
+        try:
+            try:
+                self.group.in_cell = self._interrupts.is_armed = True
+                return work()
+            finally:
+                self.group.in_cell = self._interrupts.is_armed = False
+        except BaseException as raised:
+            return raised
+
+    def _check_nccl(self, error: BaseException | None, cpu_calls_before: int) -> BaseException | None:
+        self.has_used_cpu_side |= nccl_private.calls_on_cpu() > cpu_calls_before
+        had_open_batch = nccl_private.close_batches()
+        self.group.is_damaged |= had_open_batch or isinstance(error, dist.DistBackendError)
+        return error or (HpcSessionError(_OPEN_BATCH) if had_open_batch else None)
+
+    def _ending(self, error: BaseException | None) -> messages.Finished:
+        finished = messages.Finished(self.number, self.trace(closely=True))
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return finished
+        finished.kind = "error"
+        if self._interrupts.was_requested:
+            finished.kind = "secondary" if self.group.is_cut else "interrupted"
+            return finished
+        finished.error, finished.summary = frames.describe_error(error)
+        if isinstance(error, HpcSessionError):
+            finished.error, finished.summary = "", messages.printable(str(error))
+        elif isinstance(error, SystemExit):  # as in Python, which shows no traceback for it
+            finished.error = ""
+        self.channel.send(messages.Log(f"{finished.error or finished.summary}\n"))
+        if self.group.cuda_error():
+            finished.kind = "fatal"
+        elif (isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error)) or (
+            self.group.is_cut and isinstance(error, dist.DistError)
+        ):
+            finished.kind = "secondary"
+        return finished
+
+    def interrupt(self, number: int, only_unstarted: bool = False) -> None:
+        with self._lock:
+            if number > self.number:
+                self.number = number
+                self.channel.send(messages.Finished(number, self.trace(closely=True), kind="interrupted"))
+            elif number == self.number and self.busy and not only_unstarted:
+                self._interrupts.request(KeyboardInterrupt)
+
+    def cut(self, number: int) -> None:
+        if self.group.on_gpu:
+            self._aborted_work = self.trace(closely=True).unfinished
+            # NCCL's aborted work looks completed, so the cell would go on with garbage. A cell that has been
+            # interrupted is left alone: it may be running the user's clean-up.
+            with self._lock:
+                if number == self.number and self.busy and not self._interrupts.was_requested:
+                    self._interrupts.request(Aborted)
+        self.group.cut()
+
+    def recover(self, order: messages.Recover) -> None:
+        self.busy = True
+        self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
+        try:
+            notes = self._recover(order)
+            self.channel.send(messages.Recovered(self.trace(closely=True), notes))
+        except Exception as error:
+            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
+            self.channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}"[:500])))
+        finally:
+            self.busy = False
+
+    def _recover(self, order: messages.Recover) -> list[str]:
+        notes = []
+        if order.generation is not None:
+            self._aborted_work = self.group.on_gpu and self.trace(closely=True).unfinished
+            notes += self.replicas.regroup(order.generation)
+        self.channel.send(messages.Regrouped(self._aborted_work))
+        self._aborted_work = False
+        return notes + self.replicas.repair(order.compare_replicas)

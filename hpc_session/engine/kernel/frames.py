@@ -1,0 +1,87 @@
+"""Stacks and tracebacks that show the user's lines, and none of ours."""
+
+import contextlib
+import linecache
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+
+import IPython
+import torch
+
+import hpc_session
+from hpc_session.engine.kernel import noise
+from hpc_session.protocol import messages
+
+_HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
+_CALLING_TORCH = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))  # we wrap some of it
+_MAX_TEXT = 20_000
+user_files: set[str] = set()  # cells and scripts
+
+
+def register(name: str, source: str) -> str:
+    """Keeps a cell's lines for tracebacks and `inspect`. Returns its file name."""
+    lines = source.splitlines(keepends=True)
+    linecache.cache[name] = len(source), None, lines, name
+    user_files.add(name)
+    return name
+
+
+def main_stack() -> list[FrameType]:
+    """Outermost first."""
+    stack = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def is_in_torch() -> bool:
+    """Whether the main thread, seen from another, is inside one of torch's calls."""
+    if threading.current_thread() is threading.main_thread():
+        return False
+    return any(frame.f_code.co_filename.startswith(_CALLING_TORCH) for frame in main_stack()[-1:])
+
+
+def _describe(frames: list[tuple[str, int | None]]) -> str:
+    own = [(name, line) for name, line in frames if name in user_files]
+    if not own:
+        return ""
+    name, line = own[-1]
+    return f"line {line}" if name == own[0][0] else f"line {line} of {name.strip('<>')}"
+
+
+def place() -> str:
+    return _describe([(frame.f_code.co_filename, frame.f_lineno) for frame in main_stack()])
+
+
+def _visible(frames: traceback.StackSummary) -> traceback.StackSummary:
+    first = next((index for index, frame in enumerate(frames) if frame.filename in user_files), 0)
+    return traceback.StackSummary.from_list([f for f in frames[first:] if not f.filename.startswith(_HIDDEN)])
+
+
+def stack_text() -> str:
+    frames = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in main_stack())
+    return messages.printable("".join(_visible(frames).format()).rstrip()[-_MAX_TEXT:])
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """The traceback, and one line that sums it up."""
+    report = traceback.TracebackException.from_exception(error)
+    where = _describe([(frame.filename, frame.lineno) for frame in report.stack])
+    chain, seen = [report], set()
+    while chain:
+        if id(link := chain.pop()) not in seen:
+            seen.add(id(link))
+            link.stack = _visible(link.stack)
+            chain += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+    text = noise.without_stacks("".join(report.format())).rstrip()
+    if len(text) > _MAX_TEXT:
+        text = f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"
+    summary = type(error).__name__ + (f" at {where}" if where else "")
+    with contextlib.suppress(Exception):
+        summary += f": {str(error).strip().splitlines()[0][:300]}"
+    return messages.printable(text), messages.printable(summary)

@@ -1,0 +1,55 @@
+"""Raises an exception in the main thread's cell, once for each request, and only where that is safe."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from hpc_session.engine.kernel import frames
+
+
+class Aborted(BaseException):
+    """Ends a cell whose collectives were aborted. Not a KeyboardInterrupt, whose handler would save the garbage."""
+
+
+class Interrupts:
+    def __init__(self, must_wait: Callable[[], bool]) -> None:
+        self.is_armed = False  # only while the user's work runs: anywhere else an exception would lose the ending
+        self.was_requested = self.was_delivered = False  # in this cell
+        self._must_wait = must_wait
+        self._due: type[BaseException] | None = None
+        self._pid = os.getpid()
+
+    def begin_cell(self) -> None:
+        signal.signal(signal.SIGINT, self._on_signal)  # libraries replace the handler and leave it so
+        self.was_requested, self.was_delivered, self._due = False, False, None
+
+    def end_cell(self) -> None:
+        self._due = None
+
+    def request(self, kind: type[BaseException]) -> None:
+        self.was_requested, self._due = True, kind
+        self._signal()
+
+    def _signal(self) -> None:
+        if self._due:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            raise KeyboardInterrupt
+        if self.is_armed and _is_in_work(frame) and not self._must_wait():
+            kind, self._due = self._due or KeyboardInterrupt, None
+            self.was_delivered |= kind is KeyboardInterrupt
+            raise kind
+        if self._due:
+            threading.Timer(0.02, self._signal).start()
+
+
+def _is_in_work(frame: FrameType | None) -> bool:
+    while frame:
+        if frame.f_code.co_filename in frames.user_files or frame.f_code.co_name in ("run_call", "run_awaiting"):
+            return True
+        frame = frame.f_back
+    return False

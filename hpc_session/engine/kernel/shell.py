@@ -1,0 +1,99 @@
+"""Fits the engine's IPython shell to a rank, and runs code in it."""
+
+import asyncio
+import builtins
+import contextlib
+import getpass
+import sys
+import textwrap
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+import torch
+from IPython.core.displayhook import DisplayHook
+
+from hpc_session.engine.kernel import frames
+from hpc_session.engine.kernel.interrupts import Aborted
+from hpc_session.engine.recovery.group import Group
+from hpc_session.errors import HpcSessionError
+from hpc_session.values import functions
+
+
+def _no_keyboard(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "input() and breakpoint() cannot work on ranks, which have no keyboard. Ask in a local cell and "
+        "`%hpc_ddp push` the answer, or `%hpc_ddp pull` what you want to inspect."
+    )
+
+
+def _not_here(line: str) -> NoReturn:
+    raise HpcSessionError(
+        "%hpc_ddp works in the notebook, not on the ranks. Put it at the start of a line, unindented."
+    )
+
+
+class Shell:
+    def __init__(self, shell: Any, group: Group) -> None:
+        self.shell = shell
+        self._name = ""
+        self._loop = asyncio.new_event_loop()
+        spec = group.spec
+        shell.user_ns.update(
+            torch=torch,
+            dist=torch.distributed,
+            DDP=torch.nn.parallel.DistributedDataParallel,
+            rank=spec.rank,
+            local_rank=spec.local_rank,
+            world_size=spec.world_size,
+            device=group.device,
+            exit=sys.exit,
+            quit=sys.exit,
+        )
+        builtins.input = getpass.getpass = sys.breakpointhook = _no_keyboard
+        sys.argv = [""]  # as in an interactive Python, so that argparse finds nothing of ours
+        shell.register_magic_function(_not_here, "line", "hpc_ddp")
+        shell.loop_runner = self.run_awaiting
+        shell.compile.cache = self._register
+        # IPython's tracebacks are slow to format, and its copy of all output would grow without bound.
+        shell.showtraceback = shell.showsyntaxerror = shell.showindentationerror = lambda *_, **__: None
+        shell._tee = lambda *_, **__: contextlib.nullcontext()
+        shell.set_custom_exc((SystemExit,), lambda *_, **__: None)
+
+    def _register(self, code: str, *_: Any, raw_code: str | None = None) -> str:
+        name, turn = f"<{self._name}>", 1
+        while name in frames.user_files:
+            turn += 1
+            name = f"<{self._name}.{turn}>"
+        return frames.register(name, raw_code or code)
+
+    def run(self, code: str, name: str, first_line: int) -> BaseException | None:
+        self._name = name
+        code = textwrap.dedent(code)
+        body = code.lstrip("\n")
+        if not body.startswith("%%"):  # IPython drops leading blank lines; comments keep the editor's line numbers
+            code = "#\n" * (first_line - 1 + len(code) - len(body)) + body
+        with contextlib.suppress(Exception):
+            quiet = ";" in code and DisplayHook.semicolon_at_end_of_expression(self.shell.transform_cell(code))
+            self.shell.displayhook.quiet = lambda: quiet
+        # The engine's own loop is paused meanwhile, so cells may run theirs, as scripts do.
+        outer = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        try:
+            result = self.shell.run_cell(code, store_history=False)
+        finally:
+            asyncio._set_running_loop(outer)
+            asyncio.set_event_loop(outer)
+        self.shell.last_execution_result = None  # its traceback would keep the failed cell's tensors alive
+        self.shell.payload_manager.clear_payload()
+        functions.forget_replaced()
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
+
+    def run_awaiting(self, cell: Coroutine[Any, Any, Any]) -> Any:
+        task = self._loop.create_task(cell)
+        try:
+            return self._loop.run_until_complete(task)
+        except (KeyboardInterrupt, Aborted):
+            task.cancel()  # or it would resume during the next cell
+            self._loop.run_until_complete(asyncio.wait([task], timeout=1))
+            raise

@@ -1,0 +1,98 @@
+"""A rank's start: its surroundings, its GPU, the process group, and then the ipyparallel engine."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+
+import msgspec
+import numpy
+import torch
+
+from hpc_session.engine import frameworks
+from hpc_session.engine.kernel import app
+from hpc_session.engine.kernel.capture import Capture
+from hpc_session.engine.kernel.executor import Executor
+from hpc_session.engine.recovery import rendezvous
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.side_thread import SideThread
+from hpc_session.protocol import messages
+from hpc_session.protocol.channel import Channel
+
+_HANDOVER = "HPC_DDP_HANDOVER"
+_REQUIRED = {
+    # A waiting rank is reported, never killed; a rank whose CUDA context broke still gets to say so.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or the watchdog sleeps a minute for each failed collective
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # tells a collective that waits from one that is only queued
+    "TORCH_NCCL_CUDA_EVENT_CACHE": "1",  # keeps alive the events that the flight recorder queries
+    "TORCH_DIST_USE_NCCL2": "0",  # a second NCCL backend, which supervision doesn't know
+}
+_DEFAULTS = {
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # about how the session made the group
+    "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    "PYTHONUNBUFFERED": "1",
+}
+# Reading the flight recorder costs 15 us an entry. On NCCL it must hold all that the host can enqueue ahead.
+_RECORDER_ENTRIES = {"gloo": "256", "nccl": "2000"}
+
+
+def run(request: messages.Fork, descriptors: list[int], forked: bool) -> None:
+    if (spec := request.spec) is None:
+        return rendezvous.serve(descriptors[0])
+    link, out_reader, out_writer, err_reader, err_writer, stacks = descriptors
+    os.environ.clear()
+    recorder = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    os.environ.update(_DEFAULTS | {recorder: _RECORDER_ENTRIES[spec.backend]} | spec.env | _REQUIRED)
+    if forked and (sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec)):
+        _start_afresh(request, descriptors)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=link), messages.Order)
+    output = Capture(channel, {"stdout": (out_reader, out_writer), "stderr": (err_reader, err_writer)})
+    faulthandler.register(signal.SIGURG, stacks)
+    faulthandler.enable(all_threads=False)
+    # Forked ranks would otherwise all draw the same numbers.
+    torch.manual_seed(int.from_bytes(os.urandom(7)))
+    numpy.random.seed()
+    torch.set_num_threads(spec.threads)
+    group = Group(spec)
+    executor = Executor(group, output, channel)
+    SideThread(channel, executor).start()
+    try:
+        channel.send(messages.Progress("device", group.claim_device()))
+        group.form(0, lambda stage: channel.send(messages.Progress(stage)))
+    except Exception as error:
+        traceback.print_exc()
+        channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
+        time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
+    frameworks.install(executor.is_on_all_ranks)
+    app.serve(spec, request.controller, executor, lambda: channel.send(messages.Progress("ready")))
+
+
+def _can_use_gpu(spec: messages.EngineSpec) -> bool:
+    """False if something initialized CUDA before the fork. A fresh process then works, or says what is wrong."""
+    try:
+        if spec.backend == "nccl":
+            torch.cuda.set_device(spec.local_rank)
+            torch.cuda.init()
+    except Exception:
+        return False
+    return True
+
+
+def _start_afresh(request: messages.Fork, descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    argv = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
+    os.execve(sys.executable, argv, os.environ | {_HANDOVER: messages.encode(request).decode()})
+
+
+if __name__ == "__main__":
+    run(msgspec.json.decode(os.environ[_HANDOVER], type=messages.Fork), list(map(int, sys.argv[1:])), forked=False)

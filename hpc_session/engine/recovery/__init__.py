@@ -1,0 +1,1 @@
+"""A rank's process groups, and its part in a recovery."""

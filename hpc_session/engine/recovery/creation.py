@@ -1,0 +1,92 @@
+"""Watches over the making of every process group, so that a rank which waits there can be seen and freed.
+
+Nothing can free a rank that waits inside NCCL's start for a rank that never comes. So on GPUs the members first meet in
+the store, whose connection can be cut, and enter NCCL only once all are there. No group is split from another, since a
+split also waits for the ranks outside it, and crashes torch 2.13 and older after a recovery.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from hpc_session import backends
+from hpc_session.engine import nccl_private, torch_private
+from hpc_session.engine.kernel import memory
+from hpc_session.engine.recovery import gloo_sockets
+from hpc_session.engine.recovery.gloo_sockets import Descriptor
+from hpc_session.engine.torch_private import Recipe
+
+
+class Underway(NamedTuple):
+    members: tuple[int, ...] | None  # None: the default group
+    private_name: str | None  # set where only the members make the call
+    since: float
+
+
+class Creation:
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank, self._device = rank, device
+        self.underway: Underway | None = None
+        self.made = 0  # by calls that every rank must make, the default group's included
+        self.made_privately: set[str] = set()
+        self.sockets: set[Descriptor] = set()  # gloo's sockets
+        torch_private.on_group_creation(self._create)
+        if device.type == "cuda":
+            nccl_private.replace_splits(_split_by_new_group)
+
+    def forget(self) -> None:
+        self.made, self.made_privately, self.sockets = 0, set(), set()
+
+    def _create(self, recipe: Recipe) -> Any:
+        if recipe.is_private:
+            self.made_privately = self.made_privately | {recipe.name}
+        else:
+            self.made += 1
+        if recipe.members and self._rank not in recipe.members:
+            return recipe.create(recipe.backend)
+        self.underway = Underway(recipe.members or None, recipe.name if recipe.is_private else None, time.monotonic())
+        try:
+            return self._connect(recipe)
+        finally:
+            self.underway = None
+
+    def _connect(self, recipe: Recipe) -> Any:
+        backend = recipe.backend
+        if self._device.type == "cuda" and ("nccl" in backend or backend == "undefined"):
+            if recipe.members and recipe.size > 1:
+                memory.make_room_for_communicator(self._device)
+            _meet(recipe)
+            backend = backends.extended(backend, recipe.size)
+        before = gloo_sockets.open_sockets()
+        group, store = made = recipe.create(backend)
+        if backend != recipe.backend:
+            nccl_private.rename_backend(group, recipe.backend)
+        if store is not None and ("gloo" in backend or backend == "undefined"):
+            fresh = gloo_sockets.open_sockets() - before
+            store.set(f"listeners/{group.rank()}", " ".join(gloo_sockets.listening(fresh)) + " ")
+            everyone = b"".join(store.multi_get([f"listeners/{rank}" for rank in range(group.size())]))
+            self.sockets = self.sockets | gloo_sockets.connected(fresh, set(everyone.decode().split()))
+        return made
+
+
+def _meet(recipe: Recipe) -> None:
+    key = f"meeting/{recipe.name}"
+    turn, place = divmod(recipe.store.add(key, 1) - 1, recipe.size)  # a private name can be used again
+    if place == recipe.size - 1:
+        recipe.store.set(f"{key}/{turn}", "met")
+    recipe.store.wait([f"{key}/{turn}"])
+
+
+def _split_by_new_group(parent: Any, teams: Sequence[Sequence[int]], options: dict[str, Any]) -> Any:
+    """What `split_group` returns: this rank's part of the parent."""
+    members = dist.get_process_group_ranks(parent)
+    own = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
+    for team in teams:
+        ranks = [members[index] for index in team]
+        group = dist.new_group(ranks, use_local_synchronization=parent is not dist.group.WORLD, **options)
+        if dist.get_rank() in ranks:
+            own = group
+    return own

@@ -1,0 +1,202 @@
+"""The default process group: forming it, proving it, and breaking it."""
+
+import inspect
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from hpc_session import backends
+from hpc_session.engine import nccl_private, torch_private
+from hpc_session.engine.recovery import gloo_sockets, graphs, rendezvous
+from hpc_session.engine.recovery.abort import Abort
+from hpc_session.engine.recovery.creation import Creation
+from hpc_session.engine.recovery.gloo_sockets import Descriptor
+from hpc_session.engine.tracing.peers import Peers
+from hpc_session.protocol import messages
+
+# The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
+PATIENCE = timedelta(days=20)
+_SUBGROUPS_LOST = "Subgroups could not be kept: call new_group or init_device_mesh again, and rewrap their models."
+_BACK_ON_NCCL = "The backend that the cell asked for lasted until its end. The next cells use nccl again."
+
+
+class Group:
+    def __init__(self, spec: messages.EngineSpec) -> None:
+        self.spec, self.on_gpu = spec, spec.backend == "nccl"
+        self.device = torch.device("cuda", spec.local_rank) if self.on_gpu else torch.device("cpu")
+        self.world: Any = None  # the group that `form` made
+        self.turn = 0  # how often user code has made a default group since then
+        self.is_cut = self._had_subgroups = False
+        self.is_damaged = False  # by an error that leaves NCCL unusable on this rank
+        self.in_cell = False  # whether the main thread runs the user's code
+        self.creation, self.peers = Creation(spec.rank, self.device), Peers()
+        self.graphs = graphs.Graphs(self.peers)
+        self.before_forming: Callable[[], None] = lambda: None
+        self.before_destroying: Callable[[], None] = lambda: None
+        self.after_replacing: Callable[[], object] = lambda: None
+        self._store_sockets: set[Descriptor] = set()
+        self._generation, self._backend = 0, spec.backend
+        self._abort: Abort | None = None
+        self._numbers: Any = None
+        self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
+        torch_private.set_default_timeout(PATIENCE)
+        torch_private.show_waits_in_stacks()
+        for module in (dist, torch_private.c10d):
+            torch_private.wrap(module, "init_process_group", self._init_by_user)
+            torch_private.wrap(module, "destroy_process_group", self._destroy_by_user)
+        if self.on_gpu:
+            self._prepare_for_nccl()
+
+    def _prepare_for_nccl(self) -> None:
+        self.graphs.watch()
+        nccl_private.wait_for_gpu_without_gil()
+        # On gloo, a mismatch of all_gather_object with other collectives couldn't be seen. But another thread, such
+        # as that of `async_save`, must not mix its collectives into the cell's.
+        nccl_private.prefer_gpu(
+            for_objects=lambda: self.in_cell and threading.current_thread() is threading.main_thread()
+        )
+
+    def claim_device(self) -> str | None:
+        """Must come before anything else touches CUDA. Returns the UUID of the GPU that CUDA really gave."""
+        if not self.on_gpu:
+            return None
+        torch.cuda.set_device(self.device)
+        if torch.version.hip or (self.spec.uuid or "").startswith("MIG-"):
+            return self.spec.uuid  # torch's UUID for these is not the one that the driver's library uses
+        return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+
+    def form(self, generation: int, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
+        self._generation, self.turn = generation, 0
+        self._join(self.spec.backend, reached)
+        reached("group")
+        # Communicators connect lazily, so only a collective with a checked result proves anything.
+        size, proof = self.spec.world_size, self.reduce(1, self.spec.rank)
+        if proof != [size, size * (size - 1) // 2]:
+            raise RuntimeError(f"an all_reduce over {size} ranks gave the wrong result, {proof}")
+        if self.on_gpu:
+            # NCCL connects each algorithm at its first use, inside a call that isn't safe to abort. This is the ring.
+            self.finish(dist.broadcast(self._numbers, 0, async_op=True))
+        self.world = dist.group.WORLD
+
+    def reduce(self, first: int, second: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
+        """An all_reduce of two numbers. Their tensor is kept from the start, so it works on a full GPU."""
+        if self._numbers is None:
+            self._numbers = torch.zeros(2, dtype=torch.int64, device=self.device)
+        self._numbers.copy_(torch.tensor([first, second], device="cpu"))
+        self.finish(dist.all_reduce(self._numbers, op, async_op=True))
+        return list(self._numbers.tolist())
+
+    def finish(self, work: Any) -> None:
+        """Waits for one of our own collectives. After a network error, reading its result would block for ever."""
+        while self.on_gpu and not work.is_completed():
+            time.sleep(0.001)
+        work.wait()
+
+    def _join(self, backend: str, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
+        spec = self.spec
+        self.before_forming()
+        self.creation.forget()
+        torch_private.forget_groups_made()
+        self.is_cut, self.is_damaged, self._abort, self._backend = False, False, None, backend
+        before = gloo_sockets.open_sockets()
+        store = rendezvous.connect(spec.store, PATIENCE)
+        self._store_sockets = gloo_sockets.connected(
+            gloo_sockets.open_sockets() - before, {"{}:{}".format(*spec.store)}
+        )
+        reached("store")
+        self._init(
+            backend,
+            store=dist.PrefixStore(f"{spec.prefix}/{self._generation}/{self.turn}", store),
+            rank=spec.rank,
+            world_size=spec.world_size,
+            timeout=PATIENCE,
+            device_id=self.device if "nccl" in backend else None,
+        )
+
+    def _init_by_user(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Code written for torchrun gets the session's group, or one like it with the backend that it asks for."""
+        asked = inspect.signature(original).bind(*args, **kwargs).arguments
+        for name in ("rank", "world_size"):
+            if asked.get(name, -1) not in (-1, getattr(self.spec, name)):
+                raise ValueError(
+                    f"init_process_group was given {name}={asked[name]}, but here it is {getattr(self.spec, name)}. "
+                    "Leave it out, or read it from the RANK and WORLD_SIZE variables."
+                )
+        backend = backends.understand(asked.get("backend"), self.spec.backend)
+        if not self.on_gpu:
+            if backend == "nccl":
+                print(backends.NOT_ON_CPU, file=sys.stderr)
+            backend = "gloo"
+        if dist.is_initialized() and not backends.serves(torch_private.backends_of(dist.group.WORLD), backend):
+            self._had_subgroups |= torch_private.has_subgroups()
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            self.turn += 1
+            self._join(backend)
+            self.after_replacing()
+
+    def _destroy_by_user(self, original: Any, group: Any = None) -> None:
+        self.before_destroying()
+        # torch would wait for unfinished work and for graphs while it holds a lock that an abort needs.
+        if self.on_gpu and group != dist.GroupMember.NON_GROUP_MEMBER and dist.is_initialized():
+            torch.cuda.synchronize(self.device)
+            self.graphs.release(None if group in (None, dist.group.WORLD) else group.group_name)
+            if self._abort:
+                self._abort.wait()
+        original(group)
+
+    def is_delicate(self) -> bool:
+        """Whether an interrupt must wait. A rank that left in the middle of NCCL's start would strand the others."""
+        return self.on_gpu and self.creation.underway is not None
+
+    @property
+    def intact(self) -> bool:
+        return not (self.is_cut or self.is_damaged) and dist.is_initialized() and dist.group.WORLD is self.world
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._abort is not None and not self._abort.is_alive()
+
+    def cut(self) -> None:
+        """Called from a side thread. Every pending and later collective fails."""
+        self.is_cut = True
+        self._had_subgroups |= torch_private.has_subgroups()
+        gloo_sockets.shut_down(self.creation.sockets | self._store_sockets)
+        if self.on_gpu and self._abort is None:
+            self._abort = Abort(self.device, self.graphs)
+
+    def regroup(self, generation: int) -> list[str]:
+        """Returns what the user must know of it."""
+        if lacking := torch_private.missing(self.spec.backend):
+            raise RuntimeError(f"torch {torch.__version__} lacks {', '.join(lacking)}")
+        self.cut()
+        if self._abort:
+            self._abort.wait()
+            Abort(self.device, self.graphs).wait()  # for groups that were still being made at the cut
+            torch.cuda.empty_cache()  # the new communicator needs memory, and can't use torch's
+        if dist.is_initialized():
+            self._destroy()
+        notes = {
+            _SUBGROUPS_LOST: self._had_subgroups,
+            graphs.RELEASED: self.graphs.were_released,
+            _BACK_ON_NCCL: self.on_gpu and self._backend == "gloo",
+        }
+        self._had_subgroups = self.graphs.were_released = False
+        self.form(generation)
+        return [note for note, applies in notes.items() if applies]
+
+    def cuda_error(self) -> str:
+        """An error that breaks the context, such as a bad index, fails even a query, which never waits."""
+        try:
+            if self.on_gpu and not self.graphs.is_capturing:
+                torch.cuda.default_stream(self.device).query()
+        except RuntimeError as error:
+            is_forbidden = "captur" in str(error)  # another library is capturing a graph
+            return "" if is_forbidden else str(error).partition("\n")[0]
+        return ""

@@ -1,0 +1,243 @@
+"""Says where a rank stands in its collectives, without ever waiting for the GPU."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+
+from hpc_session.engine import nccl_private, torch_private
+from hpc_session.engine.kernel import frames, memory
+from hpc_session.engine.recovery import gloo_sockets
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.torch_private import KnownGroup
+from hpc_session.engine.tracing import flight_recorder
+from hpc_session.engine.tracing.from_stacks import Unrecorded
+from hpc_session.protocol import messages
+
+LOOK_CLOSER_AFTER = 1.0
+_REREAD_AFTER = 0.5  # on NCCL, where the dump is long, and its counters show nearly every change
+Statuses = dict[str, list[flight_recorder.Status]]  # by backend
+
+
+class Tracer:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self._backends = {"gloo", group.spec.backend}
+        self._lock = threading.Lock()
+        self._progress: tuple[object, int | None] = None, None
+        self._progressed = self._read_when = time.monotonic()
+        self._floor: dict[str, int] = {}
+        self._retired: dict[str, set[str]] = {}
+        self._read_at: object = None
+        self._summaries: dict[str, flight_recorder.Summary] = {}  # this and the next two go by the group's key
+        self._counted: dict[str, tuple[int, int]] = {}  # collectives, and the sequence number then
+        self._incomparable: set[str] = set()
+        self._destroyed: dict[str, messages.GroupTrace] = {}  # in this cell
+        self._peers, self._cache = group.peers, memory.Cache(group.device)
+        self._unrecorded = None if torch_private.has_recorder("gloo") else Unrecorded(self._peers)
+        group.before_forming, group.before_destroying = self._forget, self._remember
+
+    def begin_cell(self) -> None:
+        self._destroyed = {}
+
+    def _remember(self) -> None:
+        """A rank that has destroyed a group must not seem to have skipped its last collective."""
+        traces = [self._outline(group) for group in torch_private.groups()]
+        self._destroyed = self._destroyed | {trace.name: trace for trace in traces}
+
+    def _forget(self) -> None:
+        """A new default group reuses the old groups' names."""
+        with self._lock:
+            self._read_at, self._summaries, self._counted, self._incomparable = None, {}, {}, set()
+            self._peers.forget()
+            self.group.graphs.replays.clear()
+            for backend in self._backends:
+                dump = torch_private.flight_dump(backend, entries=True) or {}
+                self._floor[backend] = max((entry["record_id"] for entry in dump.get("entries", [])), default=-1)
+                self._retired[backend] = set(dump.get("pg_status", {}))
+
+    def trace(self, closely: bool) -> messages.Trace:
+        with self._lock, self.group.graphs.lock:
+            now, groups, statuses = time.monotonic(), torch_private.groups(), self._statuses()
+            trace = messages.Trace(still=self._stillness(groups, statuses, now), place=frames.place())
+            trace.intact = self.group.intact
+            trace.in_collective = any(
+                flight_recorder.is_in_collective(status, backend == "nccl")
+                for backend in statuses
+                for status in statuses[backend]
+            )
+            if (closely or trace.still >= LOOK_CLOSER_AFTER) and not self.group.graphs.is_capturing:
+                trace.cuda_error = self.group.cuda_error()
+                if trace.cuda_error:  # nothing more can be asked of CUDA
+                    trace.groups = []
+                    return trace
+                self._look_closer(trace, groups, statuses, now)
+            if self.group.on_gpu:
+                self._add_gpu_facts(trace)
+            return trace
+
+    def _look_closer(self, trace: messages.Trace, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+        for replays in self.group.graphs.replays.values():
+            replays.drop_finished()
+        before = self._pending() if now - self._read_when < LOOK_CLOSER_AFTER else set()
+        self._read(groups, statuses, now)
+        if before - self._pending():  # NCCL's counters lag behind its entries
+            self._progressed, trace.still = now, 0
+        trace.groups = [self._describe(group, trace) for group in groups]
+        self._note_blocked_side(groups, trace.groups)
+        live = {group.name for group in trace.groups}
+        trace.groups += [group for name, group in self._destroyed.items() if name not in live]
+        trace.groups += self._replays(groups, trace) + self._creations(now)
+        trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
+
+    def _statuses(self) -> Statuses:
+        return {
+            backend: [
+                status
+                for key, status in (torch_private.flight_dump(backend, entries=False) or {})
+                .get("pg_status", {})
+                .items()
+                if key not in self._retired.get(backend, ())
+            ]
+            for backend in self._backends
+        }
+
+    def _stillness(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> float:
+        # NCCL goes on enqueuing behind a stuck collective, so there only what the GPU does counts.
+        counters = (
+            [group.sequence for group in groups if group.backend == "gloo"],
+            [status["last_completed_collective"] for backend in statuses for status in statuses[backend]],
+            [status["last_started_collective"] for status in statuses.get("nccl", ())],
+            [replays.finished for replays in self.group.graphs.replays.values()],
+        )
+        # Bytes tell a long transfer from a stuck one. They cost more to read, so only when all else is still.
+        unchanged = self._progress[0] == counters
+        moved = gloo_sockets.bytes_moved(self.group.creation.sockets) if unchanged else None
+        if not unchanged or self._progress[1] not in (None, moved):
+            self._progressed = now
+        self._progress = counters, moved
+        return now - self._progressed
+
+    def _pending(self) -> set[flight_recorder.Pending]:
+        return {op for summary in self._summaries.values() for op in (summary.pending, summary.peer_op) if op}
+
+    def _read(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+        is_fresh = self.group.on_gpu and now - self._read_when < _REREAD_AFTER
+        state = groups, statuses, self._peers.calls
+        if state == self._read_at and (is_fresh or not self._pending()):
+            return
+        self._read_at, self._read_when, self._summaries = state, now, {}
+        in_torch = frames.is_in_torch()
+        for backend in self._backends:
+            dump = torch_private.flight_dump(backend, entries=True) or {}
+            entries = defaultdict(list)
+            for entry in dump.get("entries", []):
+                if entry["record_id"] > self._floor.get(backend, -1):
+                    entries[entry["process_group"][0]].append(entry)
+            for group in groups:
+                if group.backend == backend and dump:
+                    own = entries[group.name]
+                    status = dump["pg_status"].get(str(own[-1]["pg_id"])) if own else None
+                    self._summaries[group.key] = flight_recorder.summarize(own, status, backend == "nccl", in_torch)
+
+    def _members(self, group: KnownGroup) -> tuple[int, ...] | None:
+        return None if len(group.members) == self.group.spec.world_size else group.members
+
+    def _outline(self, group: KnownGroup) -> messages.GroupTrace:
+        """What is known without the flight recorder."""
+        result = messages.GroupTrace(
+            f"{self.group.turn}/{group.key}", self._members(group), group.sequence, exact=False
+        )
+        if group.backend == "nccl":
+            result.sent = _by_global_rank(self._peers.sent.get(group.name), group)
+            result.received = _by_global_rank(self._peers.received.get(group.name), group)
+        return result
+
+    def _describe(self, group: KnownGroup, trace: messages.Trace) -> messages.GroupTrace:
+        summary = self._summaries.get(group.key, flight_recorder.Summary(comparable=False))
+        if self._unrecorded and group.backend == "gloo":
+            summary = self._unrecorded.summarize(group)
+        result = self._outline(group)
+        result.recent = summary.recent
+        if summary.enqueued is not None:
+            self._counted[group.key] = summary.enqueued, group.sequence
+        # Where the recorder has dropped a group's entries, its sequence number still bounds their count.
+        collectives, sequence = self._counted.get(group.key, (0, 0))
+        result.enqueued, result.exact = collectives + group.sequence - sequence, group.sequence == sequence
+        if not summary.comparable:
+            self._incomparable.add(group.key)
+        if group.key in self._incomparable:
+            result.enqueued, result.recent = None, []
+        if group.backend == "gloo":
+            trace.peer_ops += sequence - collectives
+        elif self.group.is_aborted:
+            return result
+        else:
+            trace.unfinished |= bool(summary.pending or summary.peer_op)
+        if pending := summary.pending:
+            result.pending, result.queued = pending.op, pending.queued
+            result.pending_for = min(trace.still, time.time() - pending.since)
+        if (pending := summary.peer_op) and (trace.peer_wait is None or trace.peer_wait.queued):
+            waited = min(trace.still, time.time() - pending.since)
+            trace.peer_wait = messages.PeerWait(pending.op.name, None, waited, group=result.name, queued=pending.queued)
+        return result
+
+    def _note_blocked_side(self, groups: list[KnownGroup], traces: list[messages.GroupTrace]) -> None:
+        by_side = {(group.name, group.backend): trace for group, trace in zip(groups, traces, strict=True)}
+        pending = [side for side, trace in by_side.items() if trace.pending]
+        if len(pending) == 1 and pending[0][1] == "gloo" and (other := by_side.get((pending[0][0], "nccl"))):
+            is_blocked = frames.main_stack()[-1].f_code.co_name == "wait_for_work"
+            by_side[pending[0]].gpu_side = other.name if is_blocked else None
+
+    def _replays(self, groups: list[KnownGroup], trace: messages.Trace) -> list[messages.GroupTrace]:
+        """Replays are traced like one more group's collectives. A graph also computes, so they count as queued."""
+        found = []
+        for group in groups:
+            if group.backend == "nccl" and (replays := self.group.graphs.replays.get(group.name)):
+                found.append(messages.GroupTrace(f"{group.key} graphs", self._members(group), replays.launched))
+                if replays.unfinished and not self.group.is_aborted:
+                    found[-1].pending = messages.Op(replays.finished + 1, "the replay of a CUDA graph")
+                    found[-1].pending_for, found[-1].queued, trace.unfinished = trace.still, True, True
+        return found
+
+    def _creations(self, now: float) -> list[messages.GroupTrace]:
+        """Every rank must call new_group, so those calls are traced like one more group's collectives."""
+        creation = self.group.creation
+        common = messages.GroupTrace("new_group", enqueued=self.group.turn * 10**6 + creation.made)
+        private = {name: messages.GroupTrace(f"new_group {name}", enqueued=1) for name in creation.made_privately}
+        if underway := creation.underway:
+            result = private.get(underway.private_name or "", common)
+            result.members, result.pending_for = underway.members, now - underway.since
+            result.pending = messages.Op(
+                result.enqueued or 0, "new_group" if underway.members else "init_process_group"
+            )
+        return [common, *private.values()]
+
+    def _add_gpu_facts(self, trace: messages.Trace) -> None:
+        if not self.group.is_cut:
+            has_failed = any(summary.failed for summary in self._summaries.values())
+            trace.failure = nccl_private.failure() or ("network" if has_failed else None)
+            trace.unfinished |= bool(trace.failure)
+        if threading.current_thread() is threading.main_thread():
+            self._cache.sample(at_rest=True)
+        elif trace.groups is not None and not trace.unfinished:
+            self._cache.sample()
+        trace.spare_cache = self._cache.spare
+
+    def _gloo_peer_wait(self, trace: messages.Trace) -> messages.PeerWait | None:
+        stack = frames.main_stack()
+        innermost = stack[-1].f_code.co_name if stack else ""
+        if innermost not in ("wait_for_work", "monitored_barrier") or any(g.pending for g in trace.groups or []):
+            return None
+        if innermost == "monitored_barrier":  # it is made of sends and receives
+            return messages.PeerWait(innermost, None, trace.still, blocking=True)
+        name, peer = "wait()", None
+        if stack[-2].f_code.co_filename == torch_private.SOURCE:
+            name = stack[-2].f_code.co_name
+            with contextlib.suppress(TypeError, ValueError):
+                peer = int(stack[-2].f_locals.get({"send": "dst", "recv": "src"}.get(name, ""), ""))
+        return messages.PeerWait(name, peer, trace.still, blocking=True)
+
+
+def _by_global_rank(counts: dict[int, int] | None, group: KnownGroup) -> dict[int, int]:
+    return {group.members[peer]: count for peer, count in dict(counts or {}).items() if count}

@@ -1,0 +1,39 @@
+"""The agent's end of the process that imports torch once and forks the ranks."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from hpc_session.processes import kill_tree
+from hpc_session.protocol import messages
+from hpc_session.protocol.channel import Channel
+
+
+class ForkerHandle:
+    def __init__(self, threads: int) -> None:
+        ours, theirs = socket.socketpair()
+        # Thread pools are sized when their library loads, which is before the ranks are known.
+        env = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "hpc_session.engine.forker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=env,
+                start_new_session=True,
+            )
+        self.channel = Channel(ours, messages.Imported | messages.Forked | messages.Reaped)
+
+    def fork(self, request: messages.Fork, descriptors: Sequence[int]) -> None:
+        data = messages.encode(request)
+        socket.send_fds(self.channel.socket, [len(data).to_bytes(4)], descriptors)
+        self.channel.socket.sendall(data)
+
+    def close(self) -> None:
+        if self.process.poll() is None:
+            kill_tree(self.process.pid)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)

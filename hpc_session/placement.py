@@ -1,0 +1,182 @@
+"""From the agents' reports to ranks. Nothing here, or anywhere, reads a rank from a scheduler's variables."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hpc_session.devices import Gpu
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.messages import NodeReport
+from hpc_session.settings.options import Request
+from hpc_session.wording import count, some
+
+MAX_PER_NODE = 256
+# Per-task variables that would contradict a rank's own, and torchrun's watchdog settings, which kill ranks.
+_MISLEADING = re.compile(
+    r"(PMIX?|PALS|OMPI_COMM_WORLD|MV2_COMM_WORLD|JSM_NAMESPACE|TORCHELASTIC|PET|IPP)_.*"
+    r"|MPI_(LOCALRANKID|LOCALNRANKS)|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|GTIDS|TASK_PID|(STEP_)?TASKS_PER_NODE|NTASKS_PER_NODE)"
+    r"|SLURM_STEP_NUM_TASKS|(TORCH_)?NCCL_(ASYNC_ERROR_HANDLING|BLOCKING_WAIT)|TORCH_GLOO_LAZY_INIT"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One node's part of a session."""
+
+    node: NodeReport
+    node_rank: int
+    first_rank: int
+    size: int
+    gpus: tuple[Gpu, ...]  # one for each rank; none for CPU ranks
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.size)
+
+
+def assign(reports: Iterable[NodeReport], request: Request) -> list[Placement]:
+    """One rank for each GPU, contiguous by node. Nodes that are not needed get no placement."""
+    nodes = sorted(reports, key=lambda node: (_natural(node.host), node.host, node.alias or ""))
+    if request.cpu_ranks:
+        sizes = spread(request.cpu_ranks, [request.cpu_ranks] * len(nodes[: request.nodes]))
+    else:
+        sizes = _gpu_counts(nodes, request)
+    if max(sizes, default=0) > MAX_PER_NODE:
+        raise HpcSessionError(f"{max(sizes)} ranks on one machine are too many. Ask for at most {MAX_PER_NODE}.")
+    placements: list[Placement] = []
+    first = 0
+    for node, size in zip(nodes, sizes, strict=False):
+        if size:
+            gpus = () if request.cpu_ranks else _free_first(node.gpus, size)
+            placements.append(Placement(node, len(placements), first, size, gpus))
+            first += size
+    require_distinct((gpu.uuid, place.node.host) for place in placements for gpu in place.gpus)
+    slices = [gpu for place in placements for gpu in place.gpus if gpu.is_slice]
+    if slices and first > 1 and request.backend == "nccl":
+        raise HpcSessionError(
+            f"{len(slices)} of these GPUs are MIG slices, and NCCL cannot connect slices. "
+            "Use --gpus 1 for one slice, or ask for whole GPUs with --gpu-type or --partition."
+        )
+    return placements
+
+
+def spread(total: int, room: Sequence[int]) -> list[int]:
+    """As even a split as the room allows, with the remainder first."""
+    sizes = [0] * len(room)
+    for level in range(max(room, default=0)):
+        for index, most in enumerate(room):
+            if total and most > level:
+                sizes[index] += 1
+                total -= 1
+    return sizes
+
+
+def _gpu_counts(nodes: Sequence[NodeReport], request: Request) -> list[int]:
+    room = [len(node.gpus) for node in nodes]
+    found = some(f"{node.host}: {len(node.gpus)}" for node in nodes)
+    if not any(room):
+        raise HpcSessionError(
+            f"No GPU is visible on {some(node.host for node in nodes)}. To run without GPUs, use "
+            f"--cpu-ranks {min(request.gpus or 2, 8)}. If there should be some, `hpc-ddp doctor` says why there aren't."
+        )
+    if request.nodes:
+        largest = set(sorted(range(len(room)), key=lambda index: -room[index])[: request.nodes])
+        room = [size if index in largest else 0 for index, size in enumerate(room)]
+        if sum(map(bool, room)) < request.nodes:
+            raise HpcSessionError(f"{request.nodes} nodes with GPUs were asked for, but found {found}. Ask for fewer.")
+    wanted = request.gpus or sum(room)
+    if wanted > sum(room):
+        raise HpcSessionError(
+            f"{count(wanted, 'GPU')} were asked for, but only {sum(room)} can be used ({found}). "
+            f"Use --gpus {sum(room)}, or --cpu-ranks {wanted} to rehearse."
+        )
+    if each := request.gpus_per_node:
+        capped = [min(size, each) for size in room]
+        if sum(capped) >= wanted:
+            room = capped
+        elif wanted % each == 0:
+            raise HpcSessionError(f"{each} GPUs on each node were asked for, but found {found}. Use --gpus alone.")
+    elif request.nodes:
+        return spread(wanted, room)
+    sizes = []
+    for size in room:
+        sizes.append(min(size, wanted))
+        wanted -= sizes[-1]
+    return sizes
+
+
+def _free_first(gpus: Sequence[Gpu], size: int) -> tuple[Gpu, ...]:
+    chosen = sorted(range(len(gpus)), key=lambda index: gpus[index].busy)[:size]
+    return tuple(gpus[index] for index in sorted(chosen))
+
+
+def _natural(host: str) -> list[tuple[str, int]]:
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]{0,18})", host)]
+
+
+def require_distinct(gpus: Iterable[tuple[str | None, str]]) -> None:
+    """Takes each rank's GPU and host, in rank order."""
+    seen: dict[str, tuple[int, str]] = {}
+    for rank, (uuid, host) in enumerate(gpus):
+        if uuid and uuid in seen:
+            raise HpcSessionError(
+                f"Rank {seen[uuid][0]} ({seen[uuid][1]}) and rank {rank} ({host}) got the same GPU, {uuid}. Check "
+                "that --setup and --env leave CUDA_VISIBLE_DEVICES alone, and that no host is launched on twice."
+            )
+        if uuid:
+            seen[uuid] = rank, host
+
+
+def variables(
+    place: Placement, local_rank: int, placements: Sequence[Placement], master: tuple[str, int], slurm: bool
+) -> dict[str, str]:
+    """What torchrun would tell this rank."""
+    rank, world_size = place.first_rank + local_rank, placements[-1].ranks.stop
+    values: dict[str, object] = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": place.size,
+        "GROUP_RANK": place.node_rank,
+        "GROUP_WORLD_SIZE": len(placements),
+        "NODE_RANK": place.node_rank,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "MASTER_ADDR": master[0],
+        "MASTER_PORT": master[1],
+        "TORCHELASTIC_RUN_ID": "hpc-session",  # without it, Lightning believes a one-task Slurm job
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    if slurm:
+        values |= {"SLURM_NNODES": len(placements)} | {theirs: values[ours] for theirs, ours in _SLURM.items()}
+    if place.gpus and place.size < len(place.node.gpus):
+        name = "HIP_VISIBLE_DEVICES" if place.node.amd else "CUDA_VISIBLE_DEVICES"
+        values[name] = ",".join(gpu.token if place.node.amd else gpu.uuid or gpu.token for gpu in place.gpus)
+        values["CUDA_VISIBLE_DEVICES"] = values[name]
+    return {name: str(value) for name, value in values.items()}
+
+
+_SLURM = {
+    "SLURM_PROCID": "RANK",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NODEID": "GROUP_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_NPROCS": "WORLD_SIZE",
+    "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
+}
+
+
+def is_misleading(name: str) -> bool:
+    return _MISLEADING.fullmatch(name) is not None
+
+
+def environment(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """A rank's whole environment: nothing inherited contradicts its own variables."""
+    env = {name: value for name, value in inherited.items() if not is_misleading(name)} | dict(own)
+    if any(name in inherited for name in ("SLURM_JOB_ID", *_SLURM)):
+        env |= {theirs: own[ours] for theirs, ours in _SLURM.items()}
+    return env

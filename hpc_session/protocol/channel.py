@@ -1,0 +1,48 @@
+"""Lines of JSON over a socket pair: the private link between an agent and the processes that it starts."""
+
+import contextlib
+import mmap
+import os
+import socket
+import threading
+from typing import Any
+
+import msgspec
+
+from hpc_session.protocol import messages
+
+
+class Reader:
+    """`os.read` allocates its whole limit and then shrinks it, which fragments a long-lived process's heap."""
+
+    def __init__(self, limit: int) -> None:
+        self._buffer = mmap.mmap(-1, limit, mmap.MAP_PRIVATE)  # its pages cost nothing until they are used
+
+    def read(self, descriptor: int) -> bytes:
+        return self._buffer[: os.readv(descriptor, [self._buffer])]
+
+
+class Channel:
+    def __init__(self, connected: socket.socket, incoming: Any) -> None:
+        self.socket = connected
+        self._decode = msgspec.json.Decoder(incoming).decode
+        self._reader, self._partial = Reader(1 << 18), b""
+        self._lock = threading.Lock()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: msgspec.Struct) -> None:
+        with self._lock, contextlib.suppress(OSError):  # the reader finds out that the other end is gone
+            self.socket.sendall(messages.encode(message) + b"\n")
+
+    def receive(self) -> list[Any] | None:
+        """The messages that one read completes, or None once the other end has closed."""
+        try:
+            data = self._reader.read(self.fileno())
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return [self._decode(line) for line in lines] if data else None

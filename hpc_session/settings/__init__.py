@@ -1,0 +1,1 @@
+"""The options of `start`, and the configuration files that preset them."""

@@ -1,0 +1,256 @@
+"""The options of `start`: one table for the flags, the Python keywords and the configuration keys."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.units import parse_duration, parse_mebibytes
+
+SCHEDULERS = ("auto", "local", "slurm", "pbs", "torque", "lsf", "ssh")
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+MAX_RANKS = 4096
+MAX_TEXT = 16384
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the user asked for, after configuration is applied. Times are seconds; None is no limit."""
+
+    gpus: int | None = None  # None, without cpu_ranks: all that are visible
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    gpu_type: str | None = None
+    cpu_ranks: int | None = None
+    device: str = "cuda"
+    scheduler: str = "auto"
+    hosts: tuple[str, ...] = ()
+    time: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    reservation: str | None = None
+    constraint: str | None = None
+    cpus_per_gpu: int | None = None
+    mem: int | None = None  # MiB for each node
+    extra: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    python: str | None = None
+    container: str | None = None
+    mount: tuple[str, ...] = ()
+    interface: str | None = None
+    slurm_variables: bool = False
+    idle_timeout: int | None = 3600
+    linger: int | None = 600
+    stall_timeout: int | None = 600
+    start_timeout: int | None = 600
+    name: str | None = None
+    rehearse: bool = False
+    max_gpus: int | None = None
+    max_time: int | None = None
+    directives: tuple[str, ...] = ()
+    launch: str | None = None
+    container_runtime: str = "auto"
+    port_range: tuple[int, int] | None = None
+    advertise_address: str | None = None
+    report_to: str | None = None
+
+    @property
+    def world_size(self) -> int | None:
+        return self.cpu_ranks or self.gpus
+
+    @property
+    def backend(self) -> str:
+        return "gloo" if self.cpu_ranks or self.device == "cpu" else "nccl"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not (
+        isinstance(value, str | int | float | datetime.time) or hasattr(value, "__fspath__")
+    ):
+        raise ValueError("expected text")
+    text = str(value).strip()
+    if not 0 < len(text) <= MAX_TEXT:
+        raise ValueError(f"expected 1 to {MAX_TEXT} characters")
+    if re.search(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]", text):
+        raise ValueError("a newline or control character is not allowed; write it on one line")
+    return text
+
+
+def _matching(pattern: str, expected: str) -> Callable[[Any], str]:
+    def convert(value: Any) -> str:
+        if not re.fullmatch(pattern, _text(value)):
+            raise ValueError(f"expected {expected}")
+        return _text(value)
+
+    return convert
+
+
+def _count(value: Any) -> int:
+    if not re.fullmatch(r"\+?0*[1-9]\d{0,17}(\.0*)?", _text(value)):
+        raise ValueError("expected a whole number, 1 or more")
+    if float(value) > MAX_RANKS:
+        raise ValueError(f"the most that a session supports is {MAX_RANKS}")
+    return int(float(value))
+
+
+def _choice(*choices: str) -> Callable[[Any], str]:
+    def convert(value: Any) -> str:
+        if _text(value).lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}.{nearest(_text(value).lower(), choices)}")
+        return _text(value).lower()
+
+    return convert
+
+
+def _boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _time_limit(value: Any) -> int:
+    text = _text(value)
+    seconds = parse_duration(f"{text}m" if text.isdecimal() else text)  # a bare number is minutes, as in Slurm and LSF
+    if not seconds:
+        raise ValueError("expected more than zero")
+    return seconds
+
+
+def _timeout(value: Any) -> int | None:
+    if value is False or _text(value).lower() in ("off", "never", "none"):
+        return None
+    seconds = 0 if _text(value) == "0" else parse_duration(_text(value))
+    if not seconds:
+        raise ValueError("write off for no limit, or a duration such as 1s")
+    return seconds
+
+
+def _ports(value: Any) -> tuple[int, int]:
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else _text(value)
+    match = re.fullmatch(r"(\d{1,5})\s*[-:]\s*(\d{1,5})", text)
+    if not match or not 1024 <= int(match[1]) <= int(match[2]) - 31 <= 65535 - 31:
+        raise ValueError('expected at least 32 ports between 1024 and 65535, such as "40000-40999"')
+    return int(match[1]), int(match[2])
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    host = _matching(r"\w[\w.@:-]*", "host names, such as a,b")
+    parts = value if isinstance(value, list | tuple) else _text(value).split(",")
+    hosts = tuple(host(part) for part in parts)
+    if len(set(hosts)) < len(hosts):
+        raise ValueError("name each host once; it gets a rank for each of its GPUs")
+    return hosts
+
+
+def _each(convert: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    def convert_all(value: Any) -> tuple[str, ...]:
+        if isinstance(value, Mapping):
+            value = [f"{key}={item}" for key, item in value.items()]
+        return tuple(convert(item) for item in (value if isinstance(value, list | tuple) else [value]))
+
+    return convert_all
+
+
+_gpu_type = _matching(r"\w[\w.+-]*", "a GPU type such as a100")
+_word = _matching(r"[\w.@/][\w.,@:/+=-]*", "a name without spaces or quotes")
+_variable = _matching(r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
+
+
+def _gpus(value: Any) -> tuple[str | None, int | None]:
+    if _text(value).lower() == "all":
+        return None, None
+    kind, _, number = _text(value).rpartition(":")
+    return _gpu_type(kind) if kind else None, _count(number)
+
+
+@dataclass(frozen=True)
+class Option:
+    convert: Callable[[Any], Any]
+    value: str  # how the help shows its value; empty for a switch
+    help: str
+    kind: Literal["single", "repeated", "file only"] = "single"
+
+
+OPTIONS = {
+    "gpus": Option(_gpus, "N|all|TYPE:N", "GPUs in total, one rank each (default: all that are visible here)"),
+    "nodes": Option(_count, "N", "nodes to spread the ranks over"),
+    "gpus_per_node": Option(_count, "N", "GPUs on each node"),
+    "gpu_type": Option(_gpu_type, "TYPE", "the scheduler's name for a kind of GPU"),
+    "cpu_ranks": Option(_count, "N", "no GPUs: N ranks over gloo"),
+    "device": Option(_choice("cuda", "cpu"), "cuda|cpu", "cpu keeps the GPU allocation and computes on the CPU"),
+    "scheduler": Option(_choice(*SCHEDULERS), "NAME", ", ".join(SCHEDULERS)),
+    "hosts": Option(_hosts, "A,B", "plain hosts to launch on, by ssh"),
+    "time": Option(_time_limit, "TIME", "the time limit; a bare number is minutes"),
+    "partition": Option(_word, "NAME", "the partition or queue (also --queue)"),
+    "account": Option(_word, "NAME", "the account or project to charge"),
+    "qos": Option(_word, "NAME", "the quality of service"),
+    "reservation": Option(_word, "NAME", "the reservation"),
+    "constraint": Option(_text, "TEXT", "node features, in the scheduler's syntax"),
+    "cpus_per_gpu": Option(_count, "N", "CPUs for each rank (default in a new job: 4)"),
+    "mem": Option(lambda value: parse_mebibytes(_text(value)), "SIZE", "memory for each node"),
+    "extra": Option(_each(_text), "ARG", "more arguments for the submit command", "repeated"),
+    "setup": Option(_each(_text), "CMD", "a shell command to run first on each node", "repeated"),
+    "env": Option(_each(_variable), "K=V", "a variable for the ranks", "repeated"),
+    "python": Option(_text, "PATH", "the ranks' Python (default: the notebook's)"),
+    "container": Option(_matching(r"[^-].*", "an image"), "IMAGE", "run the ranks in this image"),
+    "mount": Option(_each(_matching(r"/[^,]*", "/SRC or /SRC:/DST")), "SRC:DST", "a container mount", "repeated"),
+    "interface": Option(_matching(r"\w[\w.-]*", "one name, such as ib0"), "NAME", "the network between the ranks"),
+    "slurm_variables": Option(_boolean, "", "give ranks Slurm's task variables under any scheduler"),
+    "idle_timeout": Option(_timeout, "TIME|off", "release the GPUs after so long without a cell (1h)"),
+    "linger": Option(_timeout, "TIME|off", "release them after so long without a notebook (10m)"),
+    "stall_timeout": Option(_timeout, "TIME|off", "fail a cell in which all ranks wait this long (10m)"),
+    "start_timeout": Option(_timeout, "TIME|off", "how long nodes may take to report once the job runs (10m)"),
+    "profile": Option(_text, "NAME", "a profile from the configuration"),
+    "name": Option(_matching(NAME_PATTERN, "up to 64 letters, digits, '.', '_' or '-'"), "NAME", "the session's name"),
+    "auto": Option(_boolean, "", "send plain cells to the ranks"),
+    "no_wait": Option(_boolean, "", "return while the job is still queued"),
+    "dry_run": Option(_boolean, "", "print the job and the commands, and start nothing"),
+    "rehearse": Option(_boolean, "", "turn --gpus N into N CPU ranks on this machine"),
+    "max_gpus": Option(_count, "N", "refuse more GPUs than this", "file only"),
+    "max_time": Option(_time_limit, "TIME", "refuse a longer time limit than this", "file only"),
+    "directives": Option(_each(_text), "TEXT", "raw scheduler directives", "file only"),
+    "launch": Option(_text, "CMD", "replaces the command that starts one agent on each node", "file only"),
+    "container_runtime": Option(
+        _choice("auto", "pyxis", "apptainer", "singularity"), "NAME", "what runs --container", "file only"
+    ),
+    "port_range": Option(_ports, "LOW-HIGH", "the ports to listen on", "file only"),
+    "advertise_address": Option(_word, "ADDRESS", "where nodes reach the notebook's host", "file only"),
+    "report_to": Option(_text, "DIR", "the folder that `hpc-ddp class` reads", "file only"),
+}
+ALIASES = {"queue": "partition"}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def convert(raw: Mapping[str, Any], source: str | None = None) -> dict[str, Any]:
+    """Checks one layer of settings. `source` names the file that they came from; None is the user's own call."""
+    values: dict[str, Any] = {}
+    where, spell = (f"{source}: ", str) if source else ("", flag)
+    for given, value in raw.items():
+        key = given.strip().lower().replace("-", "_")
+        key = ALIASES.get(key, key)
+        if key not in OPTIONS:
+            hint = nearest(spell(key), map(spell, [*OPTIONS, *ALIASES])) or " `%hpc_ddp?` lists the options."
+            raise HpcSessionError(f"{where}Unknown {'key' if source else 'option'} {spell(given[:100])}.{hint}")
+        if key in values:
+            raise HpcSessionError(f"{where}{spell(key)} is set twice. Remove one of them.")
+        if value is not None:
+            try:
+                values[key] = OPTIONS[key].convert(value)
+            except ValueError as error:
+                advice = str(error) if str(error)[-1] in ".?" else f"{error}."
+                shown = value[0] if isinstance(value, list) and len(value) == 1 else value
+                raise HpcSessionError(f"{where}{spell(key)} {shown!r:.100}: {advice}") from None
+    if "gpus" in values:
+        kind, values["gpus"] = values["gpus"]
+        if kind and values.setdefault("gpu_type", kind) != kind:
+            raise HpcSessionError(f"{where}Two GPU types are named, {kind} and {values['gpu_type']}. Keep one.")
+    return values

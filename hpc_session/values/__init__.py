@@ -1,0 +1,1 @@
+"""What `push` and `pull` carry."""

@@ -1,0 +1,147 @@
+"""Variables as bytes, for `push` and `pull`. It uses torch only where the values already have."""
+
+import importlib
+import io
+import mmap
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.units import format_bytes
+from hpc_session.values import functions
+
+LIMIT = 8 << 30
+CHUNK = 8 << 20
+_ALIGNMENT = 64
+_SHARDED = {"DTensor", "ShardedTensor", "FSDPModule", "FullyShardedDataParallel"}
+
+
+@dataclass
+class Parcel:
+    parts: list[memoryview]  # the pickle, then each array's memory, uncopied
+
+    @property
+    def sizes(self) -> list[int]:
+        return [part.nbytes for part in self.parts]
+
+    def chunks(self) -> Iterator[bytes]:
+        pending = bytearray()
+        for part in self.parts:
+            for start in range(0, part.nbytes, CHUNK):
+                pending += part[start : start + CHUNK]
+                if len(pending) >= CHUNK:
+                    yield bytes(pending)
+                    pending.clear()
+            pending += bytes(-part.nbytes % _ALIGNMENT)
+        if pending:
+            yield bytes(pending)
+
+
+def total(sizes: Iterable[int]) -> int:
+    return sum(size + -size % _ALIGNMENT for size in sizes)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...], parameter: bool, requires_grad: bool) -> Any:
+    torch = importlib.import_module("torch")
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    memoryview(tensor.reshape(-1).view(torch.uint8).numpy())[:] = memoryview(data).cast("B")
+    return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType) and value.__globals__ is functions.namespace():
+            reduced = super().reducer_override(value)
+            return reduced if reduced is NotImplemented else functions.rebind(reduced)
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
+            return super().reducer_override(value)
+        if _SHARDED & {kind.__name__ for kind in type(value).__mro__}:
+            raise TypeError(
+                "it is sharded over the ranks. Gather it on all ranks first, with tensor.full_tensor() or "
+                "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
+            )
+        if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            return _same, (value.module,)
+        if isinstance(value, torch.nn.Module) or value.is_meta:
+            return NotImplemented
+        plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+        if not plain or value.is_quantized or value.is_nested:
+            return NotImplemented if value.is_cpu else (_same, (value.detach().cpu(),))
+        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        data = pickle.PickleBuffer(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+        dtype, parameter = str(value.dtype).removeprefix("torch."), isinstance(value, torch.nn.Parameter)
+        return _tensor, (data, dtype, tuple(value.shape), parameter, value.requires_grad and value.is_leaf)
+
+
+def _dump(value: Any) -> Parcel:
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(value)
+    return Parcel([file.getbuffer(), *(buffer.raw() for buffer in buffers)])
+
+
+def look_up(names: Iterable[str], namespace: Mapping[str, Any], where: str) -> dict[str, Any]:
+    for name in names:
+        if name not in namespace:
+            raise HpcSessionError(f"There is no variable {name} {where}.{nearest(name, namespace)}")
+    return {name: namespace[name] for name in names}
+
+
+def pack(values: dict[str, Any]) -> Parcel:
+    """Together, so that an optimizer still refers to its model's parameters."""
+    try:
+        packed = _dump(values)
+    except Exception as together:
+        for name, value in values.items():
+            try:
+                _dump(value)
+            except Exception as error:
+                raise HpcSessionError(f"Cannot carry {name}: {error}. Nothing was copied.") from None
+        raise HpcSessionError(f"Cannot carry {', '.join(values)}: {together}. Nothing was copied.") from None
+    if total(packed.sizes) > LIMIT:
+        raise HpcSessionError(
+            f"{', '.join(values)}: {format_bytes(total(packed.sizes))} is over the limit of {format_bytes(LIMIT)}. "
+            "Save it to a file that both sides can read, as with torch.save, and load it there."
+        )
+    return packed
+
+
+def read(path: str, sizes: list[int]) -> bytearray:
+    data = bytearray(total(sizes))
+    with open(path, "rb") as file:
+        if file.readinto(data) != len(data):
+            raise HpcSessionError(f"{path} is incomplete. Is its disk full? Nothing was copied.")
+    return data
+
+
+def map_file(path: str) -> mmap.mmap:
+    """For a file on this host: its ranks share the pages, where reading would give each a copy more."""
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def unpack(data: bytearray | mmap.mmap, sizes: list[int]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values, and what their functions need: see `functions.supply`."""
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(memoryview(data)[start : start + size])
+        start += total([size])
+    try:
+        with functions.arriving() as needs:
+            values = pickle.loads(parts[0], buffers=parts[1:])
+    except Exception as error:
+        raise HpcSessionError(
+            f"The values cannot be rebuilt where they arrived ({type(error).__name__}: {error}). Both sides need "
+            "the same Python and packages. Nothing was assigned."
+        ) from None
+    return values, needs

@@ -1,0 +1,35 @@
+"""Ranks, lists and counts, as messages name them."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def _runs(ranks: Iterable[int]) -> list[list[int]]:
+    return [[rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda p: p[1] - p[0])]
+
+
+def span(ranks: Iterable[int]) -> str:
+    """`0,2-3`, the form that `parse_ranks` reads."""
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in _runs(ranks))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, or `ranks 0, 1, 3`, or `ranks 0-83`."""
+    runs = _runs(ranks)
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + some(parts, 12)
+
+
+def ranks_do(ranks: Iterable[int], singular: str, plural: str) -> str:
+    """The ranks' names followed by the verb that agrees with them."""
+    listed = list(ranks)
+    return f"{name_ranks(listed)} {singular if len(listed) == 1 else plural}"
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
