@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA_BIN := .venv-cuda/bin
+LOWEST_BIN := .venv-lowest/bin
 CONSTRAINTS ?= constraints.txt
 # For a driver that is too old for the pinned CUDA build, name a file that pins another.
 CUDA_CONSTRAINTS ?= constraints-cuda.txt
 # Two workers: the cluster's tests mostly wait, so the others run beside them.
 WORKERS := --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-fast test-nccl test-gpu lint bench
+.PHONY: demo test test-fast test-nccl test-gpu test-lowest lint bench
 
 demo: .venv/has-lab
 	$(BIN)/hpc-ddp demo
@@ -24,6 +25,9 @@ test-nccl: .venv-cuda/has-fakegpu
 test-gpu: .venv-cuda/has-test
 	$(CUDA_BIN)/pytest --gpus real $(ARGS)
 
+test-lowest: .venv-lowest/has-test
+	$(LOWEST_BIN)/pytest $(WORKERS) $(ARGS)
+
 lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,7 +40,7 @@ bench: .venv/has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The pip that comes with Python 3.11 takes a minute longer over these packages.
-$(BIN)/python $(CUDA_BIN)/python:
+$(BIN)/python $(CUDA_BIN)/python $(LOWEST_BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps $(@:/bin/python=) >/dev/null
 
 # An editable install copies the panel's files, so a rebuilt panel is installed again.
@@ -46,4 +50,10 @@ $(BIN)/python $(CUDA_BIN)/python:
 
 .venv-cuda/has-%: pyproject.toml $(CUDA_CONSTRAINTS) | $(CUDA_BIN)/python
 	$(CUDA_BIN)/pip install --quiet --no-compile --constraint $(CUDA_CONSTRAINTS) --editable '.[$*]'
+	touch $@
+
+# Each lower bound in pyproject.toml becomes a pin.
+.venv-lowest/has-test: pyproject.toml | $(LOWEST_BIN)/python
+	sed -n '/^dependencies/,/^lab/p' $< | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' >.venv-lowest/pins.txt
+	$(LOWEST_BIN)/pip install --quiet --no-compile --constraint .venv-lowest/pins.txt --editable '.[test]'
 	touch $@

@@ -19,7 +19,7 @@ from hpc_session.client.launch import launch
 from hpc_session.client.link import Link
 from hpc_session.protocol import messages, sockets
 from hpc_session.schedulers.plan import Plan
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.snapshot import GpuStatus
 
 GPUS = 8

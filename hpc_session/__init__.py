@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from hpc_session.client.session import Session
     from hpc_session.digits import load_digits
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CellError", "HpcSessionError", "Session", "__version__", "attach", "current", "load_digits", "start"]
 
 # Loaded on first use: agents, the shell command and the Jupyter server import this package too.

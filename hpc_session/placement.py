@@ -7,17 +7,10 @@ from dataclasses import dataclass
 from hpc_session.devices import Gpu
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.messages import NodeReport
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.wording import count, some
 
 MAX_PER_NODE = 256
-# Per-task variables that would contradict a rank's own, and torchrun's watchdog settings, which kill ranks.
-_MISLEADING = re.compile(
-    r"(PMIX?|PALS|OMPI_COMM_WORLD|MV2_COMM_WORLD|JSM_NAMESPACE|TORCHELASTIC|PET|IPP)_.*"
-    r"|MPI_(LOCALRANKID|LOCALNRANKS)|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
-    r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS|NPROCS|GTIDS|TASK_PID|(STEP_)?TASKS_PER_NODE|NTASKS_PER_NODE)"
-    r"|SLURM_STEP_NUM_TASKS|(TORCH_)?NCCL_(ASYNC_ERROR_HANDLING|BLOCKING_WAIT)|TORCH_GLOO_LAZY_INIT"
-)
 
 
 @dataclass(frozen=True)
@@ -129,7 +122,7 @@ def require_distinct(gpus: Iterable[tuple[str | None, str]]) -> None:
 
 
 def variables(
-    place: Placement, local_rank: int, placements: Sequence[Placement], master: tuple[str, int], slurm: bool
+    place: Placement, local_rank: int, placements: Sequence[Placement], master: tuple[str, int]
 ) -> dict[str, str]:
     """What torchrun would tell this rank."""
     rank, world_size = place.first_rank + local_rank, placements[-1].ranks.stop
@@ -151,32 +144,8 @@ def variables(
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": True,
     }
-    if slurm:
-        values |= {"SLURM_NNODES": len(placements)} | {theirs: values[ours] for theirs, ours in _SLURM.items()}
     if place.gpus and place.size < len(place.node.gpus):
         name = "HIP_VISIBLE_DEVICES" if place.node.amd else "CUDA_VISIBLE_DEVICES"
         values[name] = ",".join(gpu.token if place.node.amd else gpu.uuid or gpu.token for gpu in place.gpus)
         values["CUDA_VISIBLE_DEVICES"] = values[name]
     return {name: str(value) for name, value in values.items()}
-
-
-_SLURM = {
-    "SLURM_PROCID": "RANK",
-    "SLURM_LOCALID": "LOCAL_RANK",
-    "SLURM_NODEID": "GROUP_RANK",
-    "SLURM_NTASKS": "WORLD_SIZE",
-    "SLURM_NPROCS": "WORLD_SIZE",
-    "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
-}
-
-
-def is_misleading(name: str) -> bool:
-    return _MISLEADING.fullmatch(name) is not None
-
-
-def environment(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """A rank's whole environment: nothing inherited contradicts its own variables."""
-    env = {name: value for name, value in inherited.items() if not is_misleading(name)} | dict(own)
-    if any(name in inherited for name in ("SLURM_JOB_ID", *_SLURM)):
-        env |= {theirs: own[ours] for theirs, ours in _SLURM.items()}
-    return env

@@ -16,7 +16,8 @@ import psutil
 from msgspec import Struct
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.settings.options import NAME_PATTERN, Request
+from hpc_session.settings.request import NAME_PATTERN
+from hpc_session.settings.request import Request
 
 FORMAT = 1
 KEEP_SECONDS = 14 * 86400

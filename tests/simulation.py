@@ -5,7 +5,7 @@ from hpc_session.coordinator.state import Release, Send, State
 from hpc_session.devices import Gpu
 from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import Plan
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.snapshot import GpuStatus
 
 

@@ -19,7 +19,7 @@ from hpc_session.schedulers.runner import Reply
 from hpc_session.schedulers.site import Site
 from hpc_session.schedulers.slurm import expand_hosts
 from hpc_session.settings import config
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.ui.jobfile import traps
 
 SLURM, PBS, TORQUE, LSF = ADAPTERS.values()

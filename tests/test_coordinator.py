@@ -7,7 +7,7 @@ from hpc_session.client import check
 from hpc_session.coordinator.monitor import history
 from hpc_session.protocol import messages
 from hpc_session.schedulers.base import JobStatus
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.ui import html, text
 
 

@@ -9,7 +9,8 @@ from harness import ROOT
 import hpc_session
 from hpc_session import snapshot
 from hpc_session.settings import config
-from hpc_session.settings.options import OPTIONS, flag
+from hpc_session.settings.options import OPTIONS
+from hpc_session.settings.request import flag
 from hpc_session.ui import parser
 
 PAGES = {path: path.read_text() for path in [*ROOT.glob("docs/*.md"), ROOT / "README.md", ROOT / "notebooks/README.md"]}

@@ -11,7 +11,7 @@ from hpc_session.devices import Gpu
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses
 from hpc_session.protocol.messages import Interface, NodeReport
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 
 def node(host, gpus, **more):

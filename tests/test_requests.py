@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from hpc_session.errors import HpcSessionError
 from hpc_session.settings import config
-from hpc_session.settings.options import OPTIONS, Request
+from hpc_session.settings.options import OPTIONS
+from hpc_session.settings.request import Request
 from hpc_session.ui import parser
 from hpc_session.units import parse_ranks
 from hpc_session.wording import span

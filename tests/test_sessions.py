@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from hpc_session import HpcSessionError, records
 from hpc_session.client.link import Link
 from hpc_session.protocol import messages, sockets
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 START = "%hpc_ddp start --cpu-ranks 2"
 

@@ -14,7 +14,7 @@ from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.schedulers.plan import describe
 from hpc_session.settings import config
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 
 @dataclass

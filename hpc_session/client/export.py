@@ -16,7 +16,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.schedulers import ADAPTERS, base, node_script
 from hpc_session.schedulers.plan import resolve_tools
 from hpc_session.schedulers.site import Site
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 _PROLOGUE = '''"""Exported from a notebook by hpc_session. Run it with torchrun."""
 {futures}

@@ -13,7 +13,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import Plan, make_plan
 from hpc_session.schedulers.site import Site
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 
 def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:

@@ -1,6 +1,6 @@
 """When a session is given back: after idling, after losing its notebook, or at its time limit. Pure."""
 
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.units import format_duration
 
 FIRST_ATTACH = 30.0  # whoever started the session gets this long to connect, whatever --linger says

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hpc_session.errors import HpcSessionError
+from hpc_session.schedulers import variables
 
 CONNECT_TIMEOUT = 10
 
@@ -19,12 +20,17 @@ CONNECT_TIMEOUT = 10
 def usable_cpus() -> int:
     """The least of the affinity mask, the scheduler's grant and a container's quota."""
     limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
-    with contextlib.suppress(KeyError, ValueError):
-        limits.append(int(os.environ["SLURM_CPUS_ON_NODE"]))
+    granted = (os.environ.get(name, "") for name in variables.CPU_COUNT_VARIABLES)
+    limits += [int(value) for value in granted if value.isdecimal()]
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+def alias() -> str | None:
+    """The user's or the scheduler's name for this node."""
+    return next(filter(None, map(os.environ.get, ("HPC_DDP_NODE", *variables.NODE_NAME_VARIABLES))), None)
 
 
 def shm_bytes() -> int | None:

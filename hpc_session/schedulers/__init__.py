@@ -1,9 +1,11 @@
-"""Scheduler adapters, which only build commands and parse replies, and the plan that is made from them."""
+"""Where a session runs. Each scheduler is one file, which only builds commands and parses replies."""
 
+from hpc_session.schedulers import local, lsf, pbs, slurm, ssh, torque
 from hpc_session.schedulers.base import Scheduler
-from hpc_session.schedulers.lsf import Lsf
-from hpc_session.schedulers.pbs import Pbs
-from hpc_session.schedulers.slurm import Slurm
-from hpc_session.schedulers.torque import Torque
+from hpc_session.schedulers.batch import BatchScheduler
 
-ADAPTERS: dict[str, Scheduler] = {adapter.name: adapter for adapter in (Slurm(), Pbs(), Torque(), Lsf())}
+FALLBACK = local.Local()  # where no other answers
+_ALL = [FALLBACK, slurm.Slurm(), pbs.Pbs(), torque.Torque(), lsf.Lsf(), ssh.Ssh()]
+
+SCHEDULERS: dict[str, Scheduler] = {scheduler.name: scheduler for scheduler in _ALL}
+BATCH_SCHEDULERS = {scheduler.name: scheduler for scheduler in _ALL if isinstance(scheduler, BatchScheduler)}

@@ -2,13 +2,13 @@
 
 import time
 
-from hpc_session.schedulers import ADAPTERS
+from hpc_session.schedulers import BATCH_SCHEDULERS
 from hpc_session.schedulers.runner import run
 
 
 def cancel(scheduler_name: str, job_id: str, job_name: str) -> str:
     """Waits briefly for the job to leave the queue. Returns a complaint if it may still be there."""
-    scheduler = ADAPTERS[scheduler_name]
+    scheduler = BATCH_SCHEDULERS[scheduler_name]
     reply = run(scheduler.cancel(job_id, job_name))
     for pause in (0.1, 0.3, 0.6, 1, 2, 3, 3):
         time.sleep(pause)

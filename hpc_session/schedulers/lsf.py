@@ -2,19 +2,26 @@
 
 import json
 import re
+from collections.abc import Sequence
 from itertools import chain
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import base
-from hpc_session.schedulers.base import Allocation, Inside, JobStatus, Scheduler
-from hpc_session.schedulers.runner import Reply
-from hpc_session.settings.options import Request
+from hpc_session.schedulers import batch
+from hpc_session.schedulers.batch import BatchScheduler
+from hpc_session.schedulers.replies import VANISHED, Allocation, Inside, JobEnd, JobStatus, Reply
+from hpc_session.settings.request import Request
+
+if TYPE_CHECKING:
+    from hpc_session.schedulers.site import Site
 
 _CAUSES = {
-    "TERM_RUNLIMIT": base.TIME_LIMIT,
-    "TERM_MEMLIMIT": base.OUT_OF_MEMORY,
-    "TERM_PREEMPT": base.PREEMPTED,
-    "TERM_(FORCE_)?(OWNER|ADMIN)": base.CANCELLED,
+    "TERM_RUNLIMIT": JobEnd.TIME_LIMIT,
+    "TERM_MEMLIMIT": JobEnd.OUT_OF_MEMORY,
+    "TERM_PREEMPT": JobEnd.PREEMPTED,
+    "TERM_(FORCE_)?(OWNER|ADMIN)": JobEnd.CANCELLED,
 }
 
 
@@ -22,19 +29,26 @@ def has_launch_node(request: Request) -> bool:
     return (request.launch or "").split()[:1] == ["jsrun"]
 
 
-def compute_hosts(inside: Inside, launch_node: bool) -> list[str]:
-    """LSB_HOSTS is never used: LSF leaves it out beyond 4,096 bytes."""
-    slots = list(inside.host_file) or inside.env.get("LSB_MCPU_HOSTS", "").split()[::2]
-    return list(dict.fromkeys(slots[1:] if launch_node else slots))
-
-
-class Lsf(Scheduler):
+class Lsf(BatchScheduler):
     name = "lsf"
     title = "LSF"
+    submit_command = "bsub <"
     prefix = "#BSUB"
-    job_variable = "LSB_JOBID"
+    reads_late_directives = True
+    job_id_variable = "LSB_JOBID"
+    job_variables = r"LSB_.*|CUDA_VISIBLE_DEVICES\d+"
+    site_variables = r"LSB_(DEFAULT.*|CONFDIR|SHAREDIR)"
+    task_variables = r"JSM_NAMESPACE_.*"
     host_file_variable = "LSB_DJOB_RANKFILE"
     probes = ((("lsid",), r"^My cluster name is"),)
+
+    def resolve_tools(self, request: Request, site: "Site") -> Request:
+        if not request.launch and site.has_program("jsrun"):
+            request = replace(request, launch="jsrun")
+        return super().resolve_tools(request, site)
+
+    def compute_hosts(self, hosts: Sequence[str], request: Request) -> Sequence[str]:
+        return hosts[1:] if has_launch_node(request) else hosts
 
     def directives(self, request: Request, job_name: str, log: str) -> list[list[str]]:
         self.refuse(request, "qos")
@@ -48,7 +62,7 @@ class Lsf(Scheduler):
         return lines + [[option, str(value)] for option, value in optional.items() if value]
 
     def _shape(self, request: Request) -> list[list[str]]:
-        sizes = base.layout(request)
+        sizes = batch.layout(request)
         if has_launch_node(request):
             if not sizes:
                 raise HpcSessionError("This LSF allocates whole nodes. Add --gpus-per-node N, or --nodes N.")
@@ -68,11 +82,14 @@ class Lsf(Scheduler):
     def submit(self, request: Request, job_name: str, log: str, script: str) -> list[str]:
         # Some sites read #BSUB lines only from standard input, and others refuse it. Options work everywhere.
         raw = Request(extra=(*(text.removeprefix(self.prefix).strip() for text in request.directives), *request.extra))
-        return ["bsub", *chain(*self.directives(request, job_name, log)), *base.extra_arguments(raw), f"./{script}"]
+        return ["bsub", *chain(*self.directives(request, job_name, log)), *batch.extra_arguments(raw), f"./{script}"]
 
     def job_id(self, reply: Reply) -> str | None:
         match = re.search(r"^Job <(\d+)> is submitted", reply.out, re.MULTILINE)
         return match[1] if match else None
+
+    def find(self, job_name: str, user: str) -> list[str]:
+        return ["bjobs", "-noheader", "-o", "jobid", "-u", user, "-J", job_name]
 
     def status(self, job_id: str) -> list[str]:
         return ["bjobs", "-o", "jobid stat exit_code exit_reason pend_reason exec_host time_left", "-json", job_id]
@@ -85,7 +102,7 @@ class Lsf(Scheduler):
             job = {}
         state = job.get("STAT")
         if re.search(r"Job <\d+> is not found", job.get("ERROR", "") + reply.err):
-            return JobStatus("ended", base.VANISHED)
+            return JobStatus("ended", VANISHED)
         if state in ("PEND", "PROV", "PSUSP", "WAIT"):
             return JobStatus("queued", job.get("PEND_REASON", "").strip("; "))
         if state in ("RUN", "USUSP", "SSUSP"):
@@ -95,19 +112,23 @@ class Lsf(Scheduler):
         if state in ("DONE", "EXIT"):
             said = job.get("EXIT_REASON", "")
             causes = [cause for pattern, cause in _CAUSES.items() if re.match(pattern, said)]
-            return JobStatus("ended", causes[0] if causes else f"the job ended ({said or state})")
+            if causes:
+                return JobStatus("ended", cause=causes[0])
+            return JobStatus("ended", f"the job ended ({said or state})")
         return JobStatus("unknown", str(reply))
 
     def cancel(self, job_id: str, job_name: str) -> list[str]:
         return ["bkill", job_id]
 
     def allocation(self, reply: Reply, inside: Inside, request: Request) -> Allocation | None:
-        hosts = compute_hosts(inside, has_launch_node(request))
+        # LSB_HOSTS is never used: LSF leaves it out beyond 4,096 bytes.
+        slots = list(inside.host_file) or inside.env.get("LSB_MCPU_HOSTS", "").split()[::2]
+        hosts = list(dict.fromkeys(self.compute_hosts(slots, request)))
         if self.parse_status(reply).state != "running" or not hosts:
             return None
         # A launch node has no GPUs to count, so the request is taken at its word, and the agents check it.
         each = self._each(request, len(hosts)) if has_launch_node(request) else inside.gpus_here
-        return Allocation(inside.env[self.job_variable], dict.fromkeys(hosts, each))
+        return Allocation(inside.env[self.job_id_variable], dict.fromkeys(hosts, each))
 
     def _each(self, request: Request, nodes: int) -> int:
         return request.gpus_per_node or -(-(request.gpus or 1) // nodes)

@@ -1,10 +1,11 @@
 """The shell text that runs on each node: set-up commands, the container and the Python."""
 
+import os
 import re
 import shlex
 from pathlib import Path
 
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 
 def prepare(request: Request, cwd: str) -> str:
@@ -39,7 +40,7 @@ def python(request: Request, cwd: str, notebook_python: str) -> str:
 
 
 def run_script(request: Request, script: Path, cwd: str) -> str:
-    """What follows the launcher to run a script: pyxis is a set of srun's options."""
+    """What follows the launcher to run a script: pyxis is a set of the launcher's options."""
     words = ["/bin/bash", str(script)]
     if request.container and request.container_runtime == "pyxis":
         mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in (str(script.parent), cwd, *request.mount)]
@@ -53,9 +54,10 @@ def agent(request: Request, cwd: str, notebook_python: str) -> str:
     return f"{{\n{prepare(request, cwd)}{start}\n}} </dev/null"
 
 
-def agent_file(block: str, folder: Path) -> str:
+def agent_file(block: str, folder: Path, node_name_variable: str) -> str:
     """For a shared folder. Some launchers hide a task's output and status, so it records both itself."""
-    log = f'{shlex.quote(str(folder))}/node-"${{SLURMD_NODENAME:-$(uname -n)}}"'
+    node = f"${{{node_name_variable}:-$(uname -n)}}" if node_name_variable else "$(uname -n)"
+    log = f'{shlex.quote(str(folder))}/node-"{node}"'
     return (
         f"#!/bin/bash\nexec >>{log}.log 2>&1\n"
         f"( {block} 3<{shlex.quote(str(folder / 'ticket.json'))} )\n"
@@ -66,4 +68,4 @@ def agent_file(block: str, folder: Path) -> str:
 def agent_input(block: str, ticket: bytes, alias: str | None) -> bytes:
     """For bash's standard input, where no folder is shared."""
     name = f"export HPC_DDP_NODE={shlex.quote(alias)}\n" if alias else ""
-    return f"{name}{block} 3<<'TICKET'\n".encode() + ticket + b"\nTICKET\n"
+    return os.fsencode(f"{name}{block} 3<<'TICKET'\n") + ticket + b"\nTICKET\n"

@@ -5,7 +5,8 @@ import re
 import resource
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,12 +15,16 @@ from pathlib import Path
 import msgspec
 
 from hpc_session.devices import Gpu
-from hpc_session.schedulers import ADAPTERS
-from hpc_session.schedulers.base import Allocation, Inside, Scheduler
+from hpc_session.schedulers import BATCH_SCHEDULERS
+from hpc_session.schedulers.batch import BatchScheduler
+from hpc_session.schedulers.replies import Allocation, Inside, Reply
+from hpc_session.errors import HpcSessionError
+from hpc_session.wording import count
 from hpc_session.schedulers.runner import run
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 
 PROBE_TIMEOUT = 15
+_FILES_PER_RANK, _OWN_FILES = 4, 128  # in the controller
 
 
 @dataclass
@@ -30,15 +35,16 @@ class Site:
     silent: dict[str, str] = field(default_factory=dict)  # installed but not answering, with the reply
 
     @cached_property
-    def answering(self) -> list[str]:
+    def answering(self) -> list[BatchScheduler]:
+        candidates = BATCH_SCHEDULERS.values()
         with ThreadPoolExecutor() as pool:
-            return [name for name, yes in zip(ADAPTERS, pool.map(self.answers, ADAPTERS.values()), strict=True) if yes]
+            return list(compress(candidates, pool.map(self.answers, candidates)))
 
-    def answers(self, scheduler: Scheduler) -> bool:
+    def answers(self, scheduler: BatchScheduler) -> bool:
         for index, (argv, pattern) in enumerate(scheduler.probes):
-            if not shutil.which(argv[0]):
+            if not self.has_program(argv[0]):
                 return False
-            reply = run(argv, PROBE_TIMEOUT)
+            reply = self.ask(argv)
             if not re.search(pattern, f"{reply.out}\n{reply.err}", re.MULTILINE):
                 if index == len(scheduler.probes) - 1:  # earlier probes only tell dialects apart
                     self.silent[scheduler.title] = str(reply)
@@ -57,8 +63,16 @@ class Site:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         return sys.maxsize if hard == resource.RLIM_INFINITY else hard
 
-    def allocation(self, scheduler: Scheduler, request: Request) -> Allocation | None:
-        if not (job_id := self.env.get(scheduler.job_variable)):
+    def require_open_files(self, ranks: int) -> None:
+        if (most := (self.open_files - _OWN_FILES) // _FILES_PER_RANK) < ranks:
+            raise HpcSessionError(
+                f"This host allows a process {self.open_files} open files (`ulimit -Hn`), which is enough for "
+                f"{count(max(0, most), 'rank')}, not {ranks}. Ask for fewer, or have the limit raised to "
+                f"{_OWN_FILES + _FILES_PER_RANK * ranks}."
+            )
+
+    def allocation(self, scheduler: BatchScheduler, request: Request) -> Allocation | None:
+        if not (job_id := self.env.get(scheduler.job_id_variable)):
             return None
         try:
             lines = Path(self.env[scheduler.host_file_variable]).read_text().split()
@@ -66,12 +80,11 @@ class Site:
             lines = []
         return scheduler.allocation(run(scheduler.describe(job_id)), Inside(self.env, lines, len(self.gpus)), request)
 
-    def seconds_left(self, scheduler: Scheduler, job_id: str) -> int | None:
+    def seconds_left(self, scheduler: BatchScheduler, job_id: str) -> int | None:
         return scheduler.parse_status(run(scheduler.status(job_id))).seconds_left
 
-    def has_pyxis(self) -> bool:
-        reply = run(["srun", "--help"], PROBE_TIMEOUT)
-        return reply.code == 127 or "--container-image" in reply.out  # a dry run may have no srun to ask
+    def ask(self, argv: Sequence[str]) -> Reply:
+        return run(argv, PROBE_TIMEOUT)
 
-    def has_jsrun(self) -> bool:
-        return shutil.which("jsrun") is not None
+    def has_program(self, name: str) -> bool:
+        return shutil.which(name) is not None

@@ -5,22 +5,23 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import ClassVar
 
-from hpc_session.schedulers import base
+from hpc_session.schedulers import batch
 from hpc_session.schedulers.pbs import Pbs
-from hpc_session.settings.options import Request
+from hpc_session.schedulers.replies import JobEnd
+from hpc_session.settings.request import Request
 
 
 class Torque(Pbs):
     name = "torque"
     title = "Torque"
     probes = ((("qstat", "--version"), r"^[Vv]ersion: \d"), (("qstat", "-B"), r"^Server\s"))
-    exit_causes: ClassVar[Mapping[str, str]] = {"-11": base.TIME_LIMIT, "-10": base.OUT_OF_MEMORY}
+    exit_causes: ClassVar[Mapping[str, JobEnd]] = {"-11": JobEnd.TIME_LIMIT, "-10": JobEnd.OUT_OF_MEMORY}
 
     def resources(self, request: Request) -> list[str]:
         sizes = self.chunks(request)
         groups = []
         for size, number in Counter(sizes).items():
-            terms = [str(number), f"ppn={size * base.cpus_per_rank(request)}"]
+            terms = [str(number), f"ppn={size * batch.cpus_per_rank(request)}"]
             # The default mode, exclusive-thread, admits one thread, and torch uses several.
             terms += [] if request.cpu_ranks else [f"gpus={size}", "exclusive_process"]
             groups.append(":".join(terms + [term for term in (request.gpu_type, request.constraint) if term]))
@@ -30,6 +31,9 @@ class Torque(Pbs):
 
     def queue(self, request: Request) -> str | None:
         return request.partition
+
+    def find(self, job_name: str, user: str) -> list[str]:
+        return ["qselect", "-N", job_name, "-u", user, "-s", "QHWTR"]  # it lists completed jobs too
 
     def status(self, job_id: str) -> list[str]:
         return ["qstat", "-f", job_id]

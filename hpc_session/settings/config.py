@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hpc_session.errors import HpcSessionError, nearest
-from hpc_session.settings.options import MAX_RANKS, Request, convert
+from hpc_session.settings.request import MAX_RANKS
+from hpc_session.settings.request import Request
+from hpc_session.settings.options import convert
 from hpc_session.units import format_duration
 
 MAX_FILE = 1_000_000
@@ -152,7 +154,7 @@ def _complete(values: dict[str, Any]) -> Request:
     if (cap := values.get("max_time")) and values.setdefault("time", cap) > cap:
         asked, most = format_duration(values["time"]), format_duration(cap)
         raise HpcSessionError(f"--time {asked} is longer than the {most} that the configuration allows. Ask for less.")
-    return Request(**values)
+    return Request(**values, start_timeout_given="start_timeout" in values)
 
 
 def _complete_shape(values: dict[str, Any]) -> None:

@@ -6,66 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from msgspec import Struct
-
 from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.schedulers import SCHEDULERS
+from hpc_session.settings.request import MAX_RANKS, NAME_PATTERN, flag
 from hpc_session.units import parse_duration, parse_mebibytes
 
-SCHEDULERS = ("auto", "local", "slurm", "pbs", "torque", "lsf", "ssh")
-NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
-MAX_RANKS = 4096
+SCHEDULER_CHOICES = ("auto", *SCHEDULERS)
+DEVICES = ("cuda", "cpu")
 MAX_TEXT = 16384
-
-
-class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the user asked for, after configuration is applied. Times are seconds; None is no limit."""
-
-    gpus: int | None = None  # None, without cpu_ranks: all that are visible
-    nodes: int | None = None
-    gpus_per_node: int | None = None
-    gpu_type: str | None = None
-    cpu_ranks: int | None = None
-    device: str = "cuda"
-    scheduler: str = "auto"
-    hosts: tuple[str, ...] = ()
-    time: int | None = None
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    reservation: str | None = None
-    constraint: str | None = None
-    cpus_per_gpu: int | None = None
-    mem: int | None = None  # MiB for each node
-    extra: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
-    env: tuple[str, ...] = ()
-    python: str | None = None
-    container: str | None = None
-    mount: tuple[str, ...] = ()
-    interface: str | None = None
-    slurm_variables: bool = False
-    idle_timeout: int | None = 3600
-    linger: int | None = 600
-    stall_timeout: int | None = 600
-    start_timeout: int | None = 600
-    name: str | None = None
-    rehearse: bool = False
-    max_gpus: int | None = None
-    max_time: int | None = None
-    directives: tuple[str, ...] = ()
-    launch: str | None = None
-    container_runtime: str = "auto"
-    port_range: tuple[int, int] | None = None
-    advertise_address: str | None = None
-    report_to: str | None = None
-
-    @property
-    def world_size(self) -> int | None:
-        return self.cpu_ranks or self.gpus
-
-    @property
-    def backend(self) -> str:
-        return "gloo" if self.cpu_ranks or self.device == "cpu" else "nccl"
 
 
 def _text(value: Any) -> str:
@@ -183,8 +131,8 @@ OPTIONS = {
     "gpus_per_node": Option(_count, "N", "GPUs on each node"),
     "gpu_type": Option(_gpu_type, "TYPE", "the scheduler's name for a kind of GPU"),
     "cpu_ranks": Option(_count, "N", "no GPUs: N ranks over gloo"),
-    "device": Option(_choice("cuda", "cpu"), "cuda|cpu", "cpu keeps the GPU allocation and computes on the CPU"),
-    "scheduler": Option(_choice(*SCHEDULERS), "NAME", ", ".join(SCHEDULERS)),
+    "device": Option(_choice(*DEVICES), "|".join(DEVICES), "cpu keeps the GPU allocation and computes on the CPU"),
+    "scheduler": Option(_choice(*SCHEDULER_CHOICES), "NAME", ", ".join(SCHEDULER_CHOICES)),
     "hosts": Option(_hosts, "A,B", "plain hosts to launch on, by ssh"),
     "time": Option(_time_limit, "TIME", "the time limit; a bare number is minutes"),
     "partition": Option(_word, "NAME", "the partition or queue (also --queue)"),
@@ -224,10 +172,6 @@ OPTIONS = {
     "report_to": Option(_text, "DIR", "the folder that `hpc-ddp class` reads", "file only"),
 }
 ALIASES = {"queue": "partition"}
-
-
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def convert(raw: Mapping[str, Any], source: str | None = None) -> dict[str, Any]:

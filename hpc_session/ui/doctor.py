@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from hpc_session import __version__, placement, records
+from hpc_session import __version__, versions, placement, records
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses
-from hpc_session.schedulers import ADAPTERS, runner
+from hpc_session.schedulers import runner, variables
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
-from hpc_session.settings.options import Request
+from hpc_session.settings.request import Request
 from hpc_session.ui import jobfile
 from hpc_session.units import format_bytes, format_duration
 from hpc_session.wording import count, some
@@ -52,18 +52,18 @@ def _machine(profile: str | None) -> Iterator[Line]:
     site = Site()
     yield "hpc_session", f"{__version__} on Python {sys.version.split()[0]} ({sys.executable})", ""
     yield from _schedulers(site)
-    if misleading := sorted(filter(placement.is_misleading, os.environ)):
+    if misleading := sorted(filter(variables.is_misleading, os.environ)):
         found = some(f"{name}={os.environ[name][:30]}" for name in misleading)
         yield "variables", found, "Ranks get their own values. Code that reads these in the notebook itself is misled."
     yield from _devices(site)
     if os.path.isdir("/dev/shm"):
         size = shutil.disk_usage("/dev/shm").total
         remedy = "Mount an emptyDir with medium: Memory there, or use Docker's --shm-size=8g."
-        yield "/dev/shm", format_bytes(size), remedy * (size < 1 << 30)
+        yield "/dev/shm", format_bytes(size), remedy if size < 1 << 30 else ""
     found = some(f"{item.name} {item.address}" for item in addresses.interfaces())
     outward = any(not item.address.startswith("127.") for item in addresses.interfaces())
     remedy = "Other nodes cannot reach this host. Start the notebook on a login or compute node."
-    yield "interfaces", found, remedy * (bool(site.answering) and not outward)
+    yield "interfaces", found, remedy if site.answering and not outward else ""
     for name in sorted(name for name in os.environ if name.startswith(("NCCL_", "GLOO_"))):
         yield "network setting", f"{name}={os.environ[name]}, which the ranks keep", ""
     yield from _folder()
@@ -71,14 +71,14 @@ def _machine(profile: str | None) -> Iterator[Line]:
 
 
 def _schedulers(site: Site) -> Iterator[Line]:
-    titles = [ADAPTERS[name].title for name in site.answering]
+    titles = [scheduler.title for scheduler in site.answering]
     remedy = "Choose with --scheduler, or set scheduler in the configuration." * (len(titles) > 1)
     yield "scheduler", " and ".join(titles) or "none answers, so sessions run on this machine", remedy
     for title, reply in site.silent.items():
         yield "scheduler", f"{title} is installed, but {' '.join(reply.split())}", "Ignore it, unless you need it."
-    for name in site.answering:
-        if job := site.allocation(ADAPTERS[name], Request()):
-            left = site.seconds_left(ADAPTERS[name], job.job_id)
+    for scheduler in site.answering:
+        if job := site.allocation(scheduler, Request()):
+            left = site.seconds_left(scheduler, job.job_id)
             found = f"{job.job_id}, with {count(sum(job.gpus.values()), 'GPU')} on {some(job.gpus)}"
             found += "" if left is None else f", {format_duration(left)} left"
             yield (
@@ -111,6 +111,8 @@ def _devices(site: Site) -> Iterator[Line]:
     elif gpus and not usable:
         remedy = f"torch cannot use these GPUs. The driver may be too old for CUDA {toolkit}: see nvidia-smi."
     yield "torch", f"{version}, CUDA or ROCm {toolkit or 'absent'}, NCCL {nccl or 'absent'}", remedy
+    if untested := versions.untested_torch(version):
+        yield "torch", untested, versions.REMEDY
 
 
 def _folder() -> Iterator[Line]:

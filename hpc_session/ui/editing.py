@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpc_session.client.api import own
-from hpc_session.settings.options import flag
+from hpc_session.settings.request import flag
 from hpc_session.ui import parser
 
 ALWAYS_LOCAL = re.compile(r"%hpc_ddp(\s|$)|%(re)?load_ext\s+hpc_session\b")

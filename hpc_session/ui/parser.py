@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hpc_session.errors import HpcSessionError, nearest
-from hpc_session.settings.options import ALIASES, OPTIONS, flag
+from hpc_session.settings.options import ALIASES
+from hpc_session.settings.options import DEVICES, OPTIONS, SCHEDULER_CHOICES
+from hpc_session.settings.request import flag
 
 Where = Literal["magic", "shell"]
 MAX_LINE = 100_000
@@ -175,9 +177,10 @@ def completions(words: Sequence[str]) -> list[str]:
     """What may follow the complete words after `%hpc_ddp`."""
     if not words:
         return list(commands("magic"))
-    if words[-1] in ("--scheduler", "--device"):
-        option = OPTIONS[words[-1][2:]]
-        return option.help.split(", ") if words[-1] == "--scheduler" else option.value.split("|")
+    if words[-1] == "--scheduler":
+        return list(SCHEDULER_CHOICES)
+    if words[-1] == "--device":
+        return list(DEVICES)
     if words[0] == "auto":
         return ["on", "off"]
     return [flag(key) for key in COMMANDS[words[0]].options] if words[0] in COMMANDS else []

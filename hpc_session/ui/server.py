@@ -15,7 +15,7 @@ from hpc_session.client import registry
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.settings import config
-from hpc_session.settings.options import NAME_PATTERN
+from hpc_session.settings.request import NAME_PATTERN
 from hpc_session.ui import html, text
 
 _POLL_PATIENCE = 2

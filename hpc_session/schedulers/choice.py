@@ -1,0 +1,41 @@
+"""Chooses the scheduler for a request, and has it make the plan."""
+
+import sys
+from pathlib import Path
+
+from hpc_session.errors import HpcSessionError
+from hpc_session.schedulers import BATCH_SCHEDULERS, FALLBACK, SCHEDULERS, node_script
+from hpc_session.schedulers.base import Scheduler
+from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.site import Site
+from hpc_session.settings.request import Request
+
+
+def make_plan(request: Request, site: Site, folder: Path, cwd: str, job_name: str, dry_run: bool = False) -> Plan:
+    site.require_open_files(request.world_size or 1)
+    scheduler = _detect(request, site) if request.scheduler == "auto" else _named(request.scheduler, site, dry_run)
+    request = scheduler.resolve_tools(request, site)
+    agent = node_script.agent(request, cwd, sys.executable)
+    draft = Plan(request=request, scheduler=scheduler.name, cwd=cwd, agent=agent, seconds_left=request.time)
+    return scheduler.plan(draft, site, folder, job_name)
+
+
+def _named(name: str, site: Site, dry_run: bool) -> Scheduler:
+    if (batch := BATCH_SCHEDULERS.get(name)) and not dry_run and not site.answers(batch):
+        said = site.silent.get(batch.title, "Its commands are missing, or are another scheduler's.")
+        raise HpcSessionError(
+            f"{batch.title} does not answer here. {said}\nLoad its module, or drop --scheduler to detect one."
+        )
+    return SCHEDULERS[name]
+
+
+def _detect(request: Request, site: Site) -> Scheduler:
+    if request.cpu_ranks and not request.nodes:
+        return FALLBACK
+    found = [scheduler for scheduler in site.answering if scheduler.job_id_variable in site.env] or site.answering
+    if len(found) > 1:
+        raise HpcSessionError(
+            f"Both {' and '.join(scheduler.title for scheduler in found)} answer here. "
+            f"Choose with {' or '.join(f'--scheduler {scheduler.name}' for scheduler in found)}."
+        )
+    return found[0] if found else FALLBACK

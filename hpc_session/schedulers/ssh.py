@@ -1,0 +1,39 @@
+"""Plain hosts, reached by ssh or by the configuration's `launch` command."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpc_session.errors import HpcSessionError
+from hpc_session.schedulers.base import RANDOM_PORT, Scheduler
+from hpc_session.schedulers.plan import Commands, Plan
+from hpc_session.settings.request import Request
+from hpc_session.wording import count, some
+
+if TYPE_CHECKING:
+    from hpc_session.schedulers.site import Site
+
+_SSH = "ssh -T -o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=30 {host}"
+
+
+class Ssh(Scheduler):
+    name = "ssh"
+    title = "ssh"
+
+    def plan(self, draft: Plan, site: "Site", folder: Path, job_name: str) -> Plan:
+        template = draft.request.launch or _SSH
+        try:
+            words = shlex.split(template if "{host}" in template else f"{template} {{host}}")
+        except ValueError as error:
+            raise HpcSessionError(
+                f"The configuration's launch command is not valid: {error}. Check its quotes."
+            ) from None
+        draft.hosts = list(draft.request.hosts)
+        draft.launch = Commands({host: [*(w.replace("{host}", host) for w in words), "bash"] for host in draft.hosts})
+        draft.choice = f"Launching on {some(draft.hosts)} with {words[0]}."
+        return draft
+
+    def export(self, request: Request, name: str, command: str) -> str:
+        first, nodes = request.hosts[0].rpartition("@")[2], len(request.hosts)
+        lines = [f'ssh {shlex.quote(host)} {shlex.quote(command)} {nodes} "{first}:$port" &\n' for host in request.hosts]
+        return f"#!/bin/bash\n{RANDOM_PORT}{''.join(lines)}wait\n"

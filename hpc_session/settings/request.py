@@ -1,0 +1,65 @@
+"""What a user asks for. It is stored in a session's record, so its fields are a released format."""
+
+from msgspec import Struct
+
+MAX_RANKS = 4096
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the user asked for, after configuration is applied. Times are seconds; None is no limit."""
+
+    gpus: int | None = None  # None, without cpu_ranks: all that are visible
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    gpu_type: str | None = None
+    cpu_ranks: int | None = None
+    device: str = "cuda"
+    scheduler: str = "auto"
+    hosts: tuple[str, ...] = ()
+    time: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    reservation: str | None = None
+    constraint: str | None = None
+    cpus_per_gpu: int | None = None
+    mem: int | None = None  # MiB for each node
+    extra: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    python: str | None = None
+    container: str | None = None
+    mount: tuple[str, ...] = ()
+    interface: str | None = None
+    slurm_variables: bool = False
+    idle_timeout: int | None = 3600
+    linger: int | None = 600
+    stall_timeout: int | None = 600
+    start_timeout: int | None = 600
+    start_timeout_given: bool = False  # the default leaves ranks less time than nodes, which may pull images
+    name: str | None = None
+    rehearse: bool = False
+    max_gpus: int | None = None
+    max_time: int | None = None
+    directives: tuple[str, ...] = ()
+    launch: str | None = None
+    container_runtime: str = "auto"
+    port_range: tuple[int, int] | None = None
+    advertise_address: str | None = None
+    report_to: str | None = None
+
+    @property
+    def world_size(self) -> int | None:
+        return self.cpu_ranks or self.gpus
+
+    @property
+    def backend(self) -> str:
+        return "gloo" if self.cpu_ranks or self.device == "cpu" else "nccl"
+
+
+def flag(key: str) -> str:
+    """How an option is typed after `%hpc_ddp start`."""
+    return "--" + key.replace("_", "-")
+
+
