@@ -12,7 +12,7 @@ from jupyter_client.session import Session
 
 from benchmarks.measure import cpu_percent, family, head, megabytes, new_place, row, typical
 from hpc_session.client.engines import Engines
-from hpc_session.protocol import messages, sockets
+from hpc_session.protocol import cells, messages, sockets
 
 SIZES, PER_PROCESS = (64, 512, 4096), 256
 
@@ -43,7 +43,7 @@ def _simulate(info, identities):
         for socket, _ in poller.poll():
             frames, (answer, identity) = socket.recv_multipart(), peers[socket]
             if identity:
-                session.send(answer, messages.EVENT, json.loads(frames[-1]), metadata={"engine": identity})
+                session.send(answer, "echo", json.loads(frames[-1]), metadata={"engine": identity})
             else:
                 answer.send_multipart(frames)
 
@@ -72,7 +72,7 @@ def _relay(size):
 def _echo(engines, ranks, content, patience):
     """Returns the ranks that did not answer."""
     for rank in ranks:
-        engines.send(rank, messages.RUN, content)
+        engines.send(rank, cells.REQUEST, content)
     silent = set(ranks)
     while silent and engines.output.poll(1000 * patience):
         silent -= {event.rank for event in engines.receive() if event.content == content}

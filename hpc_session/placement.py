@@ -1,7 +1,7 @@
 """From the agents' reports to ranks. Nothing here, or anywhere, reads a rank from a scheduler's variables."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hpc_session.devices import Gpu

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import secrets
@@ -16,12 +17,13 @@ import psutil
 from msgspec import Struct
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.settings.request import NAME_PATTERN
-from hpc_session.settings.request import Request
+from hpc_session.settings.request import NAME_PATTERN, Request
 
 FORMAT = 1
 KEEP_SECONDS = 14 * 86400
 KEEP_ENDED = 50
+REFRESH = 50  # seconds between a coordinator's rewrites of its record
+SILENT = 600  # without one, another host's coordinator is taken for dead
 
 
 class Process(Struct, frozen=True):
@@ -120,11 +122,29 @@ def write(path: Path, data: bytes, mode: int = 0o600) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise _cannot_write(path, error) from None
+        raise _cannot_write(path, error) from error
 
 
 def save(record: Record) -> None:
     write(folder(record.name) / "record.json", msgspec.json.encode(record))
+
+
+def save_own(record: Record) -> None:
+    """Leaves the record alone if a newer session has taken the name."""
+    with contextlib.suppress(HpcSessionError):  # a damaged one is replaced
+        if load(record.name).created != record.created:
+            return
+    save(record)
+
+
+def reload(record: Record) -> Record | None:
+    """The same session's record as it is now. Names are reused, and the older session's folder is then renamed."""
+    renamed = (path.name for path in root().glob(f"{record.name[:55]}.*"))
+    for name in itertools.chain([record.name], renamed):
+        with contextlib.suppress(HpcSessionError):
+            if (found := load(name)).created == record.created:
+                return found
+    return None
 
 
 def load(name: str) -> Record:
@@ -135,7 +155,10 @@ def load(name: str) -> Record:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
             raise HpcSessionError(f"Session {name} was made by a newer hpc_session. Upgrade to use it.")
-        return msgspec.convert(fields | {"name": name}, Record)
+        record = msgspec.convert(fields | {"name": name}, Record)
+        if record.ended is None and not record.process.is_here and _age(name) > SILENT:
+            record.ended = f"its coordinator on {record.process.host} has shown no sign of life for {SILENT // 60} min"
+        return record
     except (OSError, msgspec.DecodeError) as error:
         raise HpcSessionError(
             f"The record of session {name} is damaged ({error}). If the session still runs, it rewrites the record "
@@ -159,17 +182,23 @@ def is_live(record: Record) -> bool:
 
 
 def is_over(record: Record) -> bool:
-    """Whether nothing of it can be left. Another host's session counts only once it says that it has ended."""
+    """Whether nothing of it can be left. Another host's session counts only once it has ended, or is silent."""
     gone = record.ended is not None or (record.process.is_here and not record.process.is_alive)
     return gone and record.job_name is None
 
 
+def _age(name: str) -> float:
+    return time.time() - (folder(name) / "record.json").stat().st_mtime
+
+
 def prune() -> None:
-    over = [record for record in load_all()[0] if record.process.is_here and is_over(record)]
-    for index, record in enumerate(reversed(over)):
+    """Another host's records go only by their age, since this host can't check on them."""
+    found = load_all()[0]
+    over = [record for record in found if record.process.is_here and is_over(record)]
+    surplus = {record.name for record in over[:-KEEP_ENDED]}
+    for record in [*over, *(record for record in found if not record.process.is_here)]:
         with contextlib.suppress(OSError):
-            age = time.time() - (folder(record.name) / "record.json").stat().st_mtime
-            if index >= KEEP_ENDED or age > KEEP_SECONDS:
+            if record.name in surplus or _age(record.name) > KEEP_SECONDS:
                 shutil.rmtree(folder(record.name))
 
 

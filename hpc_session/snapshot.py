@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["queued", "starting", "ready", "running", "recovering", "broken", "ended"]
+Phase = Literal["queued", "starting", "ready", "running", "recovering", "broken", "ended"]
 Activity = Literal["idle", "running", "waiting", "dead"]
 Level = Literal["good", "neutral", "warning", "bad"]
 
@@ -54,7 +54,7 @@ class Snapshot(Struct, kw_only=True):
     backend: str
     world_size: int | None = None
     seconds_left: int | None = None
-    state: State
+    state: Phase
     reason: str = ""
     verdict: str = ""
     level: Level = "neutral"

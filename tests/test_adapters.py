@@ -7,22 +7,21 @@ from pathlib import Path
 
 import pytest
 from harness import TESTS
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import ADAPTERS, base, runner
-from hpc_session.schedulers.base import Inside, JobStatus
+from hpc_session.schedulers import BATCH_SCHEDULERS, runner
+from hpc_session.schedulers.choice import make_plan
 from hpc_session.schedulers.node_script import image
-from hpc_session.schedulers.plan import make_plan
-from hpc_session.schedulers.runner import Reply
+from hpc_session.schedulers.replies import VANISHED, Inside, JobEnd, JobStatus, Reply
 from hpc_session.schedulers.site import Site
 from hpc_session.schedulers.slurm import expand_hosts
 from hpc_session.settings import config
 from hpc_session.settings.request import Request
 from hpc_session.ui.jobfile import traps
 
-SLURM, PBS, TORQUE, LSF = ADAPTERS.values()
+SLURM, PBS, TORQUE, LSF = BATCH_SCHEDULERS.values()
 
 
 def plan(scheduler, **options):
@@ -30,21 +29,27 @@ def plan(scheduler, **options):
     return make_plan(request, Site(env={}), Path("/sessions/a"), "/work", "hpc-ddp-1", dry_run=True)
 
 
-@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.parametrize("name", BATCH_SCHEDULERS)
 def test_the_job_script_is_the_recorded_one(name):
     made = plan(name, gpus="a100:6", gpus_per_node=4, time="90m", queue="gpu", account="p1", mem="64G", extra="-x 1")
-    assert f"{made.script}# {shlex.join(made.submit)}\n" == (TESTS / "data" / f"job-{name}.sh").read_text()
+    assert (
+        f"{made.launch.script}# {shlex.join(made.launch.submit)}\n" == (TESTS / "data" / f"job-{name}.sh").read_text()
+    )
 
 
-@given(st.sampled_from(sorted(ADAPTERS)), st.sampled_from(["constraint", "directives", "setup", "account"]), st.text())
+@given(st.sampled_from(sorted(BATCH_SCHEDULERS)), st.sampled_from(["directives", "setup", "account"]), st.text())
+@example("slurm", "setup", "a\nb")
+@example("slurm", "directives", "--x\nrm y")
 def test_no_setting_puts_a_command_above_a_directive(name, key, value):
+    value = f"--comment=x{value}" if key == "directives" else f"x{value}"
     try:
-        script = plan(name, gpus=2, **{key: value}).script
+        script = plan(name, gpus=2, **{key: value}).launch.script
     except HpcSessionError:
+        assert not (value.isascii() and value.removeprefix("--comment=").isalnum()), "a plain value was refused"
         return
     head, _, body = script.partition("\n\n")
-    assert all(line.startswith(ADAPTERS[name].prefix) for line in head.splitlines()[1:])
-    assert body == plan(name, gpus=2).script.partition("\n\n")[2]
+    assert all(line.startswith(BATCH_SCHEDULERS[name].prefix) for line in head.splitlines()[1:])
+    assert body == plan(name, gpus=2).launch.script.partition("\n\n")[2]
 
 
 @pytest.mark.parametrize(
@@ -68,13 +73,15 @@ def test_memory_for_each_node_is_never_multiplied_by_the_gpus(name):
 
 
 def test_lsf_asks_for_an_even_layouts_gpus_by_host_and_for_affinity_only_when_told():
-    assert "-n 12 -R 'span[ptile=6]' -gpu num=6:" in shlex.join(plan("lsf", gpus=12, nodes=2).submit)
-    assert "-n 3 -R 'affinity[core(2)]' -gpu num=1/task:" in shlex.join(plan("lsf", gpus=3, cpus_per_gpu=2).submit)
+    assert "-n 12 -R 'span[ptile=6]' -gpu num=6:" in shlex.join(plan("lsf", gpus=12, nodes=2).launch.submit)
+    assert "-n 3 -R 'affinity[core(2)]' -gpu num=1/task:" in shlex.join(
+        plan("lsf", gpus=3, cpus_per_gpu=2).launch.submit
+    )
 
 
 def test_pyxis_gets_the_image_and_every_mount():
     request = Request(gpus=2, scheduler="slurm", container="nvcr.io#a:1", container_runtime="pyxis", mount=("/d:/in",))
-    script = make_plan(request, Site(env={}), Path("/s"), "/w", "n", dry_run=True).script
+    script = make_plan(request, Site(env={}), Path("/s"), "/w", "n", dry_run=True).launch.script
     assert "'--container-image=nvcr.io#a:1' --container-mounts=/s:/s,/w:/w,/d:/in /bin/bash /s/agent.sh" in script
 
 
@@ -107,22 +114,22 @@ def bjobs(**record):
         (SLURM, Reply(0, "PENDING|N/A|1:00:00||None\n"), JobStatus("queued")),
         (SLURM, Reply(0, "RUNNING|x|1-00:00:05|g[1-2]|None\n"), JobStatus("running", "", 86405, ("g1", "g2"))),
         (SLURM, Reply(0, "RUNNING|x|UNLIMITED|g1|None\n"), JobStatus("running", "", None, ("g1",))),
-        (SLURM, Reply(0, "PREEMPTED|x|0:00|g1|None\n"), JobStatus("ended", base.PREEMPTED)),
-        (SLURM, Reply(1, err="slurm_load_jobs error: Invalid job id specified"), JobStatus("ended", base.VANISHED)),
+        (SLURM, Reply(0, "PREEMPTED|x|0:00|g1|None\n"), JobStatus("ended", cause=JobEnd.PREEMPTED)),
+        (SLURM, Reply(1, err="slurm_load_jobs error: Invalid job id specified"), JobStatus("ended", VANISHED)),
         (PBS, Reply(0, 'Job Id: 1\n    Variable_List = "foo":005\n    job_state = Q\n'), JobStatus("queued")),
-        (PBS, Reply(0, "    job_state = F\n    Exit_status = -29\n"), JobStatus("ended", base.TIME_LIMIT)),
-        (TORQUE, Reply(0, "    job_state = C\n    exit_status = -11\n"), JobStatus("ended", base.TIME_LIMIT)),
-        (TORQUE, Reply(153, err="qstat: Unknown Job Id Error 1"), JobStatus("ended", base.VANISHED)),
+        (PBS, Reply(0, "    job_state = F\n    Exit_status = -29\n"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
+        (TORQUE, Reply(0, "    job_state = C\n    exit_status = -11\n"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
+        (TORQUE, Reply(153, err="qstat: Unknown Job Id Error 1"), JobStatus("ended", VANISHED)),
         (LSF, bjobs(STAT="RUN", EXEC_HOST="c01:c01:c01", TIME_LEFT="1:30 L"), JobStatus("running", "", 5400, ("c01",))),
         (LSF, bjobs(STAT="RUN", EXEC_HOST="4*a:2*b"), JobStatus("running", "", None, ("a", "b"))),
-        (LSF, bjobs(STAT="EXIT", EXIT_REASON="TERM_RUNLIMIT: job killed"), JobStatus("ended", base.TIME_LIMIT)),
+        (LSF, bjobs(STAT="EXIT", EXIT_REASON="TERM_RUNLIMIT: job killed"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
     ],
 )
 def test_replies(scheduler, reply, expected):
     assert scheduler.parse_status(reply) == expected
 
 
-@given(st.sampled_from(list(ADAPTERS.values())), st.text(max_size=200), st.integers(1, 255))
+@given(st.sampled_from(list(BATCH_SCHEDULERS.values())), st.text(max_size=200), st.integers(1, 255))
 def test_an_unknown_reply_is_shown_not_guessed_at(scheduler, noise, code):
     status = scheduler.parse_status(Reply(code, noise, "Unable to contact the server", ["ask"]))
     assert status.state == "unknown"

@@ -6,7 +6,7 @@ from simulation import Simulation
 from hpc_session.client import check
 from hpc_session.coordinator.monitor import history
 from hpc_session.protocol import messages
-from hpc_session.schedulers.base import JobStatus
+from hpc_session.schedulers.replies import JobStatus
 from hpc_session.settings.request import Request
 from hpc_session.ui import html, text
 
@@ -17,7 +17,7 @@ def kinds(snapshot):
 
 def pending(simulation, enqueued=5):
     op = messages.Op(5, "all_reduce", 4) if enqueued == 5 else None
-    age = simulation.now - simulation.state.cell.began
+    age = simulation.now - simulation.session.cell.began
     return messages.Trace([messages.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
 
 
@@ -45,7 +45,7 @@ def test_ranks_that_turn_out_to_share_a_gpu_are_never_ready():
     simulation = Simulation(1, 2)
     for rank in range(2):
         simulation.tell(rank, messages.Progress("device", "GPU-same"))
-    assert simulation.register().run(1).state == "starting"
+    assert simulation.register().run(1).state == "ended"
     assert "got the same GPU" in simulation.releases()[0]
 
 
@@ -97,7 +97,7 @@ def test_ranks_that_all_hold_the_gil_on_busy_gpus_are_reported_and_then_given_up
     simulation = running(1, 2)
     simulation.run(6)
     for rank in range(2):
-        simulation.tell(rank, messages.Stack("line 3"))
+        simulation.tell(rank, messages.Answer(0, "line 3"))
     assert kinds(simulation.run(50)) == []
     assert kinds(simulation.run(10)) == ["stalled"]
     assert simulation.run(540).state == "broken"
@@ -165,8 +165,8 @@ def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
 
 def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_scheduler_does():
     simulation = Simulation(1, 1).register()
-    simulation.state.on_job(JobStatus("running", seconds_left=700), simulation.now)
-    simulation.state.on_job(JobStatus("unknown", "Unable to contact slurm controller"), simulation.now)
+    simulation.handle(JobStatus("running", seconds_left=700))
+    simulation.handle(JobStatus("unknown", "Unable to contact slurm controller"))
     simulation.run(650)
     assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(messages.Notice)] == ["10 mi", "2 min"]
     assert simulation.releases() == []

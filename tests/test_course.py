@@ -1,4 +1,4 @@
-"""The course as students get it: copied out by `hpc-ddp tutorial`, and run unedited but for one count of steps."""
+"""The course as students get it: copied out by `hpc-ddp tutorial`, and run unedited but for sizes that need a real GPU."""
 
 import json
 import os
@@ -65,8 +65,9 @@ def test_on_one_machine(place, number, request, backend):
         shutil.copy(place.folder / "rehearse.toml", place.folder / "hpc-session.toml")
     kernel = place.kernel(HF_HUB_OFFLINE="1", **{} if backend.on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     notebook = next(place.folder.glob(f"{number}-*.ipynb"))
-    if backend.gpus == "pretend":  # the 6,000 steps that 01 gives a GPU would take a CPU over three minutes
-        notebook.write_text(notebook.read_text().replace("train(60 if", "train(6 if"))
+    if backend.gpus == "pretend":  # a CPU takes minutes over 01's steps, and seconds over each of 04's products
+        smaller = notebook.read_text().replace("train(60 if", "train(6 if").replace("(4096, 4096)", "(256, 256)")
+        notebook.write_text(smaller)
     rest = run_notebook(kernel, notebook)
     for text in (SHOWN | SHOWN_ON_GPUS if backend.on_gpu else SHOWN)[number]:
         _, found, rest = rest.partition(text)

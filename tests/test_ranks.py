@@ -11,6 +11,7 @@ from hpc_session.devices import Gpu
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses
 from hpc_session.protocol.messages import Interface, NodeReport
+from hpc_session.schedulers import variables
 from hpc_session.settings.request import Request
 
 
@@ -63,7 +64,7 @@ def test_exactly_one_global_rank_0_whatever_each_node_inherited():
     placements = placement.assign([node("a", 2), node("b", 1)], Request())
     inherited = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "RANK": "0", "PMIX_RANK": "0", "NCCL_DEBUG": "INFO"}
     environments = [
-        placement.environment(inherited, placement.variables(place, local, placements, ("a", 1), slurm=False))
+        variables.for_rank(inherited, placement.variables(place, local, placements, ("a", 1)))
         for place in placements
         for local in range(place.size)
     ]

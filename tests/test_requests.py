@@ -1,7 +1,6 @@
 """From what people type and save to a request."""
 
-import contextlib
-
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from hpc_session.errors import HpcSessionError
 from hpc_session.settings import config
 from hpc_session.settings.options import OPTIONS
-from hpc_session.settings.request import Request
+from hpc_session.settings.request import Request, flag
 from hpc_session.ui import parser
 from hpc_session.units import parse_ranks
 from hpc_session.wording import span
@@ -70,8 +69,20 @@ def test_refusals(line, expected):
 
 @given(st.sampled_from(sorted(OPTIONS)), st.text() | st.integers() | st.floats() | st.lists(st.text()) | st.booleans())
 def test_any_value_is_accepted_or_clearly_refused(key, value):
-    with contextlib.suppress(HpcSessionError):
-        assert "\\n" not in repr(config.resolve({key: value}, []).request).replace("\\\\", "")
+    try:
+        stored = config.resolve({key: value}, []).request
+    except HpcSessionError as error:
+        refusal = str(error)
+        assert key in refusal or flag(key) in refusal, "the refusal must name the option"
+    else:
+        assert "\\n" not in repr(stored).replace("\\\\", "")
+        assert msgspec.json.decode(msgspec.json.encode(stored), type=Request) == stored
+
+
+@given(st.integers(1, 4096), st.from_regex(r"[a-z][a-z0-9_-]{0,20}", fullmatch=True))
+def test_ordinary_values_are_accepted(gpus, word):
+    stored = config.resolve({"gpus": gpus, "partition": word, "account": word, "name": word}, []).request
+    assert (stored.gpus, stored.partition, stored.account, stored.name) == (gpus, word, word, word)
 
 
 @given(st.sets(st.integers(0, 50), min_size=1))

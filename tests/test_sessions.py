@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -241,15 +242,20 @@ def test_damaged_old_and_foreign_records_harm_no_other_session(place):
         "damaged": '{"format": 1, "na',
         "newer": '{"format": 2}',
         "foreign": json.dumps(released),
+        "silent": json.dumps(released | {"job_name": None}),
+        "forgotten": json.dumps(released),
         "old": json.dumps(released | {"process": here, "job_name": None}),
     }.items():
         (place.home / "sessions" / name).mkdir(parents=True)
         (place.home / "sessions" / name / "record.json").write_text(text)
-        os.utime(place.home / "sessions" / name / "record.json", (0, 0))
+        age = {"foreign": 60, "silent": 3600}.get(name, 15 * 86400)
+        os.utime(place.home / "sessions" / name / "record.json", (time.time() - age,) * 2)
     place.kernel().ok(f"{START} --name mine")
     listed = place.shell("list")
     assert all(text in listed for text in ("mine ", "damaged is damaged", "newer hpc_session", "another host, login2"))
-    assert not (place.home / "sessions" / "old").exists()
+    assert "silent" not in listed
+    assert "no sign of life" in place.status("silent")["reason"]
+    assert not any((place.home / "sessions" / name).exists() for name in ("old", "forgotten"))
     assert place.status()["name"] == "mine"
     foreign = place.status("foreign")
     assert (foreign["job_id"], foreign["world_size"]) == ("4711", 8)

@@ -8,6 +8,7 @@ import pytest
 from harness import LAB, lab, until
 
 pytestmark = pytest.mark.cluster
+CORES = "len(__import__('os').sched_getaffinity(0))"
 HOSTS = "__import__('socket').gethostname()"
 START = "%hpc_ddp start --device cpu"
 
@@ -70,7 +71,7 @@ def test_eight_ranks_train_on_two_nodes_under_the_monitor_and_export_a_batch_job
     assert nb.each(HOSTS) == ["gpu01"] * 4 + ["gpu02"] * 4
     variables = "[__import__('os').environ[k] for k in 'SLURM_PROCID SLURM_LOCALID CUDA_VISIBLE_DEVICES'.split()]"
     assert nb.each(variables) == [[str(rank), str(rank % 4), "0,1,2,3"] for rank in range(8)]
-    assert nb.each("torch.get_num_threads()") == [max(1, int(lab("nproc")) // 4)] * 8 or int(lab("nproc")) > 8
+    assert nb.each("torch.get_num_threads()") == [max(1, min(cores, 8) // 4) for cores in nb.each(CORES)]
     nb.send("""%%ddp
 import os, hpc_session
 x, y = map(torch.from_numpy, hpc_session.load_digits())

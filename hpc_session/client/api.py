@@ -1,14 +1,13 @@
 """Starting and attaching, and which session is this process's own."""
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
 from hpc_session import records
-from hpc_session.client import registry
+from hpc_session.client import interrupts, link, registry
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.launch import launch, plan_session
-from hpc_session.client.link import Ended, Refusal
+from hpc_session.client.link import Ended, OtherVersion, Refusal
 from hpc_session.client.output import frontend
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
@@ -42,7 +41,7 @@ class Own:
                 + (", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`.")
             )
         try:
-            self.attachment.link.require_alive()
+            link.require_alive(self.attachment.record)
         except Ended as ended:
             raise HpcSessionError(f"{ended}\nStart a new one with `%hpc_ddp start`.") from None
         return self.attachment, self.session
@@ -99,15 +98,23 @@ def _reuse(request: Request, no_wait: bool) -> bool:
             if not registry.snapshot(record).attached:
                 frontend.say(f"Session {record.name} still runs. End it with `%hpc_ddp stop {record.name}`.", "stderr")
             continue
-        with contextlib.suppress(Refusal, Ended):
-            attachment = Attachment(record)
-            own.adopt(attachment)
-            frontend.say(f"Reusing the allocation of session {record.name}, with fresh ranks.")
-            if attachment.snapshot().state not in ("queued", "starting"):
-                attachment.announce(attachment.restart())
-            elif not no_wait:
-                _await(attachment, [])
-            return True
+        try:
+            attachment = Attachment(record, is_fresh=True)
+        except (Refusal, Ended):
+            continue
+        except OtherVersion as error:
+            frontend.say(str(error), "stderr")
+            continue
+        own.adopt(attachment)
+        frontend.say(f"Reusing the allocation of session {record.name}, with fresh ranks.")
+        if attachment.snapshot().state not in ("queued", "starting"):
+            attachment.announce(attachment.restart())
+        elif not no_wait:
+            try:
+                attachment.announce(attachment.wait_until_started())
+            except KeyboardInterrupt:
+                raise _cancel(record) from None
+        return True
     return False
 
 
@@ -116,40 +123,44 @@ def _start_new(request: Request, no_wait: bool) -> None:
     frontend.say(plan.choice)
     for note in plan.notes:
         frontend.say(note, "stderr")
+    record = None
     try:
-        attachment = Attachment(launch(name, request, plan))
+        with interrupts.postponed():  # until there is a record to stop
+            record = launch(name, request, plan)
+        attachment = Attachment(record)
+        attachment.connection.told.update(plan.notes)
+        own.adopt(attachment)
+        if no_wait:
+            frontend.say(f"Session {name} is on its way. The first cell on the ranks waits for it.")
+        else:
+            attachment.announce(attachment.wait_until_started())
     except Ended as ended:
         raise HpcSessionError(f"The session could not start: {ended.reason}") from None
     except KeyboardInterrupt:
-        with contextlib.suppress(HpcSessionError):
-            if (record := records.load(name)).request == request and not registry.snapshot(record).attached:
-                registry.stop(record)
-        raise Interrupted("The start was cancelled.") from None
-    own.adopt(attachment)
-    if no_wait:
-        frontend.say(f"Session {name} is on its way. The first cell on the ranks waits for it.")
-    else:
-        _await(attachment, plan.notes)
+        raise _cancel(record) from None
 
 
-def _await(attachment: Attachment, already_said: list[str]) -> None:
-    try:
-        attachment.announce(attachment.wait_until_started(), already_said)
-    except KeyboardInterrupt:
-        registry.stop(attachment.record, "the start was interrupted")
-        raise Interrupted("The start was cancelled, and its job with it.") from None
+def _cancel(record: records.Record | None) -> Interrupted:
+    if not record:
+        return Interrupted("The start was cancelled.")
+    with interrupts.handled_by(lambda: None):  # a second press would leave the job behind
+        registry.stop(record, "the start was interrupted")
+    doubts = ((records.reload(record) or record).ended or "").splitlines()[1:]
+    return Interrupted(
+        " ".join(["The start was cancelled.", *doubts]) if doubts else "The start was cancelled, and its job with it."
+    )
 
 
 def attach(name: str | None = None) -> Session:
     """Gets a running session back, with its variables: this notebook's, the only one, or the one named."""
     running = own.live()
     if running and own.session and name in (None, running.record.name):
-        return own.session
+        return own.session if running.connection.is_open else own.adopt(Attachment(running.record))
     if running:
         raise HpcSessionError(f"This notebook already has session {running.record.name}. Run `%hpc_ddp stop` first.")
     left = [] if name else _left_by_this_notebook()
     attachment = Attachment(left[-1] if left else registry.find(name))
-    attachment.journal.is_partial = True
+    attachment.connection.told.update(attachment.snapshot().notes)  # the monitor shows them
     return own.adopt(attachment)
 
 

@@ -9,6 +9,7 @@ from hpc_session.client.attachment import Attachment
 from hpc_session.client.link import Link
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells
 from hpc_session.snapshot import Snapshot
 from hpc_session.wording import name_ranks, some
 
@@ -36,12 +37,12 @@ def check(session: Attachment) -> None:
             if number in ranks and loads:
                 peaks[number] = max(loads)
     line.draw("Measuring all_reduce", every=0)
-    within = session.call("bandwidth", teams=list(nodes.values()))
-    across = session.call("bandwidth", teams=[list(range(len(snapshot.ranks)))])[0][0] if len(nodes) > 1 else None
-    fabric = min(speed for speed, _ in session.call("fabric").values()) if across else 0
+    within = session.call(cells.Bandwidth(list(nodes.values())))
+    across = session.call(cells.Bandwidth([list(range(len(snapshot.ranks)))]))[0][0] if len(nodes) > 1 else None
+    fabric = min(speed for speed, _ in session.call(cells.Fabric()).values()) if across else 0
     line.erase()
     at_rest = {rank.rank: min([*rests[rank.rank], *_known(rank.load)], default=0) for rank in snapshot.ranks}
-    bandwidths = {host: within[ranks[0]][0] for host, ranks in nodes.items() if len(ranks) > 1}
+    bandwidths = {host: speed for host, ranks in nodes.items() if (speed := within[ranks[0]][0])}
     text, unconfirmed = report(snapshot, at_rest, peaks, speeds, bandwidths, across, fabric)
     frontend.say(text)
     if unconfirmed:
@@ -68,7 +69,7 @@ def _watch_load(session: Attachment, ranks: list[int]) -> tuple[dict[int, float]
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        results = session.call("load", ranks, seconds=LOAD_SECONDS)
+        results = session.call(cells.Load(LOAD_SECONDS), ranks)
     finally:
         finished.set()
         watcher.join()

@@ -4,6 +4,7 @@ ipyparallel's own Client keeps every cell's output, at quadratic cost, and waits
 """
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -11,7 +12,7 @@ from typing import Any, cast
 import msgspec
 import zmq
 
-from hpc_session.protocol import addresses, messages, sockets
+from hpc_session.protocol import addresses, cells, messages, sockets
 
 _DELIMITER = b"<IDS|MSG>"
 
@@ -24,6 +25,11 @@ class Event:
     metadata: dict[str, Any]
     buffers: list[bytes]
     parent: str | None
+    own: cells.FromRank | None = None  # the content, where the message is one of ours
+
+    @property
+    def cell(self) -> int | None:
+        return self.metadata.get("cell")
 
 
 class Engines:
@@ -40,8 +46,10 @@ class Engines:
         self.requests.connect(f"tcp://{addresses.LOOPBACK}:{ports['mux']}")
         self.output.connect(f"tcp://{addresses.LOOPBACK}:{ports['iopub']}")
 
-    def send(self, rank: int, kind: str, content: dict[str, Any], buffers: Sequence[Any] = ()) -> str:
+    def send(self, rank: int, kind: str, content: dict[str, Any] | cells.ToRank, buffers: Sequence[Any] = ()) -> str:
         name = f"hpc-{next(self._ids)}"
+        if self.requests.closed:  # the ranks have been restarted
+            return name
         header = {"msg_id": name, "msg_type": kind, "session": "hpc", "username": "", "version": "5.3"}
         parts = [messages.encode(header), b"{}", b"{}", messages.encode(content), *buffers]
         self.requests.send_multipart([(self.identities[rank] or "").encode(), _DELIMITER, b"", *parts])
@@ -55,10 +63,17 @@ class Engines:
                 except zmq.Again:
                     break
                 frames = frames[frames.index(_DELIMITER) + 2 :]
-                header, parent, metadata, content = (msgspec.json.decode(frame) for frame in frames[:4])
+                header, parent, metadata, content = map(_parse, frames[:4])
                 if (rank := self._ranks.get(metadata.get("engine", ""))) is not None:
-                    yield Event(rank, header["msg_type"], content, metadata, frames[4:], parent.get("msg_id"))
+                    kind = header["msg_type"]
+                    own = msgspec.convert(content, cells.FromRank) if kind == cells.EVENT else None
+                    yield Event(rank, kind, content, metadata, frames[4:], parent.get("msg_id"), own)
 
     def close(self) -> None:
         self.requests.close()
         self.output.close()
+
+
+def _parse(frame: bytes) -> Any:
+    """Jupyter passes on bytes that aren't UTF-8, such as a file's name in a repr."""
+    return json.loads(frame.decode(errors="replace"))

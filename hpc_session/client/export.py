@@ -11,12 +11,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpc_session import backends
-from hpc_session.client.attachment import Attachment, Journal
+from hpc_session.client import link
+from hpc_session.client.attachment import Attachment
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import ADAPTERS, base, node_script
-from hpc_session.schedulers.plan import resolve_tools
+from hpc_session.protocol import messages
+from hpc_session.schedulers import SCHEDULERS, node_script
 from hpc_session.schedulers.site import Site
 from hpc_session.settings.request import Request
+from hpc_session.wording import count
 
 _PROLOGUE = '''"""Exported from a notebook by hpc_session. Run it with torchrun."""
 {futures}
@@ -61,41 +63,49 @@ def export(session: Attachment, target: Path) -> str:
     batch, node = target.with_suffix(".sh"), target.with_suffix(".node.sh")
     if target.suffix != ".py":
         raise HpcSessionError(f"Name a Python file, as in `%hpc_ddp export train.py`, not {target}.")
-    if not session.journal.cells:
-        raise HpcSessionError("No cell has succeeded on these ranks from this kernel, so there is nothing to export.")
+    journal = link.ask(session.record, messages.GetJournal(), messages.Journal)
+    if not _deeds(journal, "code"):
+        raise HpcSessionError("No cell has succeeded on these ranks, so there is nothing to export.")
     if taken := [str(path) for path in (target, batch, node) if path.exists()]:
         raise HpcSessionError(f"{', '.join(taken)} exists, and export overwrites nothing. Choose another name.")
     snapshot, request = session.snapshot(), session.record.request
     sizes = list(Counter(rank.host for rank in snapshot.ranks).values())
     if not request.world_size:
         request = replace(request, gpus=sum(sizes))
-    request = resolve_tools(request, snapshot.scheduler, Site())
-    text, lost = script(session.journal, request.backend)
+    scheduler = SCHEDULERS[snapshot.scheduler]
+    request = scheduler.resolve_tools(request, Site())
+    text, lost = script(journal, request.backend)
     files = {target: text, node: _node_script(request, target.absolute(), sizes)}
-    files[batch] = _batch_script(request, snapshot.scheduler, node.absolute())
+    job_name = "".join(c if c.isalnum() else "-" for c in node.name.partition(".")[0])
+    files[batch] = scheduler.export(request, job_name, node_script.run_script(request, node.absolute(), os.getcwd()))
     try:
         for path, content in files.items():
-            path.write_text(content, encoding="utf-8")
+            path.write_text(content, encoding="utf-8", errors="surrogateescape")
         batch.chmod(0o755)
     except OSError as error:
         raise HpcSessionError(f"Cannot write {error.filename}: {error.strerror}. Choose another folder.") from None
-    submit = {"slurm": "sbatch", "pbs": "qsub", "torque": "qsub", "lsf": "bsub <"}.get(snapshot.scheduler, "bash")
-    lines = [f"Wrote {target}, {batch} and {node}. Run it with: {submit} {shlex.quote(str(batch))}"]
+    lines = [f"Wrote {target}, {batch} and {node}. Run it with: {scheduler.submit_command} {shlex.quote(str(batch))}"]
     return "\n".join(lines + [f"Not carried over: {item}" for item in lost])
 
 
-def script(journal: Journal, backend: str) -> tuple[str, list[str]]:
+def _deeds(journal: messages.Journal, kind: str, status: str = "ok") -> list[tuple[str, list[int] | None]]:
+    return [(e.deed.text, e.ranks) for e in journal.entries if e.deed.kind == kind and e.outcome.status == status]
+
+
+def script(journal: messages.Journal, backend: str) -> tuple[str, list[str]]:
     """The script, and what it lacks."""
-    lost = [f"the pushed variable {name}; define or load it in the script" for name in sorted(journal.pushed)]
-    lost += [f"%hpc_ddp run {command}" for command in journal.scripts]
-    succeeded = {code for code, _ in journal.cells}
-    stopped = dict.fromkeys(code for code in journal.interrupted if code not in succeeded)
+    pushed = {name for names, _ in _deeds(journal, "push") for name in names.split()}
+    lost = [f"the pushed variable {name}; define or load it in the script" for name in sorted(pushed)]
+    lost += [f"%hpc_ddp run {command}" for command, _ in _deeds(journal, "script")]
+    succeeded = {code for code, _ in _deeds(journal, "code")}
+    stopped = dict.fromkeys(code for code, _ in _deeds(journal, "code", "interrupted") if code not in succeeded)
     lost += [
         f"the interrupted cell that starts with {code.strip().splitlines()[0]}" for code in stopped if code.strip()
     ]
-    lost += ["any cells from before this kernel attached"] * journal.is_partial
+    if journal.dropped:
+        lost.append(f"the first {count(journal.dropped, 'cell')}, since the session keeps only so much code")
     futures, body = set[str](), ""
-    for number, (code, ranks) in enumerate(journal.cells, start=1):
+    for number, (code, ranks) in enumerate(_deeds(journal, "code"), start=1):
         tree, lines = _plain_python(textwrap.dedent(code).strip("\n"), lost)
         for node in tree.body:
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
@@ -155,19 +165,3 @@ def _node_script(request: Request, target: Path, sizes: list[int]) -> str:
         f'exec {node_script.python(request, cwd, sys.executable)} -m torch.distributed.run --nnodes "$1" '
         f'--nproc-per-node {each} \\\n  --rdzv-backend c10d --rdzv-endpoint "$2" {shlex.quote(str(target))}\n'
     )
-
-
-def _batch_script(request: Request, scheduler_name: str, node: Path) -> str:
-    command = node_script.run_script(request, node, os.getcwd())
-    port = "port=$((20000 + RANDOM % 10000))  # below the range that Linux hands out by itself\n"
-    meeting = f'{command} {{nodes}} "${{hosts[0]}}:$port"'
-    if scheduler := ADAPTERS.get(scheduler_name):
-        name = "".join(c if c.isalnum() else "-" for c in node.name.partition(".")[0])
-        extra = base.extra_arguments(request)
-        request = replace(request, directives=(*request.directives, *([shlex.join(extra)] if extra else [])))
-        return scheduler.script(request, name, f"{name}.log", port + scheduler.launch(request, meeting))
-    if not request.hosts:
-        return f"#!/bin/bash\n{command} 1 127.0.0.1:0\n"
-    first, nodes = request.hosts[0].rpartition("@")[2], len(request.hosts)
-    launches = [f'ssh {shlex.quote(host)} {shlex.quote(command)} {nodes} "{first}:$port" &\n' for host in request.hosts]
-    return f"#!/bin/bash\n{port}{''.join(launches)}wait\n"

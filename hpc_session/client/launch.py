@@ -1,6 +1,7 @@
 """Starts a session's coordinator."""
 
 import os
+import pickle
 import secrets
 import shutil
 import subprocess
@@ -10,8 +11,8 @@ import time
 from hpc_session import records
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
-from hpc_session.schedulers.plan import Plan, make_plan
+from hpc_session.schedulers.choice import make_plan
+from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.site import Site
 from hpc_session.settings.request import Request
 
@@ -39,7 +40,7 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
         with (folder / "session.log").open("ab") as log:
             complaint = subprocess.run(
                 [sys.executable, "-P", "-m", "hpc_session.coordinator"],
-                input=messages.encode((record, plan)),
+                input=pickle.dumps((record, plan)),
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
@@ -51,9 +52,11 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
             raise HpcSessionError(
                 complaint.strip() or f"The coordinator failed:\n{records.tail(folder / 'session.log', 8)}"
             )
-    except HpcSessionError:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+    except (HpcSessionError, subprocess.TimeoutExpired) as error:
+        shutil.rmtree(folder, ignore_errors=True)  # a coordinator that comes late finds no place for its key, and ends
+        if isinstance(error, HpcSessionError):
+            raise
+        raise HpcSessionError("The coordinator did not start within 2 min. Is this disk slow? Try again.") from None
     return records.load(name)
 
 

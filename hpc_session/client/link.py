@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections import deque
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +13,7 @@ from hpc_session.protocol import messages, sockets
 from hpc_session.snapshot import Snapshot
 
 T = TypeVar("T", bound=messages.Message)
-_decode = msgspec.json.Decoder(messages.ToClient).decode
+decode = msgspec.json.Decoder(messages.Reply | messages.Packet[messages.ToNotebook]).decode
 
 
 class Ended(HpcSessionError):
@@ -34,30 +33,44 @@ class NoAnswer(HpcSessionError):
     pass
 
 
+class OtherVersion(HpcSessionError):
+    pass
+
+
 # Users see one kind of error.
-Ended.__name__ = Refusal.__name__ = NoAnswer.__name__ = HpcSessionError.__name__
+Ended.__name__ = Refusal.__name__ = NoAnswer.__name__ = OtherVersion.__name__ = HpcSessionError.__name__
+_REPEAT_AFTER = 4.0
 GONE = "its coordinator process was killed"
 
 
-class Link:
-    """Use from one thread at a time."""
+def require_alive(record: records.Record) -> None:
+    if not records.is_live(record):
+        raise Ended(record.name, _why_ended(record) or GONE)
 
-    def __init__(self, record: records.Record) -> None:
+
+def _why_ended(record: records.Record) -> str | None:
+    if current := records.reload(record):
+        return current.ended
+    return None if records.is_live(record) else "its record is gone"
+
+
+class Link:
+    """Makes requests, and waits for their replies. Use it from one thread at a time."""
+
+    def __init__(self, record: records.Record, role: bytes = b"client-") -> None:
         self.record = record
-        self.pushed: deque[messages.Notice | messages.Outcome] = deque(maxlen=1000)
         self._ids = itertools.count(1)
-        self._checked = 0.0
         if not record.process.is_here and record.ended is None:
             raise HpcSessionError(
                 f"Session {record.name} runs on {record.process.host}. Log in there to use it, or stop it from here."
             )
-        self.require_alive()
+        require_alive(record)
         try:
             key = (records.folder(record.name) / "key").read_text()
-            self.socket = sockets.client(zmq.Context.instance(), key)
+            self.socket = sockets.lasting_client(zmq.Context.instance(), key, role)
             self.socket.connect(record.address or "")
         except (OSError, ValueError, zmq.ZMQError):
-            if reason := self._why_ended():  # a coordinator notes that, removes its key, and only then exits
+            if reason := _why_ended(record):  # a coordinator notes that, removes its key, and only then exits
                 raise Ended(record.name, reason) from None
             raise NoAnswer(f"Session {record.name} is starting or ending, or its key is damaged. Try again.") from None
 
@@ -67,50 +80,48 @@ class Link:
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def require_alive(self) -> None:
-        if time.monotonic() - self._checked < 0.04:
-            return
-        if not records.is_live(self.record):
-            raise Ended(self.record.name, self._why_ended() or GONE)
-        self._checked = time.monotonic()
-
-    def _why_ended(self) -> str | None:
-        try:
-            return records.load(self.record.name).ended
-        except HpcSessionError:
-            return None if records.is_live(self.record) else "its record is gone"
-
-    def send(self, message: messages.Message) -> bytes:
+    def send(self, message: messages.Request) -> bytes:
         request = str(next(self._ids)).encode()
         self.socket.send_multipart(sockets.frames(message, request))
         return request
 
-    def collect(self, request: bytes | None = None) -> messages.Message | None:
-        """Takes in what has arrived, up to the reply to `request`."""
-        while self.socket.poll(0):
-            version, replying_to, body = self.socket.recv_multipart()
-            if version != messages.VERSION:
-                raise HpcSessionError(f"Session {self.record.name} runs another version of hpc_session. Stop it.")
-            message: messages.Message = _decode(body)
-            if replying_to == request:
-                return message
-            if isinstance(message, messages.Notice | messages.Outcome):
-                self.pushed.append(message)
-        return None
-
-    def ask(self, message: messages.Message, expected: type[T], timeout: float = 120) -> T:
-        request, deadline = self.send(message), time.monotonic() + timeout
-        while (reply := self.collect(request)) is None:
-            if not self.socket.poll(50):
-                self.require_alive()
-            if time.monotonic() > deadline:
+    def ask(self, message: messages.Request, expected: type[T], timeout: float = 120) -> T:
+        request, began, repeats = self.send(message), time.monotonic(), 0
+        while (reply := self._reply_to(request)) is None:
+            require_alive(self.record)
+            if (waited := time.monotonic() - began) > timeout:
                 raise NoAnswer(
                     f"Session {self.record.name} does not answer. `hpc-ddp stop {self.record.name}` ends it."
                 )
+            if waited > _REPEAT_AFTER * 2**repeats and not isinstance(
+                message, messages.Restart | messages.InterruptCell
+            ):
+                self.socket.send_multipart(sockets.frames(message, request))  # a reconnection may have lost it
+                repeats += 1
         if isinstance(reply, messages.Refused):
             raise Refusal(reply)
         assert isinstance(reply, expected)
         return reply
 
+    def _reply_to(self, request: bytes) -> messages.Message | None:
+        """A packet that is skipped here is sent again by its stream."""
+        while self.socket.poll(50):
+            version, replying_to, body = self.socket.recv_multipart()
+            is_known = version in (messages.VERSION, messages.BASIC_VERSION)
+            if not is_known or (version == messages.BASIC_VERSION and not replying_to):  # as 0.1 refuses
+                raise OtherVersion(
+                    f"Session {self.record.name} runs another version of hpc_session, so this one can only watch "
+                    f"and stop it. Run `hpc-ddp stop {self.record.name}`, and start a new one."
+                )
+            if replying_to == request:
+                message: messages.Message = decode(body)
+                return message
+        return None
+
     def snapshot(self, timeout: float = 120) -> Snapshot:
         return self.ask(messages.GetSnapshot(), messages.Status, timeout).snapshot
+
+
+def ask(record: records.Record, message: messages.Request, expected: type[T], timeout: float = 120) -> T:
+    with Link(record) as link:
+        return link.ask(message, expected, timeout)

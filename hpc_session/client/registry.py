@@ -6,12 +6,14 @@ import signal
 import time
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from hpc_session import records
-from hpc_session.client.link import GONE, Ended, Link, NoAnswer
+from hpc_session.client.link import GONE, Ended, Link, NoAnswer, ask
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.records import Record
-from hpc_session.snapshot import Snapshot, State
+from hpc_session.snapshot import Phase, Snapshot
 from hpc_session.wording import name_ranks
 
 LOG_LINES = 200
@@ -54,8 +56,7 @@ def snapshot(record: Record, timeout: float = 5) -> Snapshot:
 
 
 def ended_snapshot(record: Record, ended: Ended) -> Snapshot:
-    with contextlib.suppress(HpcSessionError):
-        record = records.load(record.name)
+    record = replace(records.reload(record) or record, name=record.name)
     summary = ended.reason.partition("\n")[0]
     if record.job_name:
         remedy = f"Job {record.job_id} may still be queued; `hpc-ddp stop {record.name}` cancels it"
@@ -63,7 +64,7 @@ def ended_snapshot(record: Record, ended: Ended) -> Snapshot:
     return _from_record(record, "ended", ended.reason, f"Ended: {summary}")
 
 
-def _from_record(record: Record, state: State, reason: str, verdict: str) -> Snapshot:
+def _from_record(record: Record, state: Phase, reason: str, verdict: str) -> Snapshot:
     return Snapshot(
         name=record.name,
         scheduler=record.scheduler,
@@ -81,13 +82,14 @@ def _from_record(record: Record, state: State, reason: str, verdict: str) -> Sna
 def forget_finished_jobs() -> None:
     """A killed coordinator could not note that its job has left the queue."""
     for record in unfinished()[0]:
-        if record.job_name and record.job_id and record.process.is_here and not records.is_live(record):
-            from hpc_session.schedulers import ADAPTERS, runner
+        is_gone = record.ended is not None or (record.process.is_here and not record.process.is_alive)
+        if record.job_name and record.job_id and is_gone:
+            from hpc_session.schedulers import BATCH_SCHEDULERS, runner
 
-            scheduler = ADAPTERS[record.scheduler]
+            scheduler = BATCH_SCHEDULERS[record.scheduler]
             if scheduler.parse_status(runner.run(scheduler.status(record.job_id), 10)).state == "ended":
                 record.job_name, record.ended = None, record.ended or GONE
-                records.save(record)
+                records.save_own(record)
 
 
 def stop(record: Record, reason: str = "stopped by the user") -> None:
@@ -100,8 +102,7 @@ def stop(record: Record, reason: str = "stopped by the user") -> None:
             if record.address and record.process.is_alive:  # without an address, the process is still the notebook
                 os.kill(record.process.pid, number)
                 _await_exit(record, patience)
-    with contextlib.suppress(HpcSessionError):
-        record = records.load(record.name)
+    record = records.reload(record) or record
     if record.job_name and record.job_id:
         from hpc_session.schedulers.cancel import cancel
 
@@ -112,7 +113,7 @@ def stop(record: Record, reason: str = "stopped by the user") -> None:
     if record.job_name or record.ended is None:
         record.job_name, record.ended = None, record.ended or reason
         with contextlib.suppress(HpcSessionError):  # it is stopped, even if the disk is full
-            records.save(record)
+            records.save_own(record)
 
 
 def _await_exit(record: Record, seconds: float) -> None:
@@ -122,22 +123,21 @@ def _await_exit(record: Record, seconds: float) -> None:
 
 
 def tell(record: Record, order: messages.InterruptCell | messages.Restart) -> None:
-    with Link(record) as link:
-        link.ask(order, messages.Done, 10)
+    ask(record, order, messages.Done, 10)
 
 
 def stacks(record: Record) -> str:
-    with Link(record) as link:
-        by_rank = link.ask(messages.GetStacks(), messages.Stacks, 10).stacks
+    answers = ask(record, messages.Ask(messages.Stack()), messages.Answers, 10)
+    by_rank = answers.values | {rank: f"  ({why})" for rank, why in answers.missing.items()}
     ranks_by_stack = defaultdict(list)
-    for rank, text in by_rank.items():
+    for rank, text in sorted(by_rank.items()):
         ranks_by_stack[text].append(rank)
     return "\n\n".join(f"{name_ranks(ranks)}:\n{text}" for text, ranks in ranks_by_stack.items())
 
 
 def logs(record: Record, rank: int | None = None) -> str:
     """The end of each log. Past eight nodes or ranks, the rest are only counted."""
-    folder = records.folder(record.name)
+    folder = records.folder((records.reload(record) or record).name)
     if rank is not None:
         size = record.request.world_size
         if size and rank >= size:
@@ -145,7 +145,8 @@ def logs(record: Record, rank: int | None = None) -> str:
         groups, lines = [[folder / f"rank-{rank}.log"]], LOG_LINES
     else:
         ranks = sorted(folder.glob("rank-*.log"), key=lambda path: (len(path.name), path.name))
-        groups, lines = [[folder / "session.log", folder / "job.log"], sorted(folder.glob("node-*.log")), ranks], 30
+        own = [folder / name for name in ("session.log", "events.log", "job.log")]
+        groups, lines = [own, sorted(folder.glob("node-*.log")), ranks], 30
     parts = []
     for paths in groups:
         parts += [f"==> {path} <==\n{text}" for path in paths[:8] if (text := records.tail(path, lines))]

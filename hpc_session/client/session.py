@@ -5,9 +5,8 @@ from typing import Any, Self
 
 import msgspec
 
-from hpc_session.client import registry, transfer
+from hpc_session.client import link, registry, transfer
 from hpc_session.client.attachment import Attachment
-from hpc_session.client.link import Link
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.values import functions, parcel
@@ -70,8 +69,8 @@ class Session:
 
     def history(self) -> list[dict[str, Any]]:
         """Readings since the start, one row for each rank and moment, ready for `pandas.DataFrame`."""
-        with Link(self._attachment.record) as link:
-            rows: list[dict[str, Any]] = msgspec.to_builtins(link.ask(messages.GetHistory(), messages.Samples).samples)
+        samples = link.ask(self._attachment.record, messages.GetHistory(), messages.Samples).samples
+        rows: list[dict[str, Any]] = msgspec.to_builtins(samples)
         return rows
 
     def restart(self) -> None:

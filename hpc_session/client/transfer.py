@@ -11,6 +11,7 @@ from hpc_session import records
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells, messages
 from hpc_session.units import format_bytes
 from hpc_session.values import functions, parcel
 
@@ -23,11 +24,10 @@ def push(session: Attachment, values: dict[str, Any]) -> None:
     size, ranks = parcel.total(packed.sizes), len(session.engines().identities)
     with _discarding_on_failure(session, None), _progress("push", size) as show:
         if size * ranks <= _INLINE:
-            session.call("unpack", None, [b"".join(packed.chunks())], sizes=packed.sizes, path=None, broadcast=False)
+            session.call(cells.Unpack(packed.sizes), None, [b"".join(packed.chunks())])
         else:
             _push_large(session, packed, show)
-        session.call("assign")
-    session.journal.pushed.update(values)
+        session.call(cells.Assign(), deed=messages.Deed("push", " ".join(values)))
 
 
 def _push_large(session: Attachment, packed: parcel.Parcel, show: Callable[[int], None]) -> None:
@@ -41,14 +41,14 @@ def _push_large(session: Attachment, packed: parcel.Parcel, show: Callable[[int]
                 raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Free some space there.") from None
         else:
             for chunk in _counted(packed.chunks(), show):
-                session.call("take", [0], [chunk])
-        session.call("unpack", sizes=packed.sizes, path=path, broadcast=not (path and local))
+                session.call(cells.Take(), [0], [chunk])
+        session.call(cells.Unpack(packed.sizes, os.fsencode(path) if path else None, not (path and local)))
 
 
 def pull(session: Attachment, names: list[str], ranks: list[int]) -> list[dict[str, Any]]:
     """For each of the ranks, the values by name."""
     with _discarding_on_failure(session, ranks):
-        packed = session.call("pack", ranks, names=names, inline=_INLINE // len(ranks))
+        packed = session.call(cells.Pack(names, _INLINE // len(ranks)), ranks)
         if (size := sum(parcel.total(sizes) for sizes, _ in packed.values())) > parcel.LIMIT:
             raise HpcSessionError(
                 f"{format_bytes(size)} is over the limit of {format_bytes(parcel.LIMIT)}. Pull from one rank, or "
@@ -67,14 +67,14 @@ def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:
     with _shared_file(session, rank, _is_local(session)) as path, _progress("pull", parcel.total(sizes)) as show:
         if path:
             show(0)
-            session.call("save", [rank], path=path)
+            session.call(cells.Save(os.fsencode(path)), [rank])
             data = parcel.read(path, sizes)
         else:
             data = bytearray()
             while len(data) < parcel.total(sizes):
-                data += session.call("give", [rank])[rank][1][0]
+                data += session.call(cells.Give(), [rank])[rank][1][0]
                 show(len(data))
-    session.call("discard", [rank])
+    session.call(cells.Discard(), [rank])
     return data
 
 
@@ -92,7 +92,7 @@ def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | 
         return
     os.close(descriptor)
     try:
-        seen, _ = session.call("sees", [rank], path=path)[rank]
+        seen, _ = session.call(cells.Sees(os.fsencode(path)), [rank])[rank]
         yield path if seen else None
     finally:
         os.unlink(path)
@@ -104,7 +104,7 @@ def _discarding_on_failure(session: Attachment, ranks: list[int] | None) -> Iter
         yield
     except BaseException:
         with contextlib.suppress(HpcSessionError):
-            session.call("discard", ranks)
+            session.call(cells.Discard(), ranks)
         raise
 
 

@@ -1,19 +1,16 @@
 """Starts a coordinator. The record and the plan come on standard input; standard output closes once it listens."""
 
 import os
+import pickle
 import sys
 
-import msgspec
-
-from hpc_session import records
 from hpc_session.coordinator.loop import Loop
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import sockets
-from hpc_session.schedulers.plan import Plan
 
 
 def main() -> None:
-    record, plan = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[records.Record, Plan])
+    record, plan = pickle.load(sys.stdin.buffer)  # JSON can't carry a path that isn't UTF-8
     if os.fork():  # a kernel's restart kills the kernel's descendants
         return
     sockets.allow_many()

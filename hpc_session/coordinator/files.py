@@ -5,48 +5,86 @@ import getpass
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from hpc_session import records
-from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.snapshot import Report, Snapshot
+from hpc_session.units import format_bytes
 
 MAX_LOG = 64 << 20  # then it becomes NAME.1, which replaces the one before
+MAX_BACKLOG = 64 << 20  # of the ranks' output, while the disk is slower than they are
+_TOO_FAST = "The ranks print faster than their logs can be written, so the logs have gaps. Print less."
+_WRITE_COST = 2000  # what a waiting write takes besides its text
 
 
 class Files:
-    def __init__(self, record: records.Record, cwd: str, complain: Callable[[str], None]) -> None:
+    def __init__(self, record: records.Record, cwd: str, complain: Callable[[messages.Fault], None]) -> None:
         self.record, self.folder = record, records.folder(record.name)
         self._cwd, self._complain = cwd, complain
         self._writer = ThreadPoolExecutor(1)
+        self._queued = self._written = 0  # each is changed by one thread only
+        self._dropped: Counter[int] = Counter()  # by rank
+        self._latest: dict[str, Future[None]] = {}
 
-    def _write(self, action: Callable[[], None], what: str) -> None:
+    def _write(self, action: Callable[[], None], what: str) -> Future[None]:
         def attempt() -> None:
             try:
                 action()
-            except OSError as error:
-                self._complain(f"Cannot write {what}: {error.strerror}. The session goes on; free some space.")
-            except HpcSessionError as error:
-                self._complain(str(error).partition(" Free some")[0] + " The session goes on without it.")
+            except Exception as error:
+                cause = error.__cause__ or error
+                text = f"Cannot write {what}: {getattr(cause, 'strerror', None) or repr(cause)}. The session goes on"
+                self._complain(
+                    messages.Fault(what, text + ("; free some space." if isinstance(cause, OSError) else "."))
+                )
 
-        self._writer.submit(attempt)
+        return self._writer.submit(attempt)
+
+    def _replace(self, action: Callable[[], None], what: str) -> None:
+        """Only the latest version matters, so these never pile up."""
+        if earlier := self._latest.get(what):
+            earlier.cancel()
+        self._latest[what] = self._write(action, what)
 
     def save_record(self) -> None:
-        self._write(lambda: records.save(self.record), "the session's record")
+        self._replace(lambda: records.save_own(self.record), "the session's record")
+
+    def save_events(self, text: str) -> None:
+        path = self.folder / "events.log"
+        self._replace(lambda: records.write(path, messages.printable(text).encode()), "the log of events")
 
     def log(self, rank: int | None, text: str) -> None:
-        path = self.folder / ("session.log" if rank is None else f"rank-{rank}.log")
-        text = f"{time.strftime('%F %T')} {text}\n" if rank is None else text
+        if rank is None:
+            self._append("session.log", f"{time.strftime('%F %T')} {text}\n", 0)
+        elif self._queued - self._written > MAX_BACKLOG:
+            if not self._dropped:
+                self._complain(messages.Fault("the logs' backlog", _TOO_FAST))
+            self._dropped[rank] += len(text)
+        else:
+            self._mark_gap(rank)
+            self._append(f"rank-{rank}.log", text, len(text) + _WRITE_COST)
+
+    def _mark_gap(self, rank: int) -> None:
+        if dropped := self._dropped.pop(rank, 0):
+            self._append(f"rank-{rank}.log", f"\n[{dropped:,} characters were dropped: the disk was too slow.]\n", 0)
+
+    def _append(self, name: str, text: str, cost: int) -> None:
+        path = self.folder / name
 
         def append() -> None:
-            with path.open("a", encoding="utf-8", newline="") as file:
+            self._written += cost
+            with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 file.write(text)
-                if file.tell() > MAX_LOG:
-                    path.replace(f"{path}.1")
+                is_full = file.tell() > MAX_LOG
+            if is_full:
+                path.replace(f"{path}.1")
+                path.write_text(f"[The {format_bytes(MAX_LOG)} before this are in {name}.1. Any more were dropped.]\n")
 
+        if cost:
+            self._queued += cost
         self._write(append, f"the logs in {self.folder}")
 
     def report(self, snapshot: Snapshot | None) -> None:
@@ -56,7 +94,7 @@ class Files:
         user = _user()
         path = Path(self._cwd, os.path.expanduser(folder)) / f"{user}.{self.record.name}.json"
         if snapshot is None:
-            return self._write(lambda: path.unlink(missing_ok=True), str(path))
+            return self._replace(lambda: path.unlink(missing_ok=True), str(path))
         report = Report(
             user=user,
             name=snapshot.name,
@@ -68,7 +106,7 @@ class Files:
             idle_seconds=snapshot.idle_seconds,
             seconds_left=snapshot.seconds_left,
         )
-        self._write(lambda: records.write(path, messages.encode(report), 0o644), str(path))
+        self._replace(lambda: records.write(path, messages.encode(report), 0o644), str(path))
 
     def remove_keys(self) -> None:
         """After the writes so far, so that a client that finds no key can read why in the record."""
@@ -76,6 +114,8 @@ class Files:
             self._writer.submit((self.folder / name).unlink, missing_ok=True)
 
     def close(self) -> None:
+        for rank in list(self._dropped):
+            self._mark_gap(rank)
         self._writer.shutdown()
 
 

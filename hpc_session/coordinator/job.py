@@ -1,7 +1,10 @@
 """Owns what a session has started: the submitted job, or the commands that launch its agents."""
 
 import contextlib
+import dataclasses
+import getpass
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,50 +15,75 @@ from pathlib import Path
 
 from hpc_session import processes, records
 from hpc_session.coordinator.cells.explain import agents_ended
+from hpc_session.coordinator.events import Ending
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import ADAPTERS, base, node_script, runner
-from hpc_session.schedulers.base import JobStatus
+from hpc_session.protocol import timeouts
+from hpc_session.schedulers import BATCH_SCHEDULERS, node_script, runner, variables
 from hpc_session.schedulers.cancel import cancel
-from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.plan import Commands, NewJob, Plan
+from hpc_session.schedulers.replies import JobStatus
 from hpc_session.wording import some
 
 RUNNING_POLL = 30.0
 QUEUED_POLL = 15.0
-_CAUSES = (base.TIME_LIMIT, base.CANCELLED, base.PREEMPTED, base.NODE_LOST, base.OUT_OF_MEMORY)
+SUBMIT_PATIENCE = timeouts.long(120)
+SUBMIT_PATIENCE_AT_THE_END = timeouts.long(20)
 
 
 class Job:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.folder = plan, folder
         self.id: str | None = None  # only of a job that we submitted
+        self.name = plan.launch.name if isinstance(plan.launch, NewJob) else ""
         self.children: dict[str, subprocess.Popen[bytes]] = {}  # by host
         self.poll_now = threading.Event()
+        self._doubt = ""  # about a submission that got no answer
+        self._give_up_at = float("inf")
         self._released = False
 
     def start(self, ticket: bytes) -> None:
-        plan = self.plan
-        for host, argv in plan.commands.items():
-            text = node_script.agent_input(plan.agent, ticket, host or None)
-            self._launch(host, argv, text, dict(os.environ))
-        if not plan.script:
+        plan, launch = self.plan, self.plan.launch
+        if isinstance(launch, Commands):
+            for host, argv in launch.by_host.items():
+                self._launch(host, argv, node_script.agent_input(plan.agent, ticket, host or None), dict(os.environ))
             return
+        assert launch
         records.write(self.folder / "ticket.json", ticket)
-        records.write(self.folder / "agent.sh", node_script.agent_file(plan.agent, self.folder).encode())
-        records.write(self.folder / "job.sh", plan.script.encode(), 0o700)
-        if not plan.submit:
-            # srun is told the job by a flag; the other launchers find it in their variables.
-            env = runner.outside_job(os.environ) if plan.scheduler == "slurm" else dict(os.environ)
-            if plan.request.launch:
-                env[ADAPTERS[plan.scheduler].job_variable] = plan.job_id or ""
-            return self._launch("", ["bash", "job.sh"], b"", env)
-        scheduler = ADAPTERS[plan.scheduler]
-        reply = runner.run(plan.submit, 120, self.folder)
+        records.write(self.folder / "agent.sh", os.fsencode(launch.agent_script))
+        records.write(self.folder / "job.sh", os.fsencode(launch.script), 0o700)
+        if isinstance(launch, NewJob):
+            return self._submit(launch)
+        scheduler = BATCH_SCHEDULERS[plan.scheduler]
+        env = dict(os.environ) if scheduler.launcher_needs_job_variables else variables.outside_job(os.environ)
+        if plan.request.launch:
+            env[scheduler.job_id_variable] = plan.job_id or ""
+        self._launch("", ["bash", "job.sh"], b"", env)
+
+    def _submit(self, launch: NewJob) -> None:
+        scheduler = BATCH_SCHEDULERS[self.plan.scheduler]
+        reply = runner.run(
+            launch.submit, SUBMIT_PATIENCE, self.folder, give_up=lambda: time.monotonic() > self._give_up_at
+        )
         self.id = scheduler.job_id(reply)
+        if reply.timed_out and not self.id:  # it may have queued the job all the same
+            found = runner.run(scheduler.find(launch.name, getpass.getuser()), 15)
+            self.id = next(iter(re.findall(r"(?m)^\s*(\d[\w.-]*)\s*$", "" if found.code else found.out)), None)
+            self._doubt = (
+                ""
+                if self.id
+                else (f"If a job named {launch.name} appears in the queue, cancel it. It exits as soon as it runs.")
+            )
+        if self._doubt:
+            raise HpcSessionError(f"{scheduler.title} did not answer. {reply}\nTry again later.")
         if not self.id:
             raise HpcSessionError(
                 f"{scheduler.title} did not accept the job. {reply}\n"
                 "Change the request to fit; `--dry-run` shows the script that was submitted."
             )
+
+    def hurry(self) -> None:
+        """The session is ending, and whoever stops it won't wait for a slow submission."""
+        self._give_up_at = time.monotonic() + SUBMIT_PATIENCE_AT_THE_END
 
     def _launch(self, host: str, argv: list[str], text: bytes, env: dict[str, str]) -> None:
         try:
@@ -75,10 +103,11 @@ class Job:
         threading.Thread(target=feed, daemon=True).start()
 
     def status(self) -> JobStatus:
-        scheduler, job_id = ADAPTERS.get(self.plan.scheduler), self.id or self.plan.job_id
-        return (
-            scheduler.parse_status(runner.run(scheduler.status(job_id))) if scheduler and job_id else JobStatus("ended")
-        )
+        if not (job_id := self.id or self.plan.job_id):
+            return JobStatus("ended")
+        scheduler = BATCH_SCHEDULERS[self.plan.scheduler]
+        status = scheduler.parse_status(runner.run(scheduler.status(job_id)))
+        return dataclasses.replace(status, hosts=tuple(scheduler.compute_hosts(status.hosts, self.plan.request)))
 
     def watch(self, report: Callable[[JobStatus], None]) -> None:
         """Polls with back-off until the job is released."""
@@ -96,40 +125,41 @@ class Job:
         """The launch commands that have ended, by host, with their status."""
         return {host: str(child.returncode) for host, child in self.children.items() if child.poll() is not None}
 
-    def failure(self, starting: bool) -> tuple[str, list[str]] | None:
-        """Why, and on which hosts, if something that should be running has ended."""
+    def failure(self, starting: bool) -> Ending | None:
+        """Set if something that should be running has ended."""
         failed = (self._failed_nodes() if starting else {}) or self._exited()
         if not failed:
             return None
-        hosts = list(filter(None, failed))
-        if not hosts and not self.plan.commands:
-            return f"the command that launches the agents ended with status {failed['']}", []
-        return agents_ended({host or socket.gethostname(): status for host, status in failed.items()}), hosts
+        if not any(failed) and not isinstance(self.plan.launch, Commands):
+            return Ending(f"the command that launches the agents ended with status {failed['']}", True)
+        by_host = {host or socket.gethostname(): status for host, status in failed.items()}
+        return Ending(agents_ended(by_host), True, list(by_host))
 
     def _failed_nodes(self) -> dict[str, str]:
         return {path.stem.removeprefix("node-"): records.tail(path, 1) for path in self.folder.glob("node-*.failed")}
 
-    def explain(self, reason: str, hosts: list[str]) -> str:
+    def explain(self, ending: Ending) -> str:
         """Prefers the scheduler's cause to the symptom that we saw, and otherwise adds the end of the logs."""
         for attempt in range(8):
             status = self.status()
-            if status.reason in _CAUSES and not reason.startswith(status.reason):
-                return status.reason
+            if status.cause and status.cause is not ending.cause:
+                return status.cause.value
             if status.state != "ending" and (attempt or status.state != "running"):
                 break
             time.sleep(1)
-        if reason.startswith(_CAUSES):
-            return reason
+        if ending.cause:
+            return ending.reason
+        reason, hosts = ending.reason, [*ending.blamed, *ending.unreported]
         # When one agent dies, the launcher ends the others and the job, and they may be heard first.
         first = {host: code for host, code in self._failed_nodes().items() if code != str(128 + signal.SIGTERM)}
-        if first and not any(host in reason for host in first):
+        if first and not {*map(_short, first)} & {*map(_short, ending.blamed)}:
             reason, hosts = agents_ended(first), []
         logs = {path.stem.removeprefix("node-"): path for path in sorted(self.folder.glob("node-*.log"))}
-        suspects = [host.partition(".")[0] for host in [*self._failed_nodes(), *hosts]]
-        chosen = [path for host, path in logs.items() if host.partition(".")[0] in suspects][:2]
+        suspects = [_short(host) for host in [*self._failed_nodes(), *hosts]]
+        chosen = [path for host, path in logs.items() if _short(host) in suspects][:2]
         tails = [(path, records.tail(path, 12)) for path in (*chosen, self.folder / "job.log")]
         text = "".join(f"\nThe end of {path}:\n{tail}" for path, tail in tails if tail)
-        if not text and self.plan.script:
+        if not text and not isinstance(self.plan.launch, Commands):
             text = f"\nNo log reached {self.folder}. If {some(hosts) or 'the nodes'} cannot see it, set HPC_DDP_HOME."
         return reason + text
 
@@ -138,7 +168,7 @@ class Job:
         self._released = True
         self.poll_now.set()
         self._end_children()
-        return cancel(self.plan.scheduler, self.id, self.plan.job_name or "") if self.id else ""
+        return cancel(self.plan.scheduler, self.id, self.name) if self.id else self._doubt
 
     def _end_children(self) -> None:
         for number, patience in ((0, 1.0), (signal.SIGTERM, 3.0), (signal.SIGKILL, 1.0)):
@@ -148,3 +178,7 @@ class Job:
                     processes.signal_group(child.pid, number)
             while time.monotonic() < deadline and len(self._exited()) < len(self.children):
                 time.sleep(0.01)
+
+
+def _short(host: str) -> str:
+    return host.partition(".")[0]

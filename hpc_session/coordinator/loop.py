@@ -1,6 +1,7 @@
-"""The event loop around the state machine: sockets, threads, processes and the clock."""
+"""The event loop around the core: sockets, threads, processes and the clock."""
 
 import contextlib
+import functools
 import json
 import os
 import queue
@@ -13,45 +14,47 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import zmq
 
 from hpc_session import __version__, processes, records
+from hpc_session.coordinator import events
+from hpc_session.coordinator.core import Coordinator
+from hpc_session.coordinator.events import Ending
 from hpc_session.coordinator.files import Files
 from hpc_session.coordinator.job import Job
-from hpc_session.coordinator.monitor.view import View
-from hpc_session.coordinator.requests import Requests
-from hpc_session.coordinator.state import NodeAppeared, Release, Send, State, WriteLog
+from hpc_session.coordinator.states import SessionState
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses, messages, sockets
 from hpc_session.schedulers.plan import Plan
 
-_INHERITED = re.compile(r"(NCCL|RCCL|GLOO|FI|UCX)_.*")
-_from_agent = msgspec.json.Decoder(messages.FromAgent).decode
-_from_client = msgspec.json.Decoder(messages.FromClient).decode
+_INHERITED = re.compile(r"(NCCL|RCCL|GLOO|FI|UCX)_\w*", re.ASCII)
+_from_agent = msgspec.json.Decoder(messages.Packet[messages.FromAgent]).decode
+_from_client = msgspec.json.Decoder(messages.Request | messages.Packet[messages.FromNotebook]).decode
+_CHORES = {"children": 0.4, "events": 0.5, "report": 3, "record": records.REFRESH}  # seconds between each
 
 
 class Loop:
     def __init__(self, record: records.Record, plan: Plan) -> None:
         self.record, self.plan, self.folder = record, plan, records.folder(record.name)
-        self.state = State(plan, secrets.token_hex(16), time.monotonic())
-        self.view = View(record.name, self.state)
-        self.requests = Requests(self.state, self.view)
+        self.core = Coordinator(record.name, plan, secrets.token_hex(16), time.monotonic())
         self.job = Job(plan, self.folder)
-        self.files = Files(record, plan.cwd, lambda text: self.post(lambda: self._note(text)))
+        self.files = Files(record, plan.cwd, self.post)
         self.address = addresses.LOOPBACK if plan.here else "0.0.0.0"
         self.controller: subprocess.Popen[bytes] | None = None
-        self.done = False
-        self._posted: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._posted: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
-        self._started = threading.Event()
-        self._due = dict.fromkeys(("children", "report", "record"), 0.0)
+        self._started, self._released = threading.Event(), threading.Event()
+        self._due = dict.fromkeys(_CHORES, 0.0)
+        self._events_written = 0
 
-    def post(self, action: Callable[[], None]) -> None:
-        """Has another thread's result handled by the loop."""
-        self._posted.put(action)
+    def post(self, event: events.Event) -> None:
+        """From another thread, or a signal's handler."""
+        self._posted.put(event)
         self._waker.send(b".")
 
     def listen(self) -> bytes:
@@ -72,9 +75,9 @@ class Loop:
             key=public.decode(),
             addresses=[request.advertise_address] if request.advertise_address and not self.plan.here else own,
             port=port,
-            cwd=self.plan.cwd,
+            cwd=os.fsencode(self.plan.cwd),
             env=dict(pair.split("=", 1) for pair in request.env),
-            inherited={name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
+            inherited={name: os.fsencode(value) for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
             ranks_per_node=request.world_size if self.plan.here else None,
             port_range=request.port_range,
         )
@@ -82,110 +85,124 @@ class Loop:
 
     def run(self, ticket: bytes) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda n, _: self.post(lambda: self.state.end(f"it got {signal.Signals(n).name}")))
-        self.state.log(f"hpc_session {__version__}. {self.plan.choice}")
-        threading.Thread(target=self._start_job, args=[ticket], daemon=True).start()
+            signal.signal(number, lambda number, _: self.post(Ending(f"it got {signal.Signals(number).name}")))
+        self.files.log(None, f"hpc_session {__version__}. {self.plan.choice}")
+        self._in_thread(lambda: self._run_job(ticket))
         poller = zmq.Poller()
         poller.register(self.socket, zmq.POLLIN)
         poller.register(self._wake.fileno(), zmq.POLLIN)
-        while not self.done:
+        while not self._released.is_set():
             try:
-                self._turn(self._wake.fileno() in dict(poller.poll(int(self.state.interval * 1000))))
+                self._turn(self._wake.fileno() in dict(poller.poll(int(self.core.interval * 1000))))
             except Exception as error:  # a fault of ours must still give the GPUs back
-                traceback.print_exc()
-                self.state.end(f"the coordinator failed ({error!r}); see {self.folder}/session.log")
-                self._apply()
+                self._handle(self._failure(error))
+        self._write_events()
         self.files.close()
+
+    def _failure(self, error: Exception) -> Ending:
+        traceback.print_exc()
+        return Ending(f"the coordinator failed ({error!r}); see {self.folder}/session.log")
 
     def _turn(self, woken: bool) -> None:
         if woken:
             self._wake.recv(4096)
         while not self._posted.empty():
-            self._posted.get()()
+            self._handle(self._posted.get())
         with contextlib.suppress(zmq.Again):
             for _ in range(2000):
-                self._receive(self.socket.recv_multipart(zmq.NOBLOCK))
-        now = time.monotonic()
-        self.state.step(now)
-        self.requests.step(now)
-        self._apply()
-        self.view.observe(now, time.time())
-        if not self.state.ending:
-            self._chores(now)
+                self._receive(*self.socket.recv_multipart(zmq.NOBLOCK))
+        self._handle(events.Tick(time.time()))
+        if self.core.session.state is not SessionState.ENDED:
+            self._chores(time.monotonic())
 
-    def _receive(self, frames: list[bytes]) -> None:
-        now, peer = time.monotonic(), frames[0]
-        is_agent = peer.startswith(b"agent-")
-        if len(frames) != 4 or frames[1] != messages.VERSION:
-            if is_agent:
-                self.state.end(f"A node has another version of hpc_session. Install {__version__} there.", [])
-            return self.state.send(peer, messages.Refused(f"This session runs hpc_session {__version__}."))
+    def _receive(self, peer: bytes, *frames: bytes) -> None:
+        version, request, body = frames if len(frames) == 3 else (b"", b"", b"")
+        is_agent = peer.startswith(sockets.AGENT)
         try:
-            if not is_agent:
-                return self.requests.on_client(peer, frames[2], _from_client(frames[3]), now)
-            message = _from_agent(frames[3])
+            message: Any = _from_agent(body) if is_agent else _from_client(body)
         except msgspec.DecodeError as error:
-            return self.state.send(peer, messages.Refused(f"Not understood: {error}"), frames[2])
-        self.state.on_agent(peer, message, now)
-        if isinstance(message, messages.Events):
-            self.requests.on_events(message)
+            self.files.log(None, f"a message of {version!r:.40} was not understood: {error}")
+            return self._turn_away(peer, request, is_agent)
+        if version != (messages.BASIC_VERSION if isinstance(message, messages.Basic) else messages.VERSION):
+            self._turn_away(peer, request, is_agent)
+        elif is_agent:
+            self._handle(events.FromAgent(peer, message))
+        elif isinstance(message, messages.Packet):
+            self._handle(events.FromNotebook(peer, message))
+        else:
+            self._handle(events.Requested(peer, request, message))
 
-    def _apply(self) -> None:
-        while effects := self.state.effects:
-            self.state.effects = []
-            for effect in effects:
-                match effect:
-                    case Send(peer, message, request):
-                        self._send(peer, sockets.frames(message, request))
-                    case WriteLog(rank, text):
-                        self.files.log(rank, text)
-                    case NodeAppeared():
-                        self.job.poll_now.set()
-                        threading.Thread(target=self._run_controller, daemon=True).start()
-                    case Release():
-                        threading.Thread(target=self._release, args=[effect], daemon=True).start()
+    def _turn_away(self, peer: bytes, request: bytes, is_agent: bool) -> None:
+        if is_agent:
+            self._send(events.Send(peer, messages.Packet(1, 0, message=messages.Exit())))
+            self._handle(Ending(f"A node has another version of hpc_session. Install {__version__} there.", True))
+        else:
+            self._send(events.Send(peer, messages.Refused(f"This session runs hpc_session {__version__}."), request))
 
-    def _send(self, peer: bytes, frames: list[bytes]) -> None:
+    def _handle(self, event: events.Event) -> None:
+        effects = deque(self.core.handle(event, time.monotonic()))
+        while effects:
+            match effect := effects.popleft():
+                case events.Send() if not self._send(effect):
+                    effects += self.core.handle(events.Unreachable(effect.peer), time.monotonic())
+                case events.WriteLog(rank, text):
+                    self.files.log(rank, text)
+                case events.NodeAppeared():
+                    self.job.poll_now.set()
+                    self._in_thread(self._run_controller)
+                case events.Release(ending):
+                    self._in_thread(functools.partial(self._release, ending))
+
+    def _send(self, send: events.Send) -> bool:
+        """Returns whether the peer is connected. What a full queue drops, its stream sends again."""
         try:
-            self.socket.send_multipart([peer, *frames], zmq.NOBLOCK)
+            self.socket.send_multipart([send.peer, *sockets.frames(send.message, send.request)], zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            if error.errno == zmq.EHOSTUNREACH:
-                self.state.on_unreachable(peer, time.monotonic())
-
-    def _note(self, text: str) -> None:
-        if text not in self.state.notes:
-            self.state.notes.append(text)
-            self.state.send(self.state.owner, messages.Notice(0, text))
+            return error.errno != zmq.EHOSTUNREACH
+        return True
 
     def _chores(self, now: float) -> None:
         due = [name for name, when in self._due.items() if now >= when]
-        if "children" in due and self._started.is_set():
-            self._due["children"] = now + 0.4
-            if failure := self.job.failure(starting=not self.state.ranks):
-                self.state.end(*failure)
-        if "report" in due:
-            self._due["report"] = now + 3
-            if self.plan.request.report_to:
-                self.files.report(self.view.snapshot(now))
-        if "record" in due:
-            self._due["record"] = now + 50  # also mends a damaged one
+        self._due |= {name: now + _CHORES[name] for name in due}
+        if "children" in due and self._started.is_set() and (ending := self.job.failure(not self.core.session.roster)):
+            self._handle(ending)
+        if "events" in due:
+            self._write_events()
+        if "report" in due and self.plan.request.report_to:
+            self.files.report(self.core.view.snapshot(now))
+        if "record" in due:  # shows other hosts that the session lives, and mends a damaged record
             self.files.save_record()
+
+    def _write_events(self) -> None:
+        if self._events_written != (log := self.core.event_log).changes:
+            self._events_written = log.changes
+            with self.core.session.sparing_the_job():
+                self.files.save_events(log.render(time.time()))
 
     # Threads
 
-    def _start_job(self, ticket: bytes) -> None:
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except HpcSessionError as error:
+                self.post(Ending(str(error)))
+            except Exception as error:
+                self.post(self._failure(error))
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _run_job(self, ticket: bytes) -> None:
         try:
             self.job.start(ticket)
-        except HpcSessionError as error:
-            reason = str(error)
-            self.post(lambda: self.state.end(reason))
+        finally:
+            if self.job.id:
+                self.record.job_id, self.record.job_name = self.job.id, self.job.name
+                self.files.save_record()
+                self.post(events.JobSubmitted(self.job.id))
+            self._started.set()
         if self.job.id:
-            self.view.job_id = self.record.job_id = self.job.id
-            self.record.job_name = self.plan.job_name
-            self.files.save_record()
-        self._started.set()
-        if self.job.id:
-            self.job.watch(lambda status: self.post(lambda: self.state.on_job(status, time.monotonic())))
+            self.job.watch(self.post)
 
     def _run_controller(self) -> None:
         self.controller = process = subprocess.Popen(
@@ -202,25 +219,31 @@ class Loop:
                 messages.encode({"address": self.address, "ports": self.plan.request.port_range}) + b"\n"
             )
             process.stdin.flush()
-            info = json.loads(process.stdout.readline())
-            self.post(lambda: self.state.on_controller(info, time.monotonic()))
+            self.post(events.ControllerStarted(json.loads(process.stdout.readline())))
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # unreaped, so that its pid stays ours to signal
-        self.post(lambda: self.state.end(f"the ipyparallel controller died; see {self.folder}/session.log"))
+        self.post(Ending(f"the ipyparallel controller died; see {self.folder}/session.log"))
 
-    def _release(self, release: Release) -> None:
-        reason, complaint = release.reason, ""
+    def _release(self, ending: Ending) -> None:
+        reason, complaint = ending.reason, "Its job could not be cancelled; `hpc-ddp stop` tries again."
         try:
+            self.job.hurry()
             self._started.wait()  # a submission under way must be cancelled too
-            if release.hosts is not None:
-                reason = self.job.explain(reason, release.hosts)
+            if ending.is_failure:
+                reason = self.job.explain(ending)
         finally:
-            if self.controller:
-                processes.signal_group(self.controller.pid)
-            complaint = self.job.release()
-            self.record.ended = reason + (f"\n{complaint}" if complaint else "")
-            self.record.job_name = self.record.job_name if complaint else None
-            self.files.log(None, f"ended: {self.record.ended}")
-            self.files.save_record()
-            self.files.report(None)
-            self.files.remove_keys()
-            self.post(lambda: setattr(self, "done", True))
+            try:
+                if self.controller:
+                    processes.signal_group(self.controller.pid)
+                complaint = self.job.release()
+            finally:
+                self._finish(reason, complaint)
+
+    def _finish(self, reason: str, complaint: str) -> None:
+        self.record.ended = messages.printable(f"{reason}\n{complaint}" if complaint else reason)
+        self.record.job_name = self.record.job_name if complaint else None
+        self.files.log(None, f"ended: {self.record.ended}")
+        self.files.save_record()
+        self.files.report(None)
+        self.files.remove_keys()
+        self._released.set()
+        self._waker.send(b".")

@@ -1,88 +1,80 @@
-"""Answers clients' requests. Pure."""
+"""Answers clients' requests, and the notebook's wish to begin a cell. Pure."""
 
 from hpc_session.coordinator.cells import explain
+from hpc_session.coordinator.events import Ending, FromNotebook, Requested
 from hpc_session.coordinator.monitor.view import View
-from hpc_session.coordinator.state import State
+from hpc_session.coordinator.states import RankState, SessionState
+from hpc_session.coordinator.supervisor import Supervisor
 from hpc_session.protocol import messages
 
-STACKS_DEADLINE = 2.5
+_NOT_STARTED = messages.Refused("The session has not started yet. `%hpc_ddp status` shows how far it is.", "busy")
+_REPLACED = messages.Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.")
 
 
 class Requests:
-    def __init__(self, state: State, view: View) -> None:
-        self.state, self.view = state, view
-        self._stacks: dict[int, str] = {}
-        self._wanting_stacks: list[tuple[bytes, bytes]] = []
-        self._stacks_due = 0.0
+    def __init__(self, session: Supervisor, view: View) -> None:
+        self.session, self.view = session, view
 
-    def on_client(self, peer: bytes, request: bytes, message: messages.FromClient, now: float) -> None:
+    def on_request(self, event: Requested, now: float) -> None:
         # While the session ends, clients wait for the process to exit, and then read why in its record.
-        if not self.state.ending and (reply := self._answer(peer, request, message, now)):
-            self.state.send(peer, reply, request)
+        if self.session.state is not SessionState.ENDED and (reply := self._answer(event, now)):
+            self.session.outbox.send(event.peer, reply, event.request)
 
-    def _answer(self, peer: bytes, request: bytes, message: messages.FromClient, now: float) -> messages.Message | None:
-        state = self.state
-        match message:
+    def _answer(self, event: Requested, now: float) -> messages.Reply | None:
+        session = self.session
+        match message := event.message:
             case messages.GetSnapshot():
-                return messages.Status(self.view.snapshot(now))
+                return messages.Status(self.view.snapshot(now), session.queued.reason if session.queued else "")
             case messages.GetHistory():
                 return messages.Samples(self.view.history.samples())
-            case messages.Attach() if state.owner not in (None, peer):
-                state.send(state.owner, messages.Ping())  # reveals a connection that has just closed
+            case messages.GetJournal():
+                return session.journal.read()
+            case messages.Attach() if event.peer == session.notebook.peer:
+                pass
+            case messages.Attach() if session.notebook.is_connected:
+                session.notebook.beat()  # reveals a connection that has just closed
                 return messages.Refused("Another running notebook uses this session.", "busy")
-            case messages.Attach():
-                state.owner, state.lifetime.alone_since = peer, None
+            case messages.Attach(is_fresh):
+                session.notebook.attach(event.peer, is_fresh)
+                session.lifetime.alone_since = None
             case messages.Stop(reason):
-                state.end(reason)
-            case messages.Begin(_, epoch) if epoch != state.epoch:
-                return messages.Refused("The ranks were restarted.", "restarted")
-            case _ if not state.ready and not (isinstance(message, messages.Restart) and state.epoch):
-                return messages.Refused(
-                    "The session has not started yet. `%hpc_ddp status` shows how far it is.", "busy"
-                )
+                session.end(Ending(reason), now)
+            case messages.Restart() if session.launcher.epoch:
+                session.spawn(now)
+            case _ if not session.has_started:
+                return _NOT_STARTED
             case messages.GetEngines():
-                identities = [None if rank.is_dead else rank.identity for rank in state.ranks]
-                return messages.EngineList(state.epoch, identities, state.controller or {})
-            case messages.Begin():
-                return self._begin(peer, message, now)
-            case messages.InterruptCell():
-                if state.cell:
-                    state.cell.interrupt(now)
-                for rank in state.ranks:
-                    if rank.stuck_in is not None:
-                        state.order([rank.rank], messages.Interrupt(rank.stuck_in))
-            case messages.Restart():
-                state.spawn(now)
-            case messages.GetStacks():
-                if not self._wanting_stacks:
-                    self._stacks, self._stacks_due = {}, now + STACKS_DEADLINE
-                    state.order(None, messages.DumpStack())
-                self._wanting_stacks.append((peer, request))
+                identities = [None if rank.is_dead else rank.identity for rank in session.roster]
+                return messages.EngineList(session.launcher.epoch, identities, session.launcher.controller or {})
+            case messages.InterruptCell(cell):
+                session.interrupt(cell, now)
+            case messages.Ask():
+                session.queries.ask(message, event.peer, event.request, session.roster, now)
                 return None
         return messages.Done()
 
-    def _begin(self, peer: bytes, message: messages.Begin, now: float) -> messages.Message:
-        state = self.state
-        if peer != state.owner:
-            return messages.Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.")
-        if state.cell:
+    def on_notebook(self, event: FromNotebook, now: float) -> None:
+        session = self.session
+        if event.peer != session.notebook.peer:
+            return session.outbox.send(event.peer, _REPLACED)
+        message, session.lifetime.alone_since = session.notebook.receive(event.packet, now), None
+        if isinstance(message, messages.InterruptCell):
+            session.interrupt(message.cell, now)
+        elif message and session.state is not SessionState.ENDED:
+            session.notebook.tell(self._refusal(message) or messages.Begun(session.begin_cell(message, now)))
+
+    def _refusal(self, begin: messages.Begin) -> messages.Refused | None:
+        session, roster = self.session, self.session.roster
+        if begin.epoch != session.launcher.epoch:
+            return messages.Refused("The ranks were restarted.", "restarted")
+        if not session.has_started:
+            return _NOT_STARTED
+        if session.cell:
             return messages.Refused("The ranks are still running an earlier cell.", "busy")
-        targets = list(range(len(state.ranks))) if message.ranks is None else message.ranks
-        unable = any(state.ranks[rank].is_dead or state.ranks[rank].stuck_in is not None for rank in targets)
-        if unable or (state.broken and message.ranks is None):
-            return messages.Refused(f"The session is broken: {state.broken}.\n{explain.survivors(state.ranks)}")
-        return messages.Begun(state.begin_cell(targets, now).number)
-
-    def on_events(self, events: messages.Events) -> None:
-        if self._wanting_stacks:
-            self._stacks |= {rank: event.text for rank, event in events.events if isinstance(event, messages.Stack)}
-
-    def step(self, now: float) -> None:
-        if not self._wanting_stacks:
-            return
-        ranks = self.state.ranks
-        if now > self._stacks_due or all(rank.is_dead or rank.rank in self._stacks for rank in ranks):
-            stacks = {r.rank: self._stacks.get(r.rank, "  (dead)" if r.is_dead else "  (no answer)") for r in ranks}
-            for peer, request in self._wanting_stacks:
-                self.state.send(peer, messages.Stacks(stacks), request)
-            self._wanting_stacks = []
+        if session.recovery:
+            return messages.Refused("The ranks are still recovering from an earlier cell.", "busy")
+        if session.state is SessionState.BROKEN and (
+            begin.ranks is None or not set(begin.ranks) <= roster.within(RankState.IDLE)
+        ):
+            return messages.Refused(f"The session is broken: {session.why_broken}.\n{explain.survivors(roster)}")
+        return None

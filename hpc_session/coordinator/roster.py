@@ -1,8 +1,11 @@
 """What the coordinator knows of each rank, with running summaries of its readings."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
+from hpc_session.coordinator.event_log import EventLog
+from hpc_session.coordinator.states import RankState, describe_move
 from hpc_session.protocol import messages
 from hpc_session.snapshot import GpuStatus
 
@@ -28,9 +31,9 @@ class Rank:
     on_nccl: bool = False
     pid: int | None = None
     stage: str = "spawn"
-    lost: str = ""  # why it can run no more cells
-    is_dead: bool = False
-    stuck_in: int | None = None  # a cell that has ended without it
+    state: RankState = RankState.STARTING  # only the roster changes it
+    cell: int = 0  # the latest that it was given
+    death: messages.Died | None = None
     trace: messages.Trace | None = None
     traced_at: float = 0
     reading: messages.Reading | None = None
@@ -49,6 +52,10 @@ class Rank:
     def label(self) -> str:
         return f"rank {self.rank} ({self.host})"
 
+    @property
+    def is_dead(self) -> bool:
+        return self.state is RankState.DEAD
+
     def is_stale(self, now: float) -> bool:
         return self.pid is not None and now - self.read_at > STALE_AFTER
 
@@ -65,7 +72,7 @@ class Rank:
             return gpu.utilization
         return None if not self.reading or self.is_stale(now) or self.is_dead else self.reading.cpu_percent
 
-    def begin_cell(self) -> None:
+    def reset_summaries(self) -> None:
         self.cell_loads, self.cell_peak, self.mean_pending = (0, 0), None, None
 
     def note_trace(self, trace: messages.Trace, now: float) -> None:
@@ -88,3 +95,50 @@ class Rank:
         if now - self._step_began >= HISTORY_STEP:
             self.history.append(round(sum(self._step) / len(self._step)) if self._step else None)
             self._step, self._step_began = [], now - (now - self._step_began) % HISTORY_STEP
+
+
+class Roster:
+    """The ranks of one start or restart."""
+
+    def __init__(self, ranks: list[Rank], events: EventLog, send: Callable[[bytes, messages.Orders], None]) -> None:
+        self._ranks, self._events, self._send = ranks, events, send
+        self._agents = list(dict.fromkeys(rank.agent for rank in ranks))
+        self._by_state: defaultdict[RankState, set[int]] = defaultdict(set)
+        self._by_state[RankState.STARTING] = set(range(len(ranks)))
+        self.lost: set[int] = set()  # dead, or with a broken CUDA context, which completes no collective either
+        self.generation = 0  # of the process group
+        self.on_nccl = any(rank.on_nccl for rank in ranks)
+        self.slack = 0.03 * len(ranks)  # seconds more for everything: large rehearsals share few cores
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(self._ranks)
+
+    def __getitem__(self, number: int) -> Rank:
+        return self._ranks[number]
+
+    def pick(self, numbers: Iterable[int]) -> list[Rank]:
+        return [self._ranks[number] for number in sorted(numbers)]
+
+    def within(self, state: RankState) -> Set[int]:
+        """A view, which follows later moves."""
+        return self._by_state[state]
+
+    def move(self, numbers: Iterable[int], new: RankState) -> None:
+        for rank in self.pick(numbers):
+            self._events.add(describe_move(rank.state, new), [rank.rank])
+            self._by_state[rank.state].remove(rank.rank)
+            self._by_state[new].add(rank.rank)
+            rank.state = new
+
+    def order(self, targets: Iterable[int] | None, order: messages.Order) -> None:
+        """None stands for all ranks."""
+        by_agent: dict[bytes, list[int]] = {}
+        for rank in self.pick(targets or ()):
+            by_agent.setdefault(rank.agent, []).append(rank.rank)
+        for agent in self._agents if targets is None else by_agent:
+            self._send(agent, messages.Orders(by_agent.get(agent), order))
+        if not isinstance(order, messages.Probe) and (targets is None or by_agent):
+            self._events.add(f"ordered to {type(order).__name__.lower()}", targets or range(len(self)))

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hpc_session import placement
+from hpc_session import placement, versions
 from hpc_session.coordinator.cells.explain import NETWORK_REMEDIES
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.roster import Rank, Roster
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses, messages
+from hpc_session.schedulers import variables
 from hpc_session.schedulers.plan import Plan
 from hpc_session.units import format_bytes, format_duration
 from hpc_session.wording import count, name_ranks, some
@@ -28,7 +29,7 @@ def is_complete(plan: Plan, reports: Sequence[messages.NodeReport], hosts: Seque
     if plan.here or (hosts and len(reports) >= len(hosts)):
         return bool(reports)
     enough = request.cpu_ranks or sum(len(report.gpus) for report in reports) >= (request.gpus or 1)
-    return bool(plan.submit and enough) and len(reports) >= (request.nodes or 1)
+    return bool(plan.submits and enough) and len(reports) >= (request.nodes or 1)
 
 
 def missing_hosts(reports: Sequence[messages.NodeReport], hosts: Sequence[str]) -> list[str]:
@@ -41,7 +42,7 @@ class Layout:
 
     def __init__(self, plan: Plan, reports: Mapping[bytes, messages.NodeReport]) -> None:
         self.plan, request = plan, plan.request
-        self._packed = bool(plan.submit) and len(reports) < (request.nodes or 1)
+        self._packed = plan.submits and len(reports) < (request.nodes or 1)
         if self._packed:  # Torque may put several of the "nodes" on one host
             request = replace(request, nodes=None, gpus_per_node=None)
         self.placements = placement.assign(reports.values(), request)
@@ -61,6 +62,8 @@ class Layout:
     def notes(self) -> list[str]:
         request, nodes = self.plan.request, [place.node for place in self.placements]
         notes = _version_notes(nodes, self.plan.python)
+        torches = {node.versions.get("torch", "") for node in nodes}
+        notes += [f"{text} {versions.REMEDY}" for text in map(versions.untested_torch, sorted(torches)) if text]
         if request.backend == "nccl" and (old := [node for node in nodes if _has_old_nccl(node)]):
             notes.append(
                 f"NCCL {old[0].versions['NCCL']} on {some(node.host for node in old)} is slow to abort, so recovering "
@@ -75,7 +78,8 @@ class Layout:
                 "medium: Memory there; in Docker, use --shm-size=8g; or pass --env NCCL_SHM_DISABLE=1."
             )
         if homeless := [node.host for node in nodes if not node.has_cwd]:
-            notes.append(f"{self.plan.cwd} does not exist on {some(homeless)}, so relative paths differ there.")
+            cwd = messages.printable(self.plan.cwd)
+            notes.append(f"{cwd} does not exist on {some(homeless)}, so relative paths differ there.")
         gpus = [gpu for place in self.placements for gpu in place.gpus]
         if busy := [rank for rank, gpu in enumerate(gpus) if gpu.busy]:
             notes.append(f"Another process already uses the GPU of {name_ranks(busy)}; no free one was left.")
@@ -94,7 +98,8 @@ class Layout:
             orders[agent] = messages.Spawn(epoch, [], controller, sockets | fabric)
             for local_rank, rank in enumerate(place.ranks):
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
-                env = placement.variables(place, local_rank, self.placements, store, request.slurm_variables)
+                env = placement.variables(place, local_rank, self.placements, store)
+                env |= variables.asked_for(request, env)
                 spec = messages.EngineSpec(
                     rank=rank,
                     local_rank=local_rank,
@@ -138,7 +143,7 @@ def failed(rank: Rank, text: str) -> str:
     return f"{rank.label} could not start: {text}\n{on_device if rank.stage == 'spawn' else NETWORK_REMEDIES}"
 
 
-def unproven(roster: Sequence[Rank], seconds: float) -> str:
+def unproven(roster: Roster, seconds: float) -> str:
     """Names the ranks that got least far, since the others wait for them."""
     late = [rank for rank in roster if rank.stage != "ready"]
     stage = min((rank.stage for rank in late), key=list(_STAGES).index)

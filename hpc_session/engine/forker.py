@@ -22,6 +22,7 @@ _SET_CHILD_SUBREAPER = 36
 def serve() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])), messages.Fork)
     channel.socket.set_inheritable(False)
+    inherited = dict(os.environ)  # before the imports add to it
     channel.send(_import())
     wake, waker = socket.socketpair()
     waker.setblocking(False)
@@ -43,7 +44,7 @@ def serve() -> None:
                 body = channel.socket.recv(int.from_bytes(header), socket.MSG_WAITALL)
                 request = msgspec.json.decode(body, type=messages.Fork)
                 if (pid := os.fork()) == 0:
-                    _become(request, descriptors, [channel.socket, wake, waker])
+                    _become(request, descriptors, inherited, [channel.socket, wake, waker])
                 children.add(pid)
                 for descriptor in descriptors:
                     os.close(descriptor)
@@ -60,12 +61,9 @@ def _import() -> messages.Imported:
         import torch
     except ImportError as error:
         sys.exit(f"{sys.executable} cannot import torch ({error}). Install it there, or choose another with --python.")
-    from hpc_session.engine import (
-        main,  # noqa: F401
-        torch_private,
-    )
+    from hpc_session.engine import main
 
-    torch_private.preload()
+    main.preload()
     gc.freeze()  # so that collections in the ranks don't copy the shared pages
     gc.enable()
     builds = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
@@ -75,16 +73,18 @@ def _import() -> messages.Imported:
     return messages.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
 
 
-def _become(request: messages.Fork, descriptors: list[int], inherited: list[socket.socket]) -> None:
+def _become(
+    request: messages.Fork, descriptors: list[int], environment: dict[str, str], links: list[socket.socket]
+) -> None:
     from hpc_session.engine import main
 
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for link in inherited:
+        for link in links:
             link.close()
         os.setpgid(0, 0)
-        main.run(request, descriptors, forked=True)
+        main.run_forked(request, descriptors, environment)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc_session.engine.torch_private import wrap
+from hpc_session.engine import faults, patches
 
 Adapter = Callable[[Any], None]
+_UNADAPTED = "It may not use all ranks: check its world size, and name its devices, nodes and strategy yourself."
 
 
 class _AfterImport:
@@ -34,10 +35,11 @@ class _AfterImport:
 
         def execute(original: Any, module: ModuleType) -> None:
             original(module)
-            adapter(module)
+            with faults.guard(f"adapter for {name.partition('.')[0]}", _UNADAPTED):
+                adapter(module)
 
         if spec and spec.loader:
-            wrap(spec.loader, "exec_module", execute)
+            patches.wrap(spec.loader, "exec_module", execute)
         return spec
 
 
@@ -63,15 +65,17 @@ def _accelerate(on_cpu: bool, _: Any) -> None:
 
 
 def _lightning_connector(on_cpu: bool, on_all_ranks: Callable[[], bool], module: Any) -> None:
-    module._IS_INTERACTIVE = False  # the ranks exist already, so its reason to refuse "ddp" does not apply
+    # The ranks exist already, so its reason to refuse "ddp" does not apply.
+    patches.replace(module, "_IS_INTERACTIVE", False)
 
     def construct(original: Any, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         call.apply_defaults()
-        _fit_to_session(call.arguments, on_cpu, on_all_ranks())
+        with faults.guard("adapter for Lightning's arguments", _UNADAPTED, KeyError):
+            _fit_to_session(call.arguments, on_cpu, on_all_ranks())
         original(*call.args, **call.kwargs)
 
-    wrap(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", construct)
+    patches.wrap(getattr(module, "_AcceleratorConnector", None) or module._Connector, "__init__", construct)
 
 
 def _fit_to_session(arguments: dict[str, Any], on_cpu: bool, on_all_ranks: bool) -> None:
@@ -100,11 +104,10 @@ def _fit_to_session(arguments: dict[str, Any], on_cpu: bool, on_all_ranks: bool)
 
 def _lightning_environment(module: Any) -> None:
     # It requires as many devices on every node; the connector's adapter has checked the real layout.
-    module.TorchElasticEnvironment.validate_settings = lambda *_, **__: None
+    patches.replace(module.TorchElasticEnvironment, "validate_settings", lambda *_, **__: None)
 
 
 def _lightning_sampler(module: Any) -> None:
     # It multiplies nodes by devices, which is wrong where nodes differ.
-    module.DDPStrategy.distributed_sampler_kwargs = property(
-        lambda strategy: {"num_replicas": strategy.world_size, "rank": strategy.global_rank}
-    )
+    arguments = property(lambda strategy: {"num_replicas": strategy.world_size, "rank": strategy.global_rank})
+    patches.replace(module.DDPStrategy, "distributed_sampler_kwargs", arguments)

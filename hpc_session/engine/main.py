@@ -12,7 +12,7 @@ import msgspec
 import numpy
 import torch
 
-from hpc_session.engine import frameworks
+from hpc_session.engine import faults, frameworks, torch_private
 from hpc_session.engine.kernel import app
 from hpc_session.engine.kernel.capture import Capture
 from hpc_session.engine.kernel.executor import Executor
@@ -21,6 +21,7 @@ from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.side_thread import SideThread
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
+from hpc_session.schedulers import variables
 
 _HANDOVER = "HPC_DDP_HANDOVER"
 _REQUIRED = {
@@ -43,18 +44,30 @@ _DEFAULTS = {
 _RECORDER_ENTRIES = {"gloo": "256", "nccl": "2000"}
 
 
-def run(request: messages.Fork, descriptors: list[int], forked: bool) -> None:
+def preload() -> None:
+    torch_private.preload()
+
+
+def run_forked(request: messages.Fork, descriptors: list[int], inherited: dict[str, str]) -> None:
     if (spec := request.spec) is None:
         return rendezvous.serve(descriptors[0])
-    link, out_reader, out_writer, err_reader, err_writer, stacks = descriptors
-    os.environ.clear()
     recorder = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE"
-    os.environ.update(_DEFAULTS | {recorder: _RECORDER_ENTRIES[spec.backend]} | spec.env | _REQUIRED)
-    if forked and (sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec)):
+    own = variables.for_rank(request.defaults | inherited, spec.env)
+    os.environ.clear()
+    os.environ.update(_DEFAULTS | {recorder: _RECORDER_ENTRIES[spec.backend]} | own | _REQUIRED)
+    if sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec):
         _start_afresh(request, descriptors)
+    _run(request, descriptors)
+
+
+def _run(request: messages.Fork, descriptors: list[int]) -> None:
+    spec = request.spec
+    assert spec
+    link, out_reader, out_writer, err_reader, err_writer, stacks = descriptors
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     channel = Channel(socket.socket(fileno=link), messages.Order)
+    faults.connect(channel.send)
     output = Capture(channel, {"stdout": (out_reader, out_writer), "stderr": (err_reader, err_writer)})
     faulthandler.register(signal.SIGURG, stacks)
     faulthandler.enable(all_threads=False)
@@ -72,6 +85,7 @@ def run(request: messages.Fork, descriptors: list[int], forked: bool) -> None:
         traceback.print_exc()
         channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
         time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
+    executor.tracer.prove()
     frameworks.install(executor.is_on_all_ranks)
     app.serve(spec, request.controller, executor, lambda: channel.send(messages.Progress("ready")))
 
@@ -95,4 +109,4 @@ def _start_afresh(request: messages.Fork, descriptors: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    run(msgspec.json.decode(os.environ[_HANDOVER], type=messages.Fork), list(map(int, sys.argv[1:])), forked=False)
+    _run(msgspec.json.decode(os.environ.pop(_HANDOVER), type=messages.Fork), list(map(int, sys.argv[1:])))

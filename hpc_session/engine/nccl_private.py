@@ -1,6 +1,5 @@
 """The uses of torch's private API that only ranks on GPUs need."""
 
-import contextlib
 import ctypes
 import functools
 import inspect
@@ -14,7 +13,9 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed.tensor import DTensor
 
-from hpc_session.engine.torch_private import backend_of, c10d, groups, wrap
+from hpc_session.engine import faults
+from hpc_session.engine.patches import wrap
+from hpc_session.engine.torch_private import backend_of, c10d, groups
 from hpc_session.protocol import messages
 
 _FAILURES: dict[str, messages.Failure] = {"COMM_ERROR": "network", "REMOTE_ERROR": "network", "TIMEOUT": "timeout"}
@@ -50,7 +51,7 @@ def prefer_gpu(for_objects: Callable[[], bool]) -> None:
 
     wrap(c10d, "_get_object_coll_device", object_device)
     for module in (c10d, sys.modules.get("torch.distributed.fsdp._optim_utils")):
-        wrap(module, "_get_pg_default_device", default_device)
+        wrap(module, "_get_pg_default_device", default_device, optional=module is not c10d)
 
 
 def calls_on_cpu() -> int:
@@ -74,7 +75,7 @@ def replace_splits(split: Callable[[Any, Sequence[Sequence[int]], dict[str, Any]
 
     wrap(c10d, "_get_split_source", lambda *_: None)
     for module in (dist, c10d, device_mesh):
-        wrap(module, "split_group", adapt)
+        wrap(module, "split_group", adapt, optional=module is device_mesh)
 
 
 def wait_for_gpu_without_gil() -> None:
@@ -106,7 +107,8 @@ def _torch_library() -> ctypes.CDLL:
 @functools.cache
 def _open_batches() -> ctypes.c_uint64:
     """torch's count of them, on the thread that first asks."""
-    with contextlib.suppress(ValueError):  # this torch has none to correct
+    consequence = "After an error in batch_isend_irecv or an uneven collective, restart the ranks."
+    with faults.guard("look at NCCL's open batches", consequence, ValueError):
         return ctypes.c_uint64.in_dll(_torch_library(), "_ZN4c10d16ProcessGroupNCCL23ncclActiveGroupCounter_E")
     return ctypes.c_uint64(0)
 

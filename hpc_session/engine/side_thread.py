@@ -4,10 +4,11 @@ import contextlib
 import os
 import signal
 import threading
-import traceback
+from typing import Any
 
 import torch
 
+from hpc_session.engine import faults
 from hpc_session.engine.kernel import frames
 from hpc_session.engine.kernel.executor import Executor
 from hpc_session.protocol import messages
@@ -22,10 +23,8 @@ class SideThread(threading.Thread):
     def run(self) -> None:
         while (orders := self.channel.receive()) is not None:
             for order in orders:
-                try:
+                with faults.guard(f"order to {type(order).__name__.lower()}", "If a cell hangs, restart the ranks."):
                     self._obey(order)
-                except Exception:
-                    self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
         os.killpg(0, signal.SIGKILL)  # the agent is gone: take this rank's own group of processes along
 
     def _obey(self, order: messages.Order) -> None:
@@ -41,5 +40,14 @@ class SideThread(threading.Thread):
                 self.executor.cut(cell)
             case messages.Recover():
                 self.executor.on_main_thread(lambda: self.executor.recover(order))
-            case messages.DumpStack():
-                self.channel.send(messages.Stack(frames.stack_text() if self.executor.busy else "  (idle)"))
+            case messages.Query(number, question):
+                try:
+                    self.channel.send(messages.Answer(number, self._answer(question)))
+                except Exception as error:
+                    self.channel.send(messages.Answer(number, error=messages.printable(f"{error!r:.300}")))
+
+    def _answer(self, question: messages.Question) -> Any:
+        """Must be quick, and never wait for the GPU: orders queue behind it."""
+        match question:
+            case messages.Stack():
+                return frames.stack_text() if self.executor.busy or frames.place() else "  (idle)"

@@ -1,10 +1,10 @@
-"""The uses of torch's private API. Each is looked up when called, and `missing` says which are absent."""
+"""The uses of torch's private API. Each is looked up when called, and one that has gone is reported."""
 
 import contextlib
-import functools
 import importlib
 import pickle
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+from hpc_session.engine import faults, patches
+from hpc_session.engine.patches import wrap
 
 c10d: Any = dist.distributed_c10d
 _bindings: Any = torch._C._distributed_c10d
@@ -62,19 +65,8 @@ def missing(backend: str) -> list[str]:
 def preload() -> None:
     """The first optimizer imports these, which takes seconds. Before the fork, that is paid once."""
     for name in ("torch._dynamo", "torch.distributed.tensor"):
-        with contextlib.suppress(Exception):
+        with faults.guard(f"early import of {name}", "The first cell that needs it is slower, or fails."):
             importlib.import_module(name)
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replaces a function by `around(original, *arguments)`, if it exists."""
-    if original := getattr(owner, name, None):
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
 
 
 def on_group_creation(around: Callable[[Recipe], Any]) -> None:
@@ -103,7 +95,7 @@ def show_waits_in_stacks() -> None:
     def wait_for_work(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
-    dist.Work.wait = wait_for_work  # type: ignore[method-assign]
+    patches.replace(dist.Work, "wait", wait_for_work)
 
 
 def has_recorder(backend: str) -> bool:
@@ -125,7 +117,7 @@ def backends_of(group: Any) -> set[str]:
 
 def groups() -> list[KnownGroup]:
     found = []
-    with contextlib.suppress(AttributeError):
+    with faults.guard("list of process groups", "Deadlocks are no longer found.", AttributeError):
         for group, name in list(c10d._world.pg_names.items()):
             with contextlib.suppress(KeyError):  # being made or destroyed
                 members = tuple(c10d._world.pg_group_ranks[group])
@@ -133,6 +125,10 @@ def groups() -> list[KnownGroup]:
                     if backend := backend_of(group, kind):
                         found.append(KnownGroup(name, members, kind, backend._get_sequence_number_for_group()))
     return found
+
+
+def members_of(group: Any) -> tuple[int, ...]:
+    return tuple(c10d._world.pg_group_ranks.get(group or dist.group.WORLD, ()))
 
 
 def has_subgroups() -> bool:
@@ -157,17 +153,25 @@ def rebind(model: Any, group: Any) -> None:
 
 def count_writes(model: Any) -> int:
     """Grows whenever a parameter is changed in place."""
-    with contextlib.suppress(AttributeError, RuntimeError):
+    consequence = "After a failure, replicas that you made differ on purpose are made equal too."
+    with faults.guard("watch over the weights", consequence, AttributeError), contextlib.suppress(RuntimeError):
         return sum(parameter._version for parameter in model._module_parameters)
     return time.monotonic_ns()  # unknown, so never the same
 
 
+def gradient_marks(model: Any) -> list[tuple[weakref.ref[Any], int]]:
+    """Each gradient, and how often it has been changed in place."""
+    return [(weakref.ref(p.grad), p.grad._version) for p in model.parameters() if p.grad is not None]
+
+
 def bucket_layout(model: Any) -> tuple[bool, str]:
     """Whether DDP has regrouped its buckets, and their shapes. Those take a copy of the buckets, so may be unknown."""
-    shapes = ""
-    with contextlib.suppress(AttributeError, RuntimeError):
+    shapes, regrouped = "", False
+    consequence = "After a failure in a model's second step, wrap it in DDP again."
+    with faults.guard("look at DDP's buckets", consequence, AttributeError), contextlib.suppress(RuntimeError):
+        regrouped = model._has_rebuilt_buckets
         shapes = str([[tuple(p.shape) for p in b.parameters()] for b in model.reducer._get_zeros_like_grad_buckets()])
-    return getattr(model, "_has_rebuilt_buckets", False), shapes
+    return regrouped, shapes
 
 
 def rebuild_reducer(model: Any) -> None:

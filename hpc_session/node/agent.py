@@ -1,7 +1,6 @@
 """The agent's event loop: reports the node, starts its ranks, and relays between them and the coordinator."""
 
 import os
-import secrets
 import signal
 import socket
 import sys
@@ -10,7 +9,7 @@ import time
 import msgspec
 import zmq
 
-from hpc_session import __version__, placement
+from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
 from hpc_session.node.forker_handle import ForkerHandle
@@ -19,13 +18,15 @@ from hpc_session.node.rank_handle import RankHandle
 from hpc_session.node.sampler import Sampler, Subject
 from hpc_session.processes import kill_tree
 from hpc_session.protocol import addresses, messages, sockets, timeouts
+from hpc_session.protocol.stream import HEARTBEAT, Stream
 
 SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
 AFTER_DISCONNECT = 6
 GREETING = 20
 OLD_RANKS = 60  # how long new ranks wait for killed ones to give their GPUs back
 GATHER = 0.05  # how long one rank's trace waits for the others', so that the coordinator wakes once for all
-_decode = msgspec.json.Decoder(messages.ToAgent).decode
+BACKLOG = 200  # with so many messages unacknowledged, the ranks' output waits in their pipes
+_decode = msgspec.json.Decoder(messages.Packet[messages.ToAgent]).decode
 
 
 class Agent:
@@ -42,7 +43,7 @@ class Agent:
         self.dying: set[int] = set()
         self.next_spawn: tuple[messages.Spawn, float] | None = None  # and until when it waits for the dying
         self.events: list[tuple[int, messages.RankEvent]] = []
-        self.first_event = 0.0
+        self.first_event = self.beat_at = 0.0
         self.poller = zmq.Poller()
         self.running = True
         self.signal: int | None = None
@@ -61,9 +62,8 @@ class Agent:
         context = zmq.Context()
         reachable = host.routes(self.ticket.addresses, self.ticket.port)
         for self.coordinator, self.via in reachable:
-            self.socket = sockets.client(context, self.ticket.key)
-            self.socket.routing_id = b"agent-" + secrets.token_hex(8).encode()  # the same after a reconnection
-            self.socket.sndhwm = 0
+            self.socket = sockets.lasting_client(context, self.ticket.key, sockets.AGENT)
+            self.stream: Stream[messages.FromAgent, messages.ToAgent] = Stream()
             self.socket.connect(f"tcp://{self.coordinator}:{self.ticket.port}")
             self._send(messages.Hello(socket.gethostname()))
             if self.socket.poll(GREETING * 1000):
@@ -79,6 +79,8 @@ class Agent:
         self.sampler.start()
         deadline = time.monotonic() + SILENCE
         while self.running:
+            for rank in self.ranks.values():
+                self.poller.register(rank.channel.fileno(), 0 if rank.is_closed or self._is_behind else zmq.POLLIN)
             ready = dict(self.poller.poll(int(1000 * GATHER) if self.events else 250))
             now = time.monotonic()
             self.first_event = self.first_event if self.events else now
@@ -86,8 +88,7 @@ class Agent:
                 self.closures.recv_multipart()
                 deadline = min(deadline, now + AFTER_DISCONNECT)
             for rank in list(self.ranks.values()):
-                if (readable := rank.channel.fileno() in ready) or rank.stack_due:
-                    self._hear_rank(rank, readable, now)
+                self._hear_rank(rank, rank.channel.fileno() in ready, now)
             if self.forker.channel.fileno() in ready:
                 self._hear_forker()
             while self.socket.poll(0):
@@ -101,8 +102,12 @@ class Agent:
                 raise HpcSessionError("The coordinator is gone, so this agent gives the node back.")
             self._flush(now)
 
-    def _send(self, message: messages.Message) -> None:
-        self.socket.send_multipart(sockets.frames(message))
+    @property
+    def _is_behind(self) -> bool:
+        return len(self.stream.unacknowledged) > BACKLOG
+
+    def _send(self, message: messages.FromAgent) -> None:
+        self.socket.send_multipart(sockets.frames(self.stream.send(message)))
 
     def _flush(self, now: float) -> None:
         more_traces = now - self.first_event < GATHER and any(rank.probed for rank in self.ranks.values())
@@ -110,7 +115,11 @@ class Agent:
             self._send(messages.Events(self.epoch, self.events))
             self.events = []
         while not self.sampler.results.empty():
-            self._send(messages.Readings(self.sampler.results.get()))
+            if isinstance(result := self.sampler.results.get(), messages.Fault) or not self._is_behind:
+                self._send(result)
+        if now - self.beat_at >= HEARTBEAT:
+            self.beat_at = now
+            self.socket.send_multipart(sockets.frames(self.stream.heartbeat()))
 
     def _leave(self, reason: str) -> None:
         self._send(messages.Goodbye(reason))
@@ -122,9 +131,10 @@ class Agent:
     def _hear_coordinator(self, frames: list[bytes], now: float) -> None:
         if frames[0] != messages.VERSION:
             raise HpcSessionError(f"This node has hpc_session {__version__}. Install the notebook's version here.")
-        match _decode(frames[-1]):
-            case messages.Ping():
-                self._send(messages.Readings([]))  # shows that we live, even if the driver blocks the sampler
+        message, replies = self.stream.receive(_decode(frames[-1]), now)
+        for reply in replies:
+            self.socket.send_multipart(sockets.frames(reply))
+        match message:
             case messages.OpenStore(address):
                 with addresses.reserve(address, self.ticket.port_range) as listener:
                     listener.listen(4096)
@@ -134,6 +144,8 @@ class Agent:
                 # A new rank would find its GPU still full, or in exclusive use.
                 self.dying = self.dying | {r.pid for r in self.ranks.values() if r.pid and r.spec.backend == "nccl"}
                 self._kill_ranks()
+                if self.events:
+                    self._send(messages.Events(self.epoch, self.events))
                 self.epoch, self.events, self.next_spawn = spawn.epoch, [], (spawn, now + OLD_RANKS)
             case messages.Orders(targets, order):
                 for rank in self.ranks.values():
@@ -149,21 +161,17 @@ class Agent:
         chosen = self.ticket.env.get("OMP_NUM_THREADS", "")
         for spec in spawn.specs:
             spec.threads = int(chosen) if chosen.isdecimal() and int(chosen) else spec.threads
-            own = spec.env | {"OMP_NUM_THREADS": str(spec.threads)}
-            spec.env = placement.environment(defaults | dict(os.environ), own)
+            spec.env["OMP_NUM_THREADS"] = str(spec.threads)
             rank = self.ranks[spec.identity] = RankHandle(spec)
-            self.forker.fork(messages.Fork(spec, controller), rank.descriptors())
+            self.forker.fork(messages.Fork(spec, controller, defaults), rank.descriptors())
             rank.handed_over()
-            self.poller.register(rank.channel.fileno(), zmq.POLLIN)
 
     def _hear_rank(self, rank: RankHandle, readable: bool, now: float) -> None:
         events = rank.receive() if readable else []
-        if events is None:
-            self.poller.register(rank.channel.fileno(), 0)
-        elif any(isinstance(event, messages.Progress) for event in events):
+        if any(isinstance(event, messages.Progress) for event in events):
             self._update_sampler()
-        stack = rank.overdue_stack(now)
-        self.events += [(rank.spec.rank, event) for event in [*(events or []), *([stack] if stack else [])]]
+        self.events += [(rank.spec.rank, event) for event in [*events, *rank.overdue_stacks(now)]]
+        rank.pass_orders_on()
 
     def _hear_forker(self) -> None:
         received = self.forker.channel.receive()
@@ -209,7 +217,7 @@ class Agent:
         interfaces = addresses.interfaces()
         return messages.NodeReport(
             host=socket.gethostname(),
-            alias=os.environ.get("HPC_DDP_NODE") or os.environ.get("SLURMD_NODENAME"),
+            alias=host.alias(),
             gpus=self.gpus,
             amd=self.driver.amd or "ROCm" in imported.versions,
             cpus=host.usable_cpus(),
@@ -236,8 +244,9 @@ class Agent:
 
 def _settle_in(ticket: messages.Ticket) -> bool:
     """Takes the notebook's variables and folder. Returns whether that folder exists here."""
+    inherited = {name: os.fsdecode(value) for name, value in ticket.inherited.items()}
     # Schedulers and nvidia-smi number GPUs by bus; CUDA's own default is the fastest first.
-    os.environ.update({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | ticket.inherited | dict(os.environ) | ticket.env)
+    os.environ.update({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | inherited | dict(os.environ) | ticket.env)
     try:
         os.chdir(ticket.cwd)
     except OSError:

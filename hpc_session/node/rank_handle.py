@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import tempfile
+from collections import deque
 
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
@@ -20,8 +21,10 @@ class RankHandle:
         self.pid: int | None = None
         self.uuid = spec.uuid
         self.probed = False  # a rank that holds the GIL answers nothing, so probes must not pile up
-        self.stack_due: float | None = None
-        self.signalled = False
+        self.is_closed = False  # by the rank
+        self._orders: deque[messages.Order] = deque()  # those that a frozen rank has no room for
+        self._stack_queries: set[int] = set()
+        self._stack_due, self._signalled = 0.0, False
         self._tail = ""
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours, messages.RankEvent)
@@ -39,8 +42,9 @@ class RankHandle:
     def handed_over(self) -> None:
         self._theirs.close()
 
-    def receive(self) -> list[messages.RankEvent] | None:
+    def receive(self) -> list[messages.RankEvent]:
         events = self.channel.receive()
+        self.is_closed = events is None
         for event in events or []:
             if isinstance(event, messages.Log):
                 self._tail = (self._tail + event.text[-_LAST_OUTPUT:])[-_LAST_OUTPUT:]
@@ -48,42 +52,50 @@ class RankHandle:
                 self._tail = ""
             elif isinstance(event, messages.Traced):
                 self.probed = False
-            elif isinstance(event, messages.Stack):
-                self.stack_due = None
+            elif isinstance(event, messages.Answer):
+                self._stack_queries.discard(event.query)
             elif isinstance(event, messages.Progress) and event.uuid:
                 self.uuid = event.uuid
-        return events
+        return events or []
 
     def order(self, order: messages.Order, now: float) -> None:
         if isinstance(order, messages.Probe):
             if self.probed:
                 return
             self.probed = True
-        elif isinstance(order, messages.DumpStack):
-            self.stack_due, self.signalled = now + 0.5, False
-        if _ready(self.channel, select.POLLOUT):  # never block on a frozen rank
-            self.channel.send(order)
+        elif isinstance(order, messages.Query) and isinstance(order.question, messages.Stack):
+            if not self._stack_queries:
+                self._stack_due, self._signalled = now + 0.5, False
+            self._stack_queries.add(order.number)
+        if order not in self._orders:
+            self._orders.append(order)
+        self.pass_orders_on()
 
-    def overdue_stack(self, now: float) -> messages.Stack | None:
+    def pass_orders_on(self) -> None:
+        while self._orders and _ready(self.channel, select.POLLOUT):  # never block on a frozen rank
+            self.channel.send(self._orders.popleft())
+
+    def overdue_stacks(self, now: float) -> list[messages.Answer]:
         """A rank that holds the GIL still writes its stack from a signal handler."""
-        if self.stack_due is None or now < self.stack_due or not self.pid:
-            return None
-        if not self.signalled:
+        if not self._stack_queries or now < self._stack_due or not self.pid:
+            return []
+        if not self._signalled:
             self._stacks.truncate(0)
             with contextlib.suppress(OSError):
                 os.kill(self.pid, signal.SIGURG)
-            self.stack_due, self.signalled = now + 0.2, True
-            return None
-        self.stack_due = None
+            self._stack_due, self._signalled = now + 0.2, True
+            return []
+        queries, self._stack_queries = self._stack_queries, set()
         threads = os.pread(self._stacks.fileno(), 1 << 20, 0).decode(errors="replace").strip().split("\n\n")
         frames = threads[-1].splitlines()[1:]  # the main thread comes last, innermost frame first
         outer = next((index for index, line in enumerate(frames) if "interactiveshell.py" in line), len(frames))
-        return messages.Stack("\n".join([*reversed(frames[:outer]), "  (it holds Python's lock, or is stopped)"]))
+        text = "\n".join([*reversed(frames[:outer]), "  (it holds Python's lock, or is stopped)"])
+        return [messages.Answer(query, text) for query in queries]
 
     def last_events(self, code: int) -> list[messages.RankEvent]:
         events: list[messages.RankEvent] = []
-        while _ready(self.channel, select.POLLIN) and (more := self.receive()) is not None:
-            events += more
+        while not self.is_closed and _ready(self.channel, select.POLLIN):
+            events += self.receive()
         unread = ""
         for reader, _ in self._pipes:
             with contextlib.suppress(BlockingIOError):

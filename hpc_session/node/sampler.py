@@ -1,16 +1,18 @@
 """Reads each rank's GPU and CPU use, in a thread of its own, since a failing driver can block."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
+import traceback
 from dataclasses import dataclass, field
 
 import psutil
 
 from hpc_session.node.gpus import Driver
 from hpc_session.processes import descendants
-from hpc_session.protocol.messages import Reading
+from hpc_session.protocol.messages import Fault, Reading, Readings, printable
 
 PERIOD = 0.7
 SLOW_EVERY = 5  # the lists of processes cost more and change rarely
@@ -34,20 +36,28 @@ class Sampler(threading.Thread):
         self.driver = driver
         self.subjects: list[Subject] = []
         self._changed = threading.Event()
-        self.results: queue.SimpleQueue[list[Reading]] = queue.SimpleQueue()
+        self.results: queue.SimpleQueue[Readings | Fault] = queue.SimpleQueue()
 
     def run(self) -> None:
-        turn = 0
-        while True:
-            subjects = self.subjects
-            for subject in subjects:
-                if turn % SLOW_EVERY == 0 or not subject.family:
-                    self._find_processes(subject)
-            self.results.put([self._read(subject, subjects) for subject in subjects])
-            turn += 1
+        has_failed = False
+        for turn in itertools.count():
+            try:
+                self.results.put(Readings(self._sample(self.subjects, turn)))
+            except Exception as error:
+                if not has_failed:
+                    traceback.print_exc()
+                    text = f"Reading the ranks' load failed ({error!r:.200}), so the monitor has gaps. Cells go on."
+                    self.results.put(Fault("sampler", printable(text)))
+                has_failed = True
             time.sleep(PERIOD / 4)  # CPU time means little over less
             self._changed.wait(PERIOD * 3 / 4)
             self._changed.clear()
+
+    def _sample(self, subjects: list[Subject], turn: int) -> list[Reading]:
+        for subject in subjects:
+            if turn % SLOW_EVERY == 0 or not subject.family:
+                self._find_processes(subject)
+        return [self._read(subject, subjects) for subject in subjects]
 
     def follow(self, subjects: list[Subject]) -> None:
         """Samples soon, so that a session has readings by the time it is ready."""

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import socket
+import sys
 import threading
 from typing import Any
 
@@ -33,8 +34,10 @@ class Channel:
         return self.socket.fileno()
 
     def send(self, message: msgspec.Struct) -> None:
+        # It begins a new line, so a message that a killed thread has left half written spoils no other.
+        data = b"\n" + messages.encode(message) + b"\n"
         with self._lock, contextlib.suppress(OSError):  # the reader finds out that the other end is gone
-            self.socket.sendall(messages.encode(message) + b"\n")
+            self.socket.sendall(data)
 
     def receive(self) -> list[Any] | None:
         """The messages that one read completes, or None once the other end has closed."""
@@ -44,5 +47,13 @@ class Channel:
             return []
         except OSError:
             return None
+        if not data:
+            return None
         *lines, self._partial = (self._partial + data).split(b"\n")
-        return [self._decode(line) for line in lines] if data else None
+        received = []
+        for line in filter(None, lines):
+            try:
+                received.append(self._decode(line))
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                print(f"Skipped a damaged message ({error}): {line[:200]!r}", file=sys.stderr, flush=True)
+        return received

@@ -1,6 +1,9 @@
-"""Every message between clients, the coordinator, agents and ranks, as versioned JSON."""
+"""Every message between clients, the coordinator, agents and ranks, as versioned JSON.
 
-from typing import Literal
+The messages that carry a cell to the ranks, and its output back, are in `cells`.
+"""
+
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -8,15 +11,23 @@ from msgspec import Struct
 from hpc_session.devices import Gpu
 from hpc_session.snapshot import GpuStatus, Sample, Snapshot
 
-VERSION = b"hpc-session/1"
+VERSION = b"hpc-session/2"
+BASIC_VERSION = b"hpc-session/1"  # of the messages in `Basic`
 MAX_MESSAGE = 64 << 20
-
-# Cells travel through ipyparallel, under these message types.
-RUN, EVENT = "hpc_request", "hpc_event"
+T = TypeVar("T")
 
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
+
+
+class Packet(Message, Generic[T]):
+    """One step of a `Stream`. Without a message it is a heartbeat."""
+
+    number: int  # its message's; in a heartbeat, the latest message's
+    acknowledged: int  # the sender has all messages up to this one
+    has_gap: bool = False  # and knows of later ones that it lacks
+    message: T | None = None
 
 
 class Ticket(Struct):
@@ -25,9 +36,9 @@ class Ticket(Struct):
     key: str
     addresses: list[str]
     port: int
-    cwd: str
+    cwd: bytes  # paths and variables need not be UTF-8
     env: dict[str, str]  # the user's; these win
-    inherited: dict[str, str]  # the notebook's network settings; a node's own win
+    inherited: dict[str, bytes]  # the notebook's network settings; a node's own win
     ranks_per_node: int | None = None  # a guess, for sizing thread pools before the ranks are known
     port_range: tuple[int, int] | None = None
 
@@ -64,6 +75,7 @@ class PeerWait(Struct):
     blocking: bool = False  # the main thread waits for it, as on gloo
     group: str | None = None  # on NCCL, where that group's counts show whether it has been matched
     queued: bool = False
+    members: tuple[int, ...] = ()  # where it needs each of these, as monitored_barrier does
 
 
 Failure = Literal["network", "timeout"]
@@ -82,6 +94,18 @@ class Trace(Struct, omit_defaults=True):
     cuda_error: str = ""  # one that has broken the CUDA context for good
     unfinished: bool = False  # whether NCCL work is pending, or was aborted
     spare_cache: int = 0  # bytes of GPU memory that torch holds and has never needed
+    cell: int = 0  # the latest that has reached it
+
+
+# What a rank's side thread can be asked, however busy the rank is. A new question is a class here, and a case in
+# `engine.side_thread`.
+
+
+class Stack(Message):
+    """Where is the main thread? The answer is text."""
+
+
+Question = Stack
 
 
 # From a rank, or from its agent on its behalf
@@ -97,7 +121,7 @@ class Progress(Message):
 
 
 class Failed(Message):
-    """Starting or mending failed."""
+    """The start or a recovery failed."""
 
     text: str
 
@@ -113,6 +137,7 @@ class Finished(Message):
     summary: str = ""  # its last line, and the user's line
     kind: Literal["ok", "error", "secondary", "interrupted", "fatal"] = "ok"
     advice: str = ""
+    used_cpu_side: bool = False  # of an NCCL group, which an exported script then needs too
 
 
 class Regrouped(Message):
@@ -124,7 +149,16 @@ class Recovered(Message):
     notes: list[str]
 
 
-class Stack(Message):
+class Answer(Message):
+    query: int
+    value: Any = None
+    error: str = ""
+
+
+class Fault(Message):
+    """A part of hpc_session has failed, and the session goes on without it."""
+
+    part: str  # each part is reported once
     text: str
 
 
@@ -137,7 +171,7 @@ class Died(Message):
     last_output: str
 
 
-RankEvent = Spawned | Progress | Failed | Traced | Finished | Regrouped | Recovered | Stack | Log | Died
+RankEvent = Spawned | Progress | Failed | Traced | Finished | Regrouped | Recovered | Answer | Fault | Log | Died
 
 
 # To a rank
@@ -163,11 +197,12 @@ class Recover(Message):
     compare_replicas: bool
 
 
-class DumpStack(Message):
-    pass
+class Query(Message):
+    number: int
+    question: Question
 
 
-Order = Probe | Interrupt | Cut | Recover | DumpStack
+Order = Probe | Interrupt | Cut | Recover | Query
 
 
 # Between an agent and the coordinator
@@ -236,15 +271,13 @@ class EngineSpec(Struct, kw_only=True):
     prefix: str
 
 
-class Ping(Message):
-    pass
-
-
 class OpenStore(Message):
     address: str
 
 
 class Spawn(Message):
+    """Ends the node's ranks, and starts these."""
+
     epoch: int
     specs: list[EngineSpec]
     controller: dict[str, object]  # ipyparallel's connection info
@@ -273,6 +306,7 @@ class Fork(Message):
 
     spec: EngineSpec | None  # None: the store
     controller: dict[str, object] = {}
+    defaults: dict[str, str] = {}  # the forker has the node's variables itself
 
 
 class Forked(Message):
@@ -289,7 +323,7 @@ class Reaped(Message):
 
 
 class Attach(Message):
-    pass
+    is_fresh: bool = False  # it will restart the ranks, so old news of them is of no use
 
 
 class GetSnapshot(Message):
@@ -300,21 +334,37 @@ class GetEngines(Message):
     pass
 
 
-class GetStacks(Message):
+class GetJournal(Message):
     pass
+
+
+class Ask(Message):
+    question: Question
+    ranks: list[int] | None = None
+    seconds: float = 2.5
 
 
 class GetHistory(Message):
     pass
 
 
+class Deed(Struct):
+    """What a user did to the ranks, as far as `export` must know."""
+
+    kind: Literal["code", "push", "script"]
+    text: str  # the code, the names with spaces between them, or the command
+
+
 class Begin(Message):
+    """Answered by `Begun` or `Refused`."""
+
     ranks: list[int] | None
     epoch: int
+    deed: Deed | None = None
 
 
 class InterruptCell(Message):
-    pass
+    cell: int | None = None  # None: whichever runs
 
 
 class Restart(Message):
@@ -336,6 +386,7 @@ class Refused(Message):
 
 class Status(Message):
     snapshot: Snapshot
+    queue_reason: str = ""  # without the estimated start, which keeps changing
 
 
 class EngineList(Message):
@@ -344,8 +395,9 @@ class EngineList(Message):
     controller: dict[str, object]
 
 
-class Stacks(Message):
-    stacks: dict[int, str]
+class Answers(Message):
+    values: dict[int, Any]
+    missing: dict[int, str]  # why each other rank gave none
 
 
 class Samples(Message):
@@ -356,10 +408,18 @@ class Begun(Message):
     cell: int
 
 
-class Notice(Message):
+class Undelivered(Message):
+    """These ranks have not got the cell, so it must be sent again."""
+
     cell: int
+    ranks: list[int]
+
+
+class Notice(Message):
+    cell: int  # 0: about the session
     text: str
     urgent: bool = False
+    repeat: bool = False  # in the next cell too, since a notebook shows it under an old cell
 
 
 class Outcome(Message):
@@ -371,10 +431,31 @@ class Outcome(Message):
     remarks: list[str] = []
 
 
-FromAgent = Hello | NodeReport | Readings | StoreOpen | Events | Goodbye
-ToAgent = Ping | OpenStore | Spawn | Orders | Exit
-FromClient = Attach | GetSnapshot | GetEngines | GetStacks | GetHistory | Begin | InterruptCell | Restart | Stop
-ToClient = Ping | Done | Refused | Status | EngineList | Stacks | Samples | Begun | Notice | Outcome
+class JournalEntry(Struct):
+    deed: Deed
+    ranks: list[int] | None
+    outcome: Outcome
+
+
+class Journal(Message):
+    """The cells that the present ranks have run."""
+
+    entries: list[JournalEntry] = []
+    dropped: int = 0  # the oldest, for their size
+    used_cpu_side: bool = False
+
+
+# These four travel in packets.
+FromAgent = Hello | NodeReport | Readings | StoreOpen | Events | Fault | Goodbye
+ToAgent = OpenStore | Spawn | Orders | Exit
+FromNotebook = Begin | InterruptCell
+ToNotebook = Begun | Refused | Undelivered | Notice | Outcome
+
+# Any client may make a request, and gets one reply.
+Request = Attach | GetSnapshot | GetEngines | GetJournal | GetHistory | Ask | InterruptCell | Restart | Stop
+Reply = Done | Refused | Status | EngineList | Journal | Samples | Answers
+# These never change, so that any release can list and stop any other's sessions.
+Basic = GetSnapshot | Status | Stop | InterruptCell | Restart | Done | Refused
 
 encode = msgspec.json.encode
 

@@ -6,12 +6,14 @@ session's secret, as it is in ipyparallel.
 
 import contextlib
 import resource
+import secrets
 
 import zmq
 
 from hpc_session.protocol import messages
 
 Socket = zmq.Socket[bytes]
+AGENT, NOTEBOOK = b"agent-", b"notebook-"
 
 
 def _open(context: zmq.Context[Socket], kind: int) -> Socket:
@@ -39,9 +41,18 @@ def client(context: zmq.Context[Socket], key: str, kind: int = zmq.DEALER) -> So
     return socket
 
 
+def lasting_client(context: zmq.Context[Socket], key: str, role: bytes) -> Socket:
+    """One that the coordinator knows again after a reconnection."""
+    socket = client(context, key)
+    socket.routing_id = role + secrets.token_hex(8).encode()
+    socket.sndhwm = 0
+    return socket
+
+
 def frames(message: messages.Message, request: bytes = b"") -> list[bytes]:
     """A reply carries its request's id; other messages carry none."""
-    return [messages.VERSION, request, messages.encode(message)]
+    version = messages.BASIC_VERSION if isinstance(message, messages.Basic) else messages.VERSION
+    return [version, request, messages.encode(message)]
 
 
 def allow_many() -> None:

@@ -1,8 +1,10 @@
 """Runs schedulers' commands, always with a timeout and without the enclosing job's variables."""
 
+import contextlib
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from hpc_session.processes import signal_group
@@ -11,7 +13,11 @@ from hpc_session.schedulers.variables import outside_job
 
 
 def run(
-    argv: Sequence[str], timeout: float = 30, cwd: Path | None = None, env: Mapping[str, str] | None = None
+    argv: Sequence[str],
+    timeout: float = 30,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    give_up: Callable[[], bool] = lambda: False,
 ) -> Reply:
     try:
         process = subprocess.Popen(
@@ -26,12 +32,14 @@ def run(
         )
     except OSError as error:
         return Reply(127, err=f"{argv[0]}: {error.strerror}", argv=argv)
+    began = time.monotonic()
     with process:
         try:
-            out, err = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            return Reply(124, err=f"no answer within {timeout:.0f} s", argv=argv, timed_out=True)
+            while (waited := time.monotonic() - began) < timeout and not give_up():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    out, err = process.communicate(timeout=min(0.5, timeout - waited))
+                    return Reply(process.returncode, out, err, argv)
         finally:
             if process.returncode is None:  # sites wrap these commands in scripts, so end the whole group
                 signal_group(process.pid)
-    return Reply(process.returncode, out, err, argv)
+    return Reply(124, err=f"no answer within {waited:.0f} s", argv=argv, timed_out=True)

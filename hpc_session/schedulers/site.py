@@ -6,22 +6,22 @@ import resource
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import msgspec
 
 from hpc_session.devices import Gpu
+from hpc_session.errors import HpcSessionError
 from hpc_session.schedulers import BATCH_SCHEDULERS
 from hpc_session.schedulers.batch import BatchScheduler
 from hpc_session.schedulers.replies import Allocation, Inside, Reply
-from hpc_session.errors import HpcSessionError
-from hpc_session.wording import count
 from hpc_session.schedulers.runner import run
 from hpc_session.settings.request import Request
+from hpc_session.wording import count
 
 PROBE_TIMEOUT = 15
 _FILES_PER_RANK, _OWN_FILES = 4, 128  # in the controller

@@ -8,7 +8,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.schedulers.base import RANDOM_PORT, Scheduler
 from hpc_session.schedulers.plan import Commands, Plan
 from hpc_session.settings.request import Request
-from hpc_session.wording import count, some
+from hpc_session.wording import some
 
 if TYPE_CHECKING:
     from hpc_session.schedulers.site import Site
@@ -35,5 +35,7 @@ class Ssh(Scheduler):
 
     def export(self, request: Request, name: str, command: str) -> str:
         first, nodes = request.hosts[0].rpartition("@")[2], len(request.hosts)
-        lines = [f'ssh {shlex.quote(host)} {shlex.quote(command)} {nodes} "{first}:$port" &\n' for host in request.hosts]
+        lines = [
+            f'ssh {shlex.quote(host)} {shlex.quote(command)} {nodes} "{first}:$port" &\n' for host in request.hosts
+        ]
         return f"#!/bin/bash\n{RANDOM_PORT}{''.join(lines)}wait\n"

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hpc_session.errors import HpcSessionError, nearest
-from hpc_session.settings.request import MAX_RANKS
-from hpc_session.settings.request import Request
 from hpc_session.settings.options import convert
+from hpc_session.settings.request import MAX_RANKS, Request
 from hpc_session.units import format_duration
 
 MAX_FILE = 1_000_000

@@ -61,5 +61,3 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def flag(key: str) -> str:
     """How an option is typed after `%hpc_ddp start`."""
     return "--" + key.replace("_", "-")
-
-

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from hpc_session import __version__, versions, placement, records
+from hpc_session import __version__, records, versions
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses
 from hpc_session.schedulers import runner, variables

@@ -1,5 +1,6 @@
 """`%hpc_ddp`, `%%ddp` and `%%local`."""
 
+import os
 import shlex
 import tokenize
 from pathlib import Path
@@ -14,6 +15,7 @@ from hpc_session.client.check import check
 from hpc_session.client.export import export
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells, messages
 from hpc_session.ui import commands, editing, monitor, parser
 from hpc_session.ui.parser import Call
 from hpc_session.values import functions
@@ -74,8 +76,7 @@ class Magics:
         if call.first and not (own.attachment and call.first == own.attachment.record.name):
             return frontend.say(commands.perform(call))
         attachment = own.require()[0]
-        snapshot = attachment.restart()
-        attachment.announce(snapshot, snapshot.notes)
+        attachment.announce(attachment.restart())
 
     def _auto(self, call: Call) -> None:
         if (choice := call.arguments[0].lower()) not in ("on", "off"):
@@ -108,8 +109,8 @@ class Magics:
             raise HpcSessionError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
         if len(source) > MAX_CODE:
             raise HpcSessionError(f"{path} is over 8 MB. Is it the right file?")
-        attachment.call("script", source=source, argv=[str(path), *call.arguments[1:]], folder=str(path.parent))
-        attachment.journal.scripts.append(shlex.join(call.arguments))
+        script = cells.Script(source, [*map(os.fsencode, (str(path), *call.arguments[1:]))])
+        attachment.call(script, deed=messages.Deed("script", messages.printable(shlex.join(call.arguments))))
 
 
 def _names(call: Call) -> list[str]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hpc_session.errors import HpcSessionError, nearest
-from hpc_session.settings.options import ALIASES
-from hpc_session.settings.options import DEVICES, OPTIONS, SCHEDULER_CHOICES
+from hpc_session.settings.options import ALIASES, DEVICES, OPTIONS, SCHEDULER_CHOICES
 from hpc_session.settings.request import flag
 
 Where = Literal["magic", "shell"]

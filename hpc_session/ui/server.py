@@ -16,6 +16,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.settings import config
 from hpc_session.settings.request import NAME_PATTERN
+from hpc_session.snapshot import Snapshot
 from hpc_session.ui import html, text
 
 _POLL_PATIENCE = 2
@@ -67,10 +68,21 @@ class Action(Handler):
 def _sessions() -> dict[str, Any]:
     records, problems = registry.unfinished()
     sessions = [
-        {"name": s.name, "state": s.state, "brief": text.brief(s), "warning": s.warning, "html": html.render(s)}
+        {
+            "name": s.name,
+            "state": s.state,
+            "brief": text.brief(s),
+            "warning": s.warning,
+            "imminent": _is_imminent(s),
+            "html": html.render(s),
+        }
         for s in (registry.snapshot(record, _POLL_PATIENCE) for record in records)
     ]
     return {"sessions": sessions, "problems": problems}
+
+
+def _is_imminent(snapshot: Snapshot) -> bool:
+    return any(seconds is not None and seconds < 120 for seconds in (snapshot.seconds_left, snapshot.release_in))
 
 
 def _setup(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,8 @@ export interface ISession {
   state: string;
   brief: string;
   warning: string;
+  /** Whether the session ends within two minutes. */
+  imminent: boolean;
   /** Rendered and escaped by the server, which draws the notebook's widget with the same code. */
   html: string;
 }

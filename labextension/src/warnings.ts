@@ -4,32 +4,29 @@ import { ISession } from './api';
 
 /** One notification for each session that is about to end, kept current and withdrawn when it no longer holds. */
 export class Warnings {
-  private readonly shown = new Map<string, { id: string; message: string }>();
+  private readonly shown = new Map<string, { id: string; message: string; imminent: boolean }>();
 
   update(sessions: ISession[]): void {
-    const current = new Map(sessions.filter(s => s.warning).map(s => [s.name, `${s.name}: ${s.warning}`]));
+    const current = new Map(sessions.filter(s => s.warning).map(s => [s.name, s]));
     for (const [name, { id }] of this.shown) {
       if (!current.has(name)) {
         Notification.dismiss(id);
         this.shown.delete(name);
       }
     }
-    for (const [name, message] of current) {
+    for (const [name, { warning, imminent }] of current) {
+      const message = `${name}: ${warning}`;
       const before = this.shown.get(name);
-      // The countdown turns to seconds for the last two minutes, which deserves a second notification.
-      if (!before || inSeconds(before.message) !== inSeconds(message)) {
+      // The last two minutes deserve a second notification.
+      if (!before || before.imminent !== imminent) {
         if (before) {
           Notification.dismiss(before.id);
         }
-        this.shown.set(name, { id: Notification.warning(message, { autoClose: false }), message });
+        this.shown.set(name, { id: Notification.warning(message, { autoClose: false }), message, imminent });
       } else if (before.message !== message) {
         Notification.update({ id: before.id, message });
         before.message = message;
       }
     }
   }
-}
-
-function inSeconds(message: string): boolean {
-  return / in \d+ s\b/.test(message);
 }

@@ -10,7 +10,8 @@ from typing import Any
 from hpc_session.client.engines import Event
 from hpc_session.client.output import frontend
 from hpc_session.client.output.merge import Merger, Repeats
-from hpc_session.protocol import messages
+from hpc_session.client.output.widgets import too_large
+from hpc_session.protocol import cells, messages
 from hpc_session.wording import span
 
 LIMIT = 990_000  # bytes of text, leaving room for the notes within 1 MB
@@ -51,19 +52,23 @@ class CellOutput:
         if event.kind == "update_display_data":
             self.show(everything=True)  # its display must be out first
             frontend.publish(content["data"], content["metadata"], content["transient"]["display_id"], update=True)
-        elif event.kind != messages.EVENT:
-            self._merger.add(rank, [Item(event.kind, messages.encode(content.get("data")), event)], now)
-        elif content["kind"] == "text" and self._left > 0:
-            self._merger.add(rank, (Item(content["name"], line) for line in content["lines"]), now)
-            self._partials[rank] = content["name"], content["partial"].rstrip("\r")
-            if any(line.startswith("\r") for line in (*content["lines"][-50:], content["partial"])):
-                self._bar_rank = min(rank, rank if self._bar_rank is None else self._bar_rank)
-        elif content["kind"] == "flood":
-            self._flooded.add(rank)
-        elif content["kind"] == "hidden widget":
-            self._hidden_widgets.add(rank)
-        elif content["kind"] == "done":
-            self._merger.close(rank)
+            return
+        match event.own:
+            case None:
+                self._merger.add(rank, [Item(event.kind, messages.encode(content.get("data")), event)], now)
+            case cells.Text(stream, lines, partial) if self._left > 0:
+                self._merger.add(rank, (Item(stream, line) for line in lines), now)
+                self._partials[rank] = stream, partial.rstrip("\r")
+                if any(line.startswith("\r") for line in (*lines[-50:], partial)):
+                    self._bar_rank = min(rank, rank if self._bar_rank is None else self._bar_rank)
+            case cells.Flood():
+                self._flooded.add(rank)
+            case cells.HiddenWidget():
+                self._hidden_widgets.add(rank)
+            case cells.TooLarge(size):
+                self._merger.add(rank, [Item("stderr", too_large(size))], now)
+            case cells.Done():
+                self._merger.close(rank)
 
     def show(self, everything: bool = False) -> None:
         ready = self._merger.ready(float("inf") if everything else time.monotonic())

@@ -27,13 +27,12 @@ def notebook_identity() -> str | None:
         connection = get_connection_file()
     except (RuntimeError, OSError):
         connection = ""
-    return os.environ.get("JPY_SESSION_NAME") or connection or None
+    return messages.printable(os.environ.get("JPY_SESSION_NAME") or connection) or None
 
 
 def say(text: str, stream: str = "stdout") -> None:
-    print(
-        messages.printable(text) + "\n", end="", file=getattr(sys, stream), flush=True
-    )  # keeps the two streams in order
+    # Flushing keeps the two streams in order.
+    print(messages.printable(text) + "\n", end="", file=getattr(sys, stream), flush=True)
 
 
 def publish(data: dict[str, Any], metadata: Any = None, display_id: str | None = None, update: bool = False) -> None:

@@ -5,8 +5,17 @@ from typing import Any
 
 from hpc_session.client.engines import Event
 from hpc_session.client.output import frontend
+from hpc_session.protocol import cells, messages
+from hpc_session.units import format_bytes
 
 ToRank = Callable[[int, str, dict[str, Any], list[Any]], None]
+
+
+def too_large(size: int) -> str:
+    limit = format_bytes(messages.MAX_MESSAGE)
+    return (
+        f"A display of {format_bytes(size)} was dropped, since the limit is {limit}. Show less, or save it to a file."
+    )
 
 
 class Widgets:
@@ -61,21 +70,23 @@ class Widgets:
             self.take(event)
         elif event.kind == "update_display_data":
             self._publish(event.kind, content)
+        elif isinstance(event.own, cells.TooLarge):
+            frontend.say(too_large(event.own.size), "stderr")
         elif self._captors:
-            self._capture(self._captors[-1], event.kind, content)
+            self._capture(self._captors[-1], event)
 
-    def _capture(self, name: str, kind: str, content: dict[str, Any]) -> None:
+    def _capture(self, name: str, event: Event) -> None:
         """A front end captures only until the kernel is idle, and that is before the rank has answered."""
-        outputs = self._outputs.setdefault(name, [])
+        outputs, kind, content = self._outputs.setdefault(name, []), event.kind, event.content
         if kind == "clear_output":
             outputs.clear()
             if content["wait"]:
                 return
         elif kind in ("display_data", "execute_result"):
             outputs.append({"output_type": "display_data", "data": content["data"], "metadata": content["metadata"]})
-        elif content.get("lines"):
-            text = "".join(f"{line}\n" for line in content["lines"])
-            outputs.append({"output_type": "stream", "name": content["name"], "text": text})
+        elif isinstance(event.own, cells.Text) and event.own.lines:
+            text = "".join(f"{line}\n" for line in event.own.lines)
+            outputs.append({"output_type": "stream", "name": event.own.stream, "text": text})
         else:
             return
         self._show(name)

@@ -1,245 +1,255 @@
-"""Supervises one cell: finds the root cause of a failure, frees whoever waits, and has the group repaired. Pure."""
+"""Supervises one cell: finds the root cause of a failure, frees whoever waits, and has the ranks recover. Pure.
 
-from collections.abc import Iterable, Sequence
+Theory of operation. A rank that waits in a collective can't tell a slow partner from one that will never come, and
+NCCL would let it wait for ever. Only something that sees all ranks can tell. So while the cell runs, each rank's side
+thread is probed for a trace of its collectives, and `deadlock` works out who waits for whom.
 
-from hpc_session.coordinator.cells import deadlock, explain
+- RUNNING. Waiting alone is no fault: a rank may be saving a checkpoint. It is announced, and nothing more. The cell
+  fails when a rank raises or dies, when a wait is proved endless, or when all ranks have waited for the stall timeout.
+- FAILING, and STOPPING after the stop button. Ranks at their own work may finish it. Ranks that wait in vain are cut:
+  their process group is broken, which makes the collective raise. The errors that follow are secondary, and aren't
+  shown. No cut is made while GPUs are getting through sound work, since an abort would spoil that. A rank that even a
+  cut doesn't free is left behind as stuck, and the cell ends without it.
+- CHECKING. All ranks have finished without an error. Their last traces must agree, or the cell fails after all.
+- RECOVERING. See `recovery`.
+
+Every path ends in `_end`, which makes the one outcome.
+"""
+
+from collections.abc import Iterable, Set
+
+from hpc_session.coordinator import queries
+from hpc_session.coordinator.cells import causes, deadlock, explain
+from hpc_session.coordinator.cells.aftermath import Aftermath, count_peer_ops
+from hpc_session.coordinator.cells.cuts import Cuts
 from hpc_session.coordinator.cells.deadlock import STILL, WAITING_AFTER, Wait
+from hpc_session.coordinator.cells.delivery import Delivery
+from hpc_session.coordinator.cells.evidence import Evidence
+from hpc_session.coordinator.cells.recovery import Recovery
+from hpc_session.coordinator.cells.report import Report
 from hpc_session.coordinator.cells.silence import Silence
 from hpc_session.coordinator.cells.stop_button import StopButton
-from hpc_session.coordinator.roster import Rank
-from hpc_session.protocol import messages, timeouts
+from hpc_session.coordinator.event_log import EventLog
+from hpc_session.coordinator.notebook import Notebook
+from hpc_session.coordinator.roster import Roster
+from hpc_session.coordinator.states import CellState, Machine, RankState
+from hpc_session.protocol import messages
 
 ANNOUNCE_WAIT = 5.0
 ANNOUNCE_STALL = 60.0
 ANNOUNCE_FAILURE = 1.0
-UNFREEABLE = 30.0  # after a cut
-REGROUP_DEADLINE = 30.0  # on gloo
-MEND_DEADLINE = 600.0  # it may copy a large model
-LONG_CELL = 30.0
 
 
 class Cell:
     def __init__(
-        self, number: int, ranks: Sequence[Rank], targets: Iterable[int], stall: float | None, now: float, broken: str
+        self,
+        number: int,
+        begin: messages.Begin,
+        roster: Roster,
+        notebook: Notebook,
+        events: EventLog,
+        *,
+        stall_timeout: float | None,
+        has_group: bool,
+        now: float,
     ) -> None:
-        self.number, self.ranks, self.targets, self.began = number, ranks, set(targets), now
-        self.broken = self.broken_before = broken  # why the session's group is beyond repair, if it is
-        self.orders: list[tuple[list[int] | None, messages.Order]] = []
-        self.notices: list[messages.Notice] = []
+        self.number, self.begin, self.began, self.has_group = number, begin, now, has_group
+        self.targets = set(range(len(roster)) if begin.ranks is None else begin.ranks)
+        self.waits: list[Wait] = []  # this and the next are for the monitor
+        self.stall: causes.Stall | causes.SilentRanks | None = None
+        self.recovery: Recovery | None = None
         self.outcome: messages.Outcome | None = None
-        self.waits: list[Wait] = []
-        self.stalled = ""
-        self.running = set(self.targets)
-        self.mending: set[int] | None = None
-        self._stall_timeout = stall
-        self._slack = 0.03 * len(ranks)  # large sessions share few cores in rehearsals
-        self._finished: dict[int, messages.Finished] = {}
-        self._deaths: dict[int, str] = {}
-        self._diagnosis = ""
-        self._culprits: list[int] = []
-        self._remarks: list[str] = []
-        self._cut: dict[int, float] = {}
-        self._announced: set[str] = set()
-        self._peer_ops = self._count_peer_ops()
-        self._failed_at: float | None = None
-        self._on_nccl = any(rank.on_nccl for rank in ranks)
+        self._roster, self._notebook, self._stall_timeout = roster, notebook, stall_timeout
+        self._machine = Machine(f"cell {number}", CellState.RUNNING, events)
+        self._entered = self._probed = now  # its state, and the latest probe
+        self._report, self._cuts, self._silence = Report(), Cuts(number, roster), Silence(roster, now)
+        self._delivery = Delivery(number, notebook, roster.slack, now)
         self._stop: StopButton | None = None
-        self._silence = Silence(ranks, now)
-        self._lost_before = self._dead
-        self._transport_error = ""
-        self._disconnected: set[int] = set()  # the ranks that reported it
-        self._settling_since: float | None = None
-        self._probed_at = self._cut_at = self._mend_began = now
-        self._forming: set[int] = set()
-        for rank in ranks:
-            rank.begin_cell()
+        self._said: set[str] = set()
+        self._lost_before, self._peer_ops_before = set(roster.lost), count_peer_ops(roster)
+        events.add(f"cell {number} begins")
+        roster.move(self.targets, RankState.RUNNING)
+        for rank in roster:
+            rank.reset_summaries()
+            rank.cell = number if rank.rank in self.targets else rank.cell
+
+    @property
+    def state(self) -> CellState:
+        return self._machine.state
 
     @property
     def is_troubled(self) -> bool:
-        return self._failed_at is not None
+        return self.state in (CellState.FAILING, CellState.STOPPING)
+
+    @property
+    def running(self) -> Set[int]:
+        return self._roster.within(RankState.RUNNING)
+
+    def _move(self, new: CellState, now: float) -> None:
+        self._machine.move(new)
+        self._entered = now
 
     def _fail(self, now: float) -> None:
-        self._failed_at = now if self._failed_at is None else self._failed_at
+        if self.state in (CellState.RUNNING, CellState.CHECKING):
+            self._move(CellState.FAILING, now)
 
-    def _remark(self, notes: Iterable[str]) -> None:
-        self._remarks += [note for note in notes if note not in self._remarks]
+    def _diagnose(self, diagnosis: causes.Diagnosis, suspects: Iterable[int], now: float) -> None:
+        self._report.diagnosis, self._report.suspects = diagnosis, sorted(set(suspects))
+        self._fail(now)
+
+    # Events
 
     def hear(self, rank: int, event: messages.RankEvent, now: float) -> None:
         match event:
             case messages.Finished() if event.cell == self.number and rank in self.running:
-                self.running.remove(rank)
-                self._finished[rank] = event
+                self._roster.move([rank], RankState.IDLE)
+                self._report.finished[rank] = event
                 if event.kind != "ok":
                     self._fail(now)
             case messages.Died():
-                self.running.discard(rank)
-                self._deaths[rank] = explain.death(self.ranks[rank], event)
+                self._report.deaths.append(self._roster[rank])
                 self._fail(now)
-            case messages.Stack(text):
-                self._silence.hear(rank, text)
-            case messages.Regrouped(aborted_work):
-                self._forming.discard(rank)
-                self._remark([explain.ABORTED] if aborted_work else [])
-            case messages.Recovered(_, notes) if self.mending is not None:
-                self.mending.discard(rank)
-                self._remark(notes)
-            case messages.Failed(text) if self.mending is not None:
-                self._give_up(f"the process group could not be rebuilt: {self.ranks[rank].label}: {text}")
+            case messages.Answer(queries.OWN, str(stack)):
+                self._silence.hear(rank, stack)
+        if self.recovery:
+            self.recovery.hear(rank, event)
 
-    def interrupt(self, now: float, only_unstarted: bool = False) -> None:
-        self.orders.append((sorted(self.running), messages.Interrupt(self.number, only_unstarted)))
-        if only_unstarted:
-            return
+    def interrupt(self, now: float) -> None:
+        self._roster.order(self.running, messages.Interrupt(self.number))
         if self._stop:
             self._stop.press_again(now)
-        elif self.mending is None and (self.running or self._is_draining(now)):
-            self._stop = StopButton(self.number, self.ranks, now)
-            self._fail(now)
+        elif not self.recovery and (self.running or self._is_draining(Evidence(self._roster, self.began, now))):
+            self._stop = StopButton(self.number, self._roster, now)
+            self._move(CellState.STOPPING, now)
 
-    def repair(self, now: float) -> None:
-        """For a cell without targets, that only stands for a repair."""
-        self._fail(now)
-        self._mend(True, now)
+    def break_off(self, reason: str, now: float) -> None:
+        """Its ranks are being ended."""
+        self._report.remark(self.recovery.remarks if self.recovery else [])
+        self.outcome = messages.Outcome(self.number, "error", [], reason, [], self._report.remarks)
+        self._move(CellState.ENDED, now)
 
     def tick(self, now: float) -> None:
-        if self.outcome:
+        if self.recovery:
+            self.recovery.tick(now)
+            if self.recovery.is_over:
+                self._end(now)
             return
-        if self.mending is not None:
-            self._watch_mending(now)
-            return
-        self._notice_failures(now)
-        if self.running or not self._settle(now):
-            self._watch(now)
+        evidence = Evidence(self._roster, self.began, now)
+        self._notice_failures(evidence, now)
+        if self.state is CellState.RUNNING and not self.running:
+            self._move(CellState.CHECKING, now)
+        if self.running or not self._settle(evidence, now):
+            self._watch(evidence, now)
 
     # While ranks run
 
-    def _watch(self, now: float) -> None:
+    def _watch(self, evidence: Evidence, now: float) -> None:
         self._probe(now)
-        is_draining = self._is_draining(now)
-        self.waits = self._find_waits(now, WAITING_AFTER, is_draining)
+        lacking = evidence.without(self.number)
+        if self._delivery.is_hopeless(lacking, self._stall_timeout, now):
+            self._roster.order(lacking, messages.Interrupt(self.number, only_unstarted=True))
+            if not self.is_troubled:
+                self._diagnose(causes.NeverArrived(lacking), lacking, now)
+        is_draining = self._is_draining(evidence)
+        self.waits = self._find_waits(evidence, WAITING_AFTER, is_draining)
         # Once the cell is lost, ranks that have only just begun to wait count too.
         is_lost = self.is_troubled or any(wait.is_deadlock for wait in self.waits)
-        waits = self._find_waits(now, STILL, is_draining) if is_lost else self.waits
-        deadlocks = [wait for wait in waits if wait.is_deadlock]
-        if deadlocks and not self.is_troubled:
-            self._diagnose(explain.deadlocked(deadlocks), [r for w in deadlocks for r in w.finished or w.ranks], now)
+        waits = self._find_waits(evidence, STILL, is_draining) if is_lost else self.waits
+        if not self.is_troubled and (deadlocks := [wait for wait in waits if wait.is_deadlock]):
+            self._diagnose(causes.Deadlock(deadlocks), (r for w in deadlocks for r in w.finished or w.ranks), now)
         waiting = {rank for wait in self.waits for rank in wait.ranks}
-        computing = {rank for rank, trace in self._traces(now).items() if deadlock.has_queued_work(trace)}
-        all_wait = bool(self.running) and self.running | computing <= waiting
+        all_wait = bool(self.running) and self.running | evidence.computing() <= waiting
         self._watch_stall(all_wait, now)
-        doomed = {rank for wait in deadlocks for rank in wait.ranks}
-        doomed |= self._failures(now).keys()  # their work looks finished, but their GPUs spin on
-        if self._disconnected:
-            doomed |= {rank for wait in waits for rank in wait.ranks}
+        doomed = self._doomed(evidence, waits, all_wait, is_draining, now)
+        self._cuts.cut(doomed, now)
+        self._announce(is_draining, now)
+        is_overdue = self._stop and self._stop.is_overdue(self.running, now)
+        if self._watch_the_silent(evidence, waiting, now) or (
+            self.running and (is_overdue or self._cuts.have_failed(doomed, now))
+        ):
+            self._roster.move(self.running, RankState.STUCK)
+            self._end(now)
+
+    def _probe(self, now: float) -> None:
+        pressed = self._stop.pressed_at if self._stop else None
+        moments = self._entered if self.is_troubled else None, pressed, self._cuts.latest
+        is_urgent = any(moment is not None and now - moment < 3 for moment in moments)
+        if now - self._probed >= (0.07 if is_urgent else 0.25) + self._roster.slack / 50:
+            self._probed = now
+            self._roster.order(None, messages.Probe(closely=self.state is not CellState.RUNNING))
+
+    def _find_waits(self, evidence: Evidence, after: float, is_draining: bool) -> list[Wait]:
+        waits = evidence.waits(after)
+        return [w for w in waits if not w.queued or ((w.is_deadlock or self.is_troubled) and not is_draining)]
+
+    def _is_draining(self, evidence: Evidence) -> bool:
+        is_past_saving = self._cuts or self._report.transport or (self._stop and self._stop.is_insistent)
+        return not is_past_saving and evidence.is_draining(self._stall_timeout)
+
+    def _notice_failures(self, evidence: Evidence, now: float) -> None:
+        report = self._report
+        for rank in self._roster.pick(self._roster.lost - self._lost_before - self.running):
+            end = report.finished.get(rank.rank)
+            if rank.trace and not (rank.is_dead or report.diagnosis or (end and end.kind == "fatal")):
+                self._diagnose(causes.LateCudaError(rank, rank.trace.cuda_error), [rank.rank], now)
+        is_echo = self._cuts or self._roster.lost or not self.has_group or report.transport  # each breaks connections
+        if not is_echo and (failures := evidence.failures()):
+            report.transport = causes.TransportError(min(failures.values()), self._roster.pick(failures))
+            self._fail(now)
+
+    def _doomed(self, evidence: Evidence, waits: list[Wait], all_wait: bool, is_draining: bool, now: float) -> set[int]:
+        """The ranks to cut."""
+        doomed = {rank for wait in waits if wait.is_deadlock or self._report.transport for rank in wait.ranks}
+        doomed |= evidence.failures().keys()  # their work looks finished, but their GPUs spin on
         if self.is_troubled and all_wait and not is_draining:
             doomed |= self.running
         if self._stop and is_draining:
             self._stop.wait_for_gpus(now)
         elif self._stop:
             doomed |= self._stop.blocked(self.running, waits, now)
-        self._free(doomed, now)
-        self._announce(is_draining, now)
-        self._watch_the_silent(waiting, now)
-        self._abandon_the_stuck(doomed, now)
-
-    def _probe(self, now: float) -> None:
-        events = self._failed_at, self._stop.pressed_at if self._stop else None, self._cut_at if self._cut else None
-        urgent = any(moment is not None and now - moment < 3 for moment in events)
-        if now - self._probed_at >= (0.07 if urgent else 0.25) + self._slack / 50:
-            self._probed_at = now
-            self.orders.append((None, messages.Probe(closely=self.is_troubled or not self.running)))
-
-    @property
-    def _dead(self) -> set[int]:
-        return {rank.rank for rank in self.ranks if rank.lost}  # a broken CUDA context completes nothing either
-
-    @property
-    def _done(self) -> set[int]:
-        return {rank.rank for rank in self.ranks if rank.stuck_in is None} - self._dead - self.running
-
-    def _traces(self, now: float) -> dict[int, messages.Trace]:
-        done, recent = self._done, max(self.began, now - 1.5 - self._slack)
-        return {r.rank: r.trace for r in self.ranks if r.trace and (r.rank in done or r.traced_at > recent)}
-
-    def _find_waits(self, now: float, after: float, is_draining: bool) -> list[Wait]:
-        waits = deadlock.find_waits(self._traces(now), len(self.ranks), self._done, self._dead, after)
-        return [w for w in waits if not w.queued or ((w.is_deadlock or self.is_troubled) and not is_draining)]
-
-    def _is_draining(self, now: float) -> bool:
-        if not self._on_nccl or self._cut or self._disconnected or (self._stop and self._stop.is_insistent):
-            return False
-        traces = self._traces(now)
-        if self._stall_timeout and all(trace.still > self._stall_timeout for trace in traces.values()):
-            return False  # the queue is stuck behind something that leaves no record
-        return deadlock.is_draining(traces, len(self.ranks), self._dead)
-
-    def _failures(self, now: float) -> dict[int, messages.Failure]:
-        traces = self._traces(now) if self._on_nccl else {}
-        return {rank: trace.failure for rank, trace in traces.items() if trace.failure}
-
-    def _notice_failures(self, now: float) -> None:
-        for number in self._dead - self._lost_before - self._deaths.keys() - self.running if self._on_nccl else ():
-            rank, ending = self.ranks[number], self._finished.get(number)
-            if rank.trace and not self._diagnosis and not (ending and ending.kind == "fatal"):
-                self._diagnose(explain.late_cuda_error(rank, rank.trace.cuda_error), [number], now)
-        is_echo = self._cut or self._dead or self.broken or self._disconnected  # each of these breaks connections
-        if not is_echo and (failures := self._failures(now)):
-            self._disconnected = set(failures)
-            self._transport_error = explain.failure(min(failures.values()), [self.ranks[rank] for rank in failures])
-            self._fail(now)
-
-    def _diagnose(self, text: str, culprits: list[int], now: float) -> None:
-        self._diagnosis, self._culprits = text, sorted(set(culprits))
-        self._fail(now)
+        return doomed
 
     def _watch_stall(self, all_wait: bool, now: float) -> None:
-        self.stalled = ""
+        self.stall = None
         if not all_wait or self.is_troubled:
             return
         seconds, limit = min(wait.seconds for wait in self.waits), self._stall_timeout or float("inf")
         if seconds >= min(ANNOUNCE_STALL, limit / 2):
-            self.stalled = explain.stall(self.waits, self.ranks)
-            self._say(self.stalled + explain.stall_deadline(self._stall_timeout))
-        if seconds >= limit:
-            self._diagnose(self.stalled, sorted(self.running), now)
+            hosts = dict.fromkeys(self._roster[rank].host for wait in self.waits for rank in wait.ranks)
+            self.stall = causes.Stall(self.waits, list(hosts))
+            self._say(explain.diagnosis(self.stall) + explain.stall_deadline(self._stall_timeout))
+            if seconds >= limit:
+                self._diagnose(self.stall, self.running, now)
 
-    def _watch_the_silent(self, waiting: set[int], now: float) -> None:
-        if unasked := self._silence.update(self.running, self._slack, now):
-            self.orders.append((unasked, messages.DumpStack()))
+    def _watch_the_silent(self, evidence: Evidence, waiting: set[int], now: float) -> bool:
+        """Returns whether they are all that is left of a cell that has failed."""
+        self._roster.order(self._silence.update(self.running, now), messages.Query(queries.OWN, messages.Stack()))
         stacks = self._silence.stacks
         if not stacks or not self.running <= waiting | stacks.keys():  # a rank at work may yet set them free
-            return
-        text = explain.silent(stacks, self.waits, self._done)
+            return False
+        silent = causes.SilentRanks(stacks, self.waits, evidence.done)
         seconds = min(self._silence.seconds(rank, now) for rank in stacks)
         if self.is_troubled:
             if self.running <= stacks.keys():
-                self._remark([text])
-                self._abandon()
+                self._report.remark([explain.silent(silent)])
+                return True
         elif seconds >= (self._stall_timeout or float("inf")):
-            self._diagnose("No rank can go on.", list(stacks), now)
-        elif len(stacks) < len(self.ranks) or seconds >= ANNOUNCE_STALL:
-            self.stalled = text.partition("\n")[0]
-            self._say(text + ("\n" + explain.stall_deadline(self._stall_timeout).strip()).rstrip())
-        if self.stalled or self.is_troubled:
-            self.waits = [
-                *self.waits,
-                Wait(sorted(stacks), messages.Op(0, "a call that holds Python's lock"), "", seconds),
-            ]
-
-    def _free(self, doomed: set[int], now: float) -> None:
-        if doomed and (doomed - self._cut.keys() or now - self._cut_at > 2):
-            # NCCL's abort needs the idle members too. Ranks at their own work are left alone.
-            targets = doomed | (set(range(len(self.ranks))) - self.running)
-            self.orders.append((sorted(targets), messages.Cut(self.number)))
-            self._cut, self._cut_at = dict.fromkeys(targets, now) | self._cut, now
+            self._diagnose(causes.NoProgress(), stacks, now)
+        elif len(stacks) < len(self._roster) or seconds >= ANNOUNCE_STALL:
+            self.stall = silent
+            self._say(f"{explain.silent(silent)}\n{explain.stall_deadline(self._stall_timeout).strip()}".rstrip())
+        if self.stall or self.is_troubled:
+            holding = Wait(sorted(stacks), messages.Op(0, "a call that holds Python's lock"), "", seconds)
+            self.waits = [*self.waits, holding]
+        return False
 
     def _announce(self, is_draining: bool, now: float) -> None:
-        if self._failed_at is None:
+        if not self.is_troubled:
             if slow := [wait for wait in self.waits if wait.seconds >= ANNOUNCE_WAIT and wait.absent]:
                 self._say(f"{deadlock.describe(slow)}.")
-        elif now - self._failed_at >= ANNOUNCE_FAILURE and (self.running or is_draining):
-            if cause := self._root_cause():
-                self._say(f"{cause}\n{explain.still_running(self.running)}", urgent=True)
+        elif now - self._entered >= ANNOUNCE_FAILURE and (self.running or is_draining):
+            if self._report.has_root_cause:
+                self._say(f"{self._report.root_cause()}\n{explain.still_running(self.running)}", urgent=True)
             if self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
                 if is_draining:
                     self._say(explain.DRAINING, urgent=True)
@@ -247,120 +257,55 @@ class Cell:
                     self._say(explain.cleaning_up(cleaning), urgent=True)
 
     def _say(self, text: str, urgent: bool = False) -> None:
-        if text not in self._announced and len(self._announced) < (40 if urgent else 10):
-            self._announced.add(text)
-            self.notices.append(messages.Notice(self.number, text, urgent))
-
-    def _abandon_the_stuck(self, doomed: set[int], now: float) -> None:
-        late = self._stop and self._stop.is_overdue(self.running, self._slack, now)
-        overdue = any(now - self._cut[rank] > UNFREEABLE for rank in doomed & self.running)
-        if self.running and (late or overdue) and not self.outcome:
-            self._abandon()
-
-    def _abandon(self) -> None:
-        for rank in self.running:
-            self.ranks[rank].stuck_in = self.number
-        self._remarks.append(explain.stuck([self.ranks[rank] for rank in sorted(self.running)]))
-        self._end()
+        """Only so many: the monitor shows later waits, and the outcome has the last word."""
+        if text not in self._said and len(self._said) < (40 if urgent else 10):
+            self._said.add(text)
+            self._notebook.say(text, self.number, urgent)
 
     # Once all have finished
 
-    def _settle(self, now: float) -> bool:
-        """False while GPUs finish sound work that a repair would abort, or while ranks may yet come into step."""
-        if self.broken or any(rank.lost or rank.stuck_in is not None for rank in self.ranks):
-            self._end()
+    def _settle(self, evidence: Evidence, now: float) -> bool:
+        """False while GPUs finish sound work that a recovery would abort, or while ranks may yet come into step."""
+        if not self.has_group or self._roster.lost:
+            self._end(now)
             return True
-        traces = {rank.rank: rank.trace for rank in self.ranks if rank.trace}
-        intact = all(trace.intact for trace in traces.values())
-        difference = deadlock.out_of_step({rank: trace for rank, trace in traces.items() if trace.intact})
-        self._settling_since = now if self._settling_since is None else self._settling_since
-        if (self.is_troubled or not intact) and self._is_draining(now):
+        after = Aftermath(self._roster)
+        if (self.is_troubled or not after.is_intact) and self._is_draining(evidence):
             return False
-        if difference and not self.is_troubled:
-            if now - self._settling_since < WAITING_AFTER + 0.6:
+        if after.difference and self.state is CellState.CHECKING:
+            if now - self._entered < WAITING_AFTER + 0.6:
                 return False
-            if not self._has_communicating_thread(traces):
-                self._diagnose(explain.out_of_step(difference), [], now)
+            if not after.has_communicating_thread(self._report.finished):
+                self._diagnose(causes.OutOfStep(after.difference), [], now)
                 return False
-            difference = ""
-        # A send or receive that a failure left unmatched would pair with a later one.
-        unmatched = self._count_peer_ops() != self._peer_ops or any(trace.peer_wait for trace in traces.values())
-        unknown = any(group.enqueued is None for trace in traces.values() for group in trace.groups or [])
-        unfinished = any(trace.unfinished for trace in traces.values())
-        regroup = bool(
-            difference or self._cut or not intact or (self.is_troubled and (unmatched or unknown or unfinished))
-        )
-        if regroup or (self.is_troubled and len(self.targets) == len(self.ranks)):
-            self._mend(regroup, now)
+        is_spoilt = self.is_troubled and (after.difference or after.may_have_leftovers(self._peer_ops_before))
+        regroup = bool(is_spoilt or self._cuts or not after.is_intact)
+        if regroup or (self.is_troubled and len(self.targets) == len(self._roster)):
+            self.waits, self.stall, has_failed = [], None, self.is_troubled
+            self._move(CellState.RECOVERING, now)
+            self.recovery = Recovery(self._roster, regroup, has_failed, now)
         else:
-            self._end()
+            self._end(now)
         return True
 
-    def _has_communicating_thread(self, traces: dict[int, messages.Trace]) -> bool:
-        if not self._on_nccl:
-            return any(trace.still < 1 for trace in traces.values())
-        # Queued work goes on completing after the cell, so here only a new call shows a thread.
-        return any(_calls(traces[rank]) != _calls(event.trace) for rank, event in self._finished.items())
-
-    def _count_peer_ops(self) -> int:
-        return sum(rank.trace.peer_ops for rank in self.ranks if rank.trace)
-
-    def _mend(self, regroup: bool, now: float) -> None:
-        self.waits, self.stalled, self._mend_began = [], "", now
-        self.mending, self._forming = set(range(len(self.ranks))), set(range(len(self.ranks)))
-        self.orders.append(
-            (None, messages.Recover(self.number if regroup else None, compare_replicas=self.is_troubled))
-        )
-        if regroup:
-            self._remarks.append(explain.RENEWED if self.is_troubled else explain.REPLACED)
-
-    def _watch_mending(self, now: float) -> None:
-        elapsed = now - self._mend_began
-        if self._deaths or not self.mending:
-            self._end()
-        elif self._forming and elapsed > self._regroup_deadline:
-            self._give_up(explain.not_rebuilt([self.ranks[rank] for rank in sorted(self._forming)]))
-        elif not self._forming and elapsed > MEND_DEADLINE:
-            self._give_up("comparing the replicas did not finish")
+    def _end(self, now: float) -> None:
+        report, roster = self._report, self._roster
+        stuck = [rank for rank in roster.pick(roster.within(RankState.STUCK)) if rank.cell == self.number]
+        report.remark(self.recovery.remarks if self.recovery else [])
+        if self.recovery and self.recovery.breakage:
+            report.diagnosis = report.diagnosis if report.has_root_cause else causes.NoGroup()
+        elif (
+            roster.lost - self._lost_before or report.deaths or any(e.kind == "fatal" for e in report.finished.values())
+        ):
+            report.remark([explain.survivors(roster)])
+        elif stuck:
+            report.remark([explain.stuck(stuck)])
+        elif self.has_group:
+            report.remark([end.advice for end in report.finished.values() if end.advice][:1])
+        self.outcome = report.outcome(self.number, was_stopped=self._stop is not None)
+        self._move(CellState.ENDED, now)
 
     @property
-    def _regroup_deadline(self) -> float:
-        if self._on_nccl:
-            return timeouts.TO_ABORT + timeouts.to_connect(len(self.ranks))
-        return REGROUP_DEADLINE + 10 * self._slack
-
-    def _give_up(self, reason: str) -> None:
-        if not self.outcome:
-            self.broken = reason
-            self._diagnosis = self._diagnosis if self._root_cause() else "The ranks were left without a process group."
-            self._remarks = [f"Then {reason}. {explain.RESTART}"]
-            self._end()
-
-    def _root_cause(self) -> str:
-        errors = {rank: event for rank, event in self._finished.items() if event.kind in ("error", "fatal")}
-        # A death also breaks its connections, and that news may come first.
-        parts = [*(list(self._deaths.values())[:3] or [self._transport_error]), self._diagnosis, explain.errors(errors)]
-        return "\n".join(filter(None, parts))
-
-    def _end(self) -> None:
-        text = self._root_cause()
-        errors = [rank for rank, event in self._finished.items() if event.kind in ("error", "fatal")]
-        if not text and not self._stop:  # nothing explains the secondary errors, so they are the news
-            secondary = {rank: event for rank, event in self._finished.items() if event.kind != "ok"}
-            text, errors = explain.errors(secondary), list(secondary)
-            self._remarks += [f"The session is broken: {self.broken}."] if text and self.broken else []
-        if self._deaths or self._dead - self._lost_before or any(e.kind == "fatal" for e in self._finished.values()):
-            self._remarks = [explain.survivors(self.ranks)]
-        elif not (self.broken or self.running):
-            self._remark([event.advice for event in self._finished.values() if event.advice][:1])
-        outcome = messages.Outcome(
-            self.number, "error" if text else "ok", sorted(self._finished), text, [], self._remarks
-        )
-        outcome.culprits = sorted({*(self._deaths or self._disconnected), *errors, *self._culprits})
-        if self._stop:
-            outcome.status = "interrupted"
-        self.outcome = outcome
-
-
-def _calls(trace: messages.Trace) -> list[object]:
-    return [(group.enqueued, group.sent, group.received) for group in trace.groups or []]
+    def is_unexplained(self) -> bool:
+        """Whether it failed with nothing but the errors that a broken group causes."""
+        return bool(self.outcome and self.outcome.status == "error" and not self._report.has_root_cause)

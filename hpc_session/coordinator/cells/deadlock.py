@@ -137,7 +137,9 @@ def _judge_unmatched(wait: Wait, peers: Iterable[int], done: Set[int], dead: Set
 
 def _judge_peer(wait: Wait, peer: PeerWait, others: Set[int], done: Set[int], dead: Set[int]) -> None:
     candidates = others if peer.peer is None else {peer.peer}
-    if candidates <= dead or (peer.blocking and candidates <= done | dead):
+    if peer.members:
+        wait.dead, wait.finished = sorted(dead & set(peer.members)), sorted(done & set(peer.members))
+    elif candidates <= dead or (peer.blocking and candidates <= done | dead):
         wait.dead, wait.finished = sorted(candidates & dead), sorted(candidates & done)
     elif peer.peer is not None:
         wait.absent = [peer.peer]

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from hpc_session.coordinator.cells import deadlock
-from hpc_session.coordinator.cells.deadlock import Wait
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.cells import causes, deadlock
+from hpc_session.coordinator.roster import Rank, Roster
+from hpc_session.coordinator.states import RankState
 from hpc_session.protocol import messages
 from hpc_session.units import format_bytes, format_duration
 from hpc_session.wording import name_ranks, ranks_do, some, span
@@ -35,25 +35,60 @@ def agents_ended(statuses: Mapping[str, str]) -> str:
     return f"the agent on {some(statuses)} ended with status {next(iter(statuses.values()))}"
 
 
-def short_death(rank: Rank, event: messages.Died) -> str:
-    return f"{rank.label} died ({event.cause})"
+def diagnosis(cause: causes.Diagnosis) -> str:
+    match cause:
+        case causes.Deadlock(waits):
+            mixed = " Some passed a tensor on the CPU, and others one on the GPU: is a `.to(device)` missing?"
+            return f"{deadlock.describe(waits)}. {_EVERY_RANK}" + (mixed if any(w.mixes_devices for w in waits) else "")
+        case causes.OutOfStep(difference):
+            return f"{difference}. Results of these collectives may be wrong. {_EVERY_RANK}"
+        case causes.Stall():
+            return ". ".join(stall(cause))
+        case causes.NoProgress():
+            return "No rank can go on."
+        case causes.LateCudaError(rank, error):
+            return (
+                f"{rank.label}: {error}, in work that was still queued after its last line. The CUDA context there is "
+                "broken, and cannot be used again. Start with `--env CUDA_LAUNCH_BLOCKING=1` to find the line."
+            )
+        case causes.TransportError(kind, ranks):
+            return _transport_error(kind, ranks)
+        case causes.NeverArrived(numbers):
+            return f"The cell never reached {name_ranks(numbers)}. Run it again; if this recurs, {RESTART}"
+        case causes.NoGroup():
+            return "The ranks were left without a process group."
 
 
-def broken_context(rank: Rank) -> str:
-    return f"the CUDA context of {rank.label} is broken"
+def breakage(cause: causes.Breakage) -> str:
+    match cause:
+        case causes.GroupIsCut():
+            return "the process group was cut"
+        case causes.RecoveryRaised(rank, error):
+            return f"the process group could not be rebuilt: {rank.label}: {error}"
+        case causes.RegroupTimedOut(ranks):
+            who = f"{name_ranks(rank.rank for rank in ranks)} on {some(dict.fromkeys(rank.host for rank in ranks))}"
+            return f"the process group could not be rebuilt in time, by {who}"
+        case causes.RepairTimedOut():
+            return "comparing the replicas did not finish"
+        case causes.RestartFailed(problem):
+            return f"the restart failed. {problem.rstrip('.')}"
 
 
-def late_cuda_error(rank: Rank, error: str) -> str:
-    return (
-        f"{rank.label}: {error}, in work that was still queued after its last line. The CUDA context there is broken, "
-        "and cannot be used again. Start with `--env CUDA_LAUNCH_BLOCKING=1` to find the line."
-    )
+def broken(roster: Roster, cause: causes.Breakage | None) -> str:
+    """Why cells cannot run on all ranks."""
+    stuck = [f"{rank.label} could not be freed" for rank in roster.pick(roster.within(RankState.STUCK))]
+    return some([*map(_loss, roster.pick(roster.lost)), *stuck], 3) or (breakage(cause) if cause else "")
 
 
-def death(rank: Rank, event: messages.Died) -> str:
-    output = "".join(f"\n  {line}" for line in event.last_output.splitlines())
-    cause = _CAUSES.get(event.cause, "") + (_GLOO_ABORTS if event.cause == "SIGABRT" and not rank.on_nccl else "")
-    return f"{short_death(rank, event)}.{cause}{f' Its last output:{output}' if output else ''}"
+def _loss(rank: Rank) -> str:
+    return f"{rank.label} died ({rank.death.cause})" if rank.death else f"the CUDA context of {rank.label} is broken"
+
+
+def death(rank: Rank) -> str:
+    assert rank.death
+    signal, output = rank.death.cause, "".join(f"\n  {line}" for line in rank.death.last_output.splitlines())
+    cause = _CAUSES.get(signal, "") + (_GLOO_ABORTS if signal == "SIGABRT" and not rank.on_nccl else "")
+    return f"{_loss(rank)}.{cause}{f' Its last output:{output}' if output else ''}"
 
 
 def errors(finished: Mapping[int, messages.Finished]) -> str:
@@ -71,26 +106,27 @@ def errors(finished: Mapping[int, messages.Finished]) -> str:
     return "\n".join(parts)
 
 
-def deadlocked(waits: Sequence[Wait]) -> str:
-    mixed = " Some passed a tensor on the CPU, and others one on the GPU: is a `.to(device)` missing?"
-    return f"{deadlock.describe(waits)}. {_EVERY_RANK}" + (mixed if any(wait.mixes_devices for wait in waits) else "")
-
-
-def out_of_step(difference: str) -> str:
-    return f"{difference}. Results of these collectives may be wrong. {_EVERY_RANK}"
-
-
-def stall(waits: Sequence[Wait], ranks: Sequence[Rank]) -> str:
-    if any(wait.absent for wait in waits):
-        return f"No rank can go on: {deadlock.describe(waits)}. {_EVERY_RANK}"
-    hosts = some(dict.fromkeys(ranks[rank].host for wait in waits for rank in wait.ranks))
+def stall(cause: causes.Stall | causes.SilentRanks) -> tuple[str, str]:
+    """What is seen, and what to do."""
+    if isinstance(cause, causes.SilentRanks):
+        evidence = [deadlock.describe(cause.others)] if cause.others else []
+        evidence += [f"{ranks_do(cause.finished, 'has', 'have')} left the cell"] if cause.finished else []
+        who = ranks_do(cause.stacks, "holds", "hold")
+        return (
+            "; ".join([f"{who} Python's lock and can't be asked, while the GPU is busy", *evidence]),
+            "That line probably waits behind a collective that another rank never joined, and nothing can free it "
+            "there. Put `torch.cuda.synchronize()` before it.",
+        )
+    if any(wait.absent or not wait.op.number for wait in cause.waits):  # only collectives have numbers
+        return f"No rank can go on: {deadlock.describe(cause.waits)}", _EVERY_RANK
     return (
-        f"Stalled transport: {deadlock.describe(waits)}, which all have entered and none completes. "
-        f"Hosts: {hosts}. Check that all pass the same arguments, such as src. If they do: {NETWORK_REMEDIES}"
+        f"Stalled transport: {deadlock.describe(cause.waits)}, which all have entered and none completes",
+        f"Hosts: {some(cause.hosts)}. Check that all pass the same arguments, such as src. If they do: "
+        + NETWORK_REMEDIES,
     )
 
 
-def failure(kind: messages.Failure, failed: Sequence[Rank]) -> str:
+def _transport_error(kind: messages.Failure, failed: Sequence[Rank]) -> str:
     who, log = some(rank.label for rank in failed), f"`%hpc_ddp logs --rank {failed[0].rank}` has NCCL's own words."
     if kind == "timeout":
         return f"A collective on {who} outlasted the timeout that its group was made with. Raise that timeout. {log}"
@@ -100,14 +136,14 @@ def failure(kind: messages.Failure, failed: Sequence[Rank]) -> str:
     )
 
 
-def silent(stacks: Mapping[int, str], others: Sequence[Wait], finished: Collection[int]) -> str:
-    evidence = [deadlock.describe(others)] if others else []
-    evidence += [f"{ranks_do(finished, 'has', 'have')} left the cell"] if finished else []
+def silent(cause: causes.SilentRanks) -> str:
+    return f"{'. '.join(stall(cause))}\n{next(iter(cause.stacks.values()))}"
+
+
+def undelivered(ranks: Iterable[int]) -> str:
     return (
-        f"{ranks_do(stacks, 'holds', 'hold')} Python's lock and can't be asked, while the GPU is busy"
-        f"{''.join(f'; {part}' for part in evidence)}. That line probably waits behind a collective that another "
-        "rank never joined, and nothing can free it there. Put `torch.cuda.synchronize()` before it."
-        f"\n{next(iter(stacks.values()))}"
+        f"{ranks_do(ranks, 'has', 'have')} not begun the cell. A widget's callback may still be running there: "
+        "`hpc-ddp stacks` shows it."
     )
 
 
@@ -133,13 +169,9 @@ def stuck(ranks: Sequence[Rank]) -> str:
     )
 
 
-def not_rebuilt(ranks: Sequence[Rank]) -> str:
-    hosts = some(dict.fromkeys(rank.host for rank in ranks))
-    return f"the process group could not be rebuilt in time, by {name_ranks(r.rank for r in ranks)} on {hosts}"
-
-
-def survivors(ranks: Sequence[Rank]) -> str:
-    alive = [rank.rank for rank in ranks if not rank.lost and rank.stuck_in is None]
+def survivors(ranks: Roster) -> str:
+    unusable = ranks.within(RankState.STUCK) | ranks.within(RankState.DEAD) | ranks.lost
+    alive = [rank.rank for rank in ranks if rank.rank not in unusable]
     if not alive:
         return RESTART
     is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
@@ -149,7 +181,7 @@ def survivors(ranks: Sequence[Rank]) -> str:
     ) + (f"\n{ABORTED}" if is_spoilt else "")
 
 
-def usage(ranks: Sequence[Rank], seconds: float) -> str:
+def usage(ranks: Roster, seconds: float) -> str:
     """One line for the end of a long cell."""
     means = {rank.rank: rank.cell_loads[0] / rank.cell_loads[1] for rank in ranks if rank.cell_loads[1]}
     if not means:

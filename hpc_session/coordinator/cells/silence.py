@@ -5,16 +5,16 @@ thread can then neither report nor abort. All that shows is that the rank doesn'
 stack, which its agent gets through a signal.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.roster import Roster
 
 SILENT_AFTER = 4.0
 _BUSY = 50  # percent
 
 
 class Silence:
-    def __init__(self, ranks: Sequence[Rank], began: float) -> None:
+    def __init__(self, ranks: Roster, began: float) -> None:
         self._ranks, self._began = ranks, began
         self.stacks: dict[int, str] = {}  # of the ranks that are silent now
         self._asked: set[int] = set()
@@ -22,9 +22,10 @@ class Silence:
     def seconds(self, rank: int, now: float) -> float:
         return now - max(self._ranks[rank].traced_at, self._began)
 
-    def update(self, running: Iterable[int], slack: float, now: float) -> list[int]:
+    def update(self, running: Iterable[int], now: float) -> list[int]:
         """Returns the ranks to ask for their stacks."""
-        silent = {rank for rank in running if self.seconds(rank, now) > SILENT_AFTER + slack and self._spins(rank, now)}
+        limit = SILENT_AFTER + self._ranks.slack
+        silent = {rank for rank in running if self.seconds(rank, now) > limit and self._spins(rank, now)}
         self.stacks = {rank: stack for rank, stack in self.stacks.items() if rank in silent}
         new, self._asked = silent - self._asked, silent
         return sorted(new)

@@ -8,13 +8,13 @@ the GPUs are getting through sound work. A second press ends all patience.
 from collections.abc import Sequence, Set
 
 from hpc_session.coordinator.cells.deadlock import STILL, Wait
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.roster import Roster
 
 UNSTOPPABLE = 4.0
 
 
 class StopButton:
-    def __init__(self, cell: int, ranks: Sequence[Rank], now: float) -> None:
+    def __init__(self, cell: int, ranks: Roster, now: float) -> None:
         self._cell, self._ranks = cell, ranks
         self.pressed_at = self._since = now
         self.is_insistent = False
@@ -39,5 +39,5 @@ class StopButton:
             return deaf
         return {rank for wait in waits for rank in wait.ranks} & deaf if still else set()
 
-    def is_overdue(self, running: Set[int], slack: float, now: float) -> bool:
-        return now - self._since > UNSTOPPABLE + slack and not self.cleaning_up(running)
+    def is_overdue(self, running: Set[int], now: float) -> bool:
+        return now - self._since > UNSTOPPABLE + self._ranks.slack and not self.cleaning_up(running)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from hpc_session.coordinator.cells import deadlock
+from hpc_session.coordinator.cells import deadlock, explain
 from hpc_session.coordinator.cells.cell import Cell
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.roster import Rank, Roster
 from hpc_session.snapshot import Finding, Level
 from hpc_session.units import format_duration
 from hpc_session.wording import count, name_ranks, ranks_do, some
@@ -24,7 +24,7 @@ def is_active(rank: Rank, waiting: set[int], now: float) -> bool:
     return now - rank.active_at < ACTIVE_FOR and rank.rank not in waiting and rank.load(now) is not None
 
 
-def _idle(ranks: Sequence[Rank], cell: Cell, now: float) -> dict[int, float]:
+def _idle(ranks: Roster, cell: Cell, now: float) -> dict[int, float]:
     """For how long each idle rank of the running cell has been so."""
     waiting = waiting_ranks(cell)
     spans = {
@@ -35,7 +35,7 @@ def _idle(ranks: Sequence[Rank], cell: Cell, now: float) -> dict[int, float]:
     return {rank: seconds for rank, seconds in spans.items() if seconds >= IDLE_AFTER}
 
 
-def _who(ranks: Sequence[Rank], numbers: Sequence[int]) -> str:
+def _who(ranks: Roster, numbers: Sequence[int]) -> str:
     return f"{name_ranks(numbers)} ({some(dict.fromkeys(ranks[number].host for number in numbers), 3)})"
 
 
@@ -43,13 +43,13 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def running_verdict(ranks: Sequence[Rank], cell: Cell, unit: str, now: float) -> tuple[str, Level]:
+def running_verdict(ranks: Roster, cell: Cell, unit: str, now: float) -> tuple[str, Level]:
     if cell.waits:
         wait = max(cell.waits, key=lambda wait: len(wait.ranks))
         who = f"{len(wait.ranks)} ranks wait" if len(wait.ranks) > 1 else f"Rank {wait.ranks[0]} waits"
         whom = f" for {name_ranks(wait.absent + wait.finished)}" if wait.absent or wait.finished else ""
         text = f"{who}{whom} in {wait.op.name}{f', {wait.place}' if wait.place else ''}"
-        return (f"Stalled: {text}", "bad") if cell.stalled else (text, "warning")
+        return (f"Stalled: {text}", "bad") if cell.stall else (text, "warning")
     total = len(cell.targets)
     active = [number for number in cell.targets if is_active(ranks[number], set(), now)]
     unknown = [number for number in cell.targets if ranks[number].load(now) is None]
@@ -74,11 +74,10 @@ def running_verdict(ranks: Sequence[Rank], cell: Cell, unit: str, now: float) ->
     )
 
 
-def _of_the_cell(ranks: Sequence[Rank], cell: Cell, now: float) -> list[Finding]:
+def _of_the_cell(ranks: Roster, cell: Cell, now: float) -> list[Finding]:
     found = []
-    if cell.stalled:
-        text, _, hint = cell.stalled.partition(". ")
-        found.append(Finding("stalled", sorted(cell.running), text, hint))
+    if cell.stall:
+        found.append(Finding("stalled", sorted(cell.running), *explain.stall(cell.stall)))
     elif cell.waits:
         waiting = sorted(waiting_ranks(cell))
         busy = any(ranks[number].has_gpu and (ranks[number].load(now) or 0) > 50 for number in waiting)
@@ -92,8 +91,7 @@ def _of_the_cell(ranks: Sequence[Rank], cell: Cell, now: float) -> list[Finding]
     if cell.waits or len(cell.running) < len(ranks):
         return found
     # The rank that the others wait for is the one that is seldom found inside a collective itself.
-    usual = median(rank.mean_pending or 0 for rank in ranks[:: 1 + len(ranks) // 512]) if len(ranks) > 2 else None
-    usual = max(rank.mean_pending or 0 for rank in ranks) if usual is None else usual
+    usual = (median if len(ranks) > 2 else max)([rank.mean_pending or 0 for rank in ranks])
     if usual > 0.55 and (slow := [rank.rank for rank in ranks if (rank.mean_pending or 0) < usual / 3]):
         hint = "Give all ranks equal work. `%hpc_ddp check` shows whether a GPU is slow."
         found.append(Finding("straggler", slow, _sentence(f"{_who(ranks, slow)}: holding the others up"), hint))
@@ -107,7 +105,7 @@ def _full(rank: Rank) -> float:
     return 0.85 * rank.cpu_share
 
 
-def _of_the_devices(ranks: Sequence[Rank], now: float) -> list[Finding]:
+def _of_the_devices(ranks: Roster, now: float) -> list[Finding]:
     def memory(rank: Rank) -> bool:
         gpu, spare = rank.gpu(now), rank.trace.spare_cache if rank.trace else 0
         return bool(gpu and gpu.memory_total and (gpu.memory_used or 0) - spare > 0.95 * gpu.memory_total)
@@ -142,7 +140,7 @@ class Findings:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[float, float, Finding]] = {}  # first, last, and the latest wording
 
-    def update(self, ranks: Sequence[Rank], cell: Cell | None, now: float) -> list[Finding]:
+    def update(self, ranks: Roster, cell: Cell | None, now: float) -> list[Finding]:
         found = _of_the_devices(ranks, now) + (_of_the_cell(ranks, cell, now) if cell and cell.running else [])
         for finding in found:
             self._seen[finding.kind] = self._seen.get(finding.kind, (now,))[0], now, finding

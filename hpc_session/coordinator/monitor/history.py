@@ -12,11 +12,12 @@ class History:
         self._moments: list[list[Sample]] = []
         self._step, self._last = 1.0, float("-inf")
 
-    def is_due(self, time: float) -> bool:
-        return time - self._last >= self._step
+    def is_due(self, now: float) -> bool:
+        """By the monotonic clock, since the time of day can step back."""
+        return now - self._last >= self._step
 
-    def add(self, time: float, ranks: Sequence[RankStatus]) -> None:
-        self._last = time
+    def add(self, now: float, time: float, ranks: Sequence[RankStatus]) -> None:
+        self._last = now
         self._moments.append([_sample(time, rank) for rank in ranks])
         if len(self._moments) * len(ranks) > MAX_SAMPLES:
             self._moments, self._step = self._moments[::2], self._step * 2

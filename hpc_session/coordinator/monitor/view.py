@@ -3,16 +3,29 @@
 from hpc_session.coordinator.monitor import findings
 from hpc_session.coordinator.monitor.history import History
 from hpc_session.coordinator.roster import Rank
-from hpc_session.coordinator.state import State
-from hpc_session.snapshot import Activity, Finding, Level, RankStatus, Snapshot
-from hpc_session.snapshot import State as Phase
+from hpc_session.coordinator.states import RankState, SessionState
+from hpc_session.coordinator.supervisor import Supervisor
+from hpc_session.schedulers.replies import JobStatus
+from hpc_session.snapshot import Activity, Finding, Level, Phase, RankStatus, Snapshot
 from hpc_session.wording import count
+
+_PHASES: dict[SessionState, Phase] = {
+    SessionState.QUEUED: "queued",
+    SessionState.STARTING: "starting",
+    SessionState.RESTARTING: "starting",
+    SessionState.READY: "ready",
+    SessionState.RUNNING: "running",
+    SessionState.RECOVERING: "recovering",
+    SessionState.BROKEN: "broken",
+    SessionState.ENDED: "ended",
+}
+_ACTIVITIES: dict[RankState, Activity] = {RankState.RUNNING: "running", RankState.STUCK: "running"}
 
 
 class View:
-    def __init__(self, name: str, state: State) -> None:
-        self.name, self.state = name, state
-        self.job_id = state.plan.job_id
+    def __init__(self, name: str, session: Supervisor) -> None:
+        self.name, self.session = name, session
+        self.job_id = session.plan.job_id
         self.history = History()
         self._findings = findings.Findings()
         self._found: list[Finding] = []
@@ -20,83 +33,90 @@ class View:
 
     def observe(self, now: float, wall_time: float) -> None:
         """Findings and history must follow the session even while nobody looks."""
-        if self.state.ready and now - self._observed >= 0.5:
-            self._observed = now
-            self._found = self._findings.update(self.state.ranks, self.state.cell, now)
-            if self.history.is_due(wall_time):
-                self.history.add(wall_time, self._ranks(now))
+        if self.session.has_started and now - self._observed >= 0.5:
+            self._observed, self._found = now, []
+            with self.session.sparing_the_job():
+                if self.history.is_due(now):
+                    self.history.add(now, wall_time, self._ranks(now))
+                self._found = self._findings.update(self.session.roster, self.session.cell, now)
 
     def snapshot(self, now: float) -> Snapshot:
-        state, in_cell = self.state, self.state.cell is not None
-        on_gpus = any(rank.has_gpu for rank in state.ranks) if state.ranks else not state.request.cpu_ranks
-        unit = "GPU" if on_gpus else "CPU rank"
-        phase, reason, verdict, level = self._phase(unit, now)
-        release, idle_since = state.lifetime.release(in_cell), state.lifetime.idle_since
-        return Snapshot(
+        session, request = self.session, self.session.plan.request
+        on_gpus = any(rank.has_gpu for rank in session.roster) if session.roster else not request.cpu_ranks
+        snapshot = Snapshot(
             name=self.name,
-            scheduler=state.plan.scheduler,
+            scheduler=session.plan.scheduler,
             job_id=self.job_id,
-            backend=state.request.backend,
-            world_size=len(state.ranks) or state.request.world_size,
-            seconds_left=state.lifetime.seconds_left(now),
-            state=phase,
-            reason=reason,
-            verdict=verdict,
-            level=level,
-            unit=unit,
-            attached=state.owner is not None,
-            idle_seconds=None if idle_since is None else round(now - idle_since),
-            release_in=release and max(0, round(release[0] - now)),
-            warning=state.lifetime.warning(in_cell, now) if state.ready else "",
-            notes=state.notes,
-            findings=self._found if state.ready else [],
-            ranks=self._ranks(now),
+            backend=request.backend,
+            world_size=len(session.roster) or request.world_size,
+            state=_PHASES[session.state],
+            verdict=_PHASES[session.state].capitalize(),
+            unit="GPU" if on_gpus else "CPU rank",
+            attached=session.notebook.is_connected,
+            notes=session.notes,
+            findings=self._found if session.has_started else [],
         )
+        with session.sparing_the_job():
+            snapshot.ranks = self._ranks(now)
+        with session.sparing_the_job():
+            self._add_times(snapshot, now)
+            snapshot.reason, snapshot.verdict, snapshot.level = self._judge(snapshot.unit, now)
+        return snapshot
 
-    def _phase(self, unit: str, now: float) -> tuple[Phase, str, str, Level]:
-        state, cell = self.state, self.state.cell
-        if state.began is None:
-            reason = state.queue_reason
-            return "queued", reason, "Queued" + (f": {reason}" if reason else ""), "neutral"
-        if not state.ready:
-            reported = sum(agent.report is not None for agent in state.agents.values())
-            progress = f"nodes {reported}/{len(state.hosts) or state.request.nodes or (1 if state.plan.here else '?')}"
-            if state.ranks:
-                progress += f", ranks {sum(rank.stage == 'ready' for rank in state.ranks)}/{len(state.ranks)}"
-            return "starting", progress, f"Starting: {progress}", "neutral"
-        if broken := state.broken:
-            return "broken", broken, f"Broken: {broken}. Save what you need, then restart", "bad"
-        if cell and (cell.is_troubled or cell.mending is not None):
-            reason = "rebuilding the process group" if cell.mending is not None else "waiting for ranks to finish"
-            return "recovering", reason, f"Recovering: {reason}", "warning"
-        if cell:
-            return "running", "", *findings.running_verdict(state.ranks, cell, unit, now)
-        return "ready", "", f"Ready: {count(len(state.ranks), unit)} verified, no cell is running", "neutral"
+    def _add_times(self, snapshot: Snapshot, now: float) -> None:
+        lifetime, is_busy = self.session.lifetime, self.session.is_busy
+        release = lifetime.release(is_busy)
+        snapshot.seconds_left = lifetime.seconds_left(now)
+        snapshot.idle_seconds = None if lifetime.idle_since is None else round(now - lifetime.idle_since)
+        snapshot.release_in = release and max(0, round(release[0] - now))
+        snapshot.warning = lifetime.warning(is_busy, now) if self.session.has_started else ""
+
+    def _judge(self, unit: str, now: float) -> tuple[str, str, Level]:
+        """The reason for the state, the verdict, and its level."""
+        session, roster, cell = self.session, self.session.roster, self.session.cell
+        match session.state:
+            case SessionState.QUEUED:
+                status = session.queued or JobStatus("queued")
+                estimate = status.estimated_start and f"estimated start {status.estimated_start}"
+                reason = "; ".join(filter(None, [status.reason, estimate]))
+                return reason, "Queued" + (f": {reason}" if reason else ""), "neutral"
+            case SessionState.STARTING | SessionState.RESTARTING:
+                expected = (
+                    len(session.launcher.hosts) or session.plan.request.nodes or (1 if session.plan.here else "?")
+                )
+                progress = f"nodes {len(session.nodes.reports)}/{expected}"
+                if roster:
+                    progress += f", ranks {len(roster.within(RankState.IDLE))}/{len(roster)}"
+                return progress, f"Starting: {progress}", "neutral"
+            case SessionState.BROKEN:
+                reason = session.why_broken
+                return reason, f"Broken: {reason.splitlines()[0].rstrip('.')}. Save what you need, then restart", "bad"
+            case SessionState.RECOVERING:
+                is_waiting = cell and not cell.recovery
+                reason = "waiting for ranks to finish" if is_waiting else "rebuilding the process group"
+                return reason, f"Recovering: {reason}", "warning"
+            case SessionState.RUNNING if cell:
+                return "", *findings.running_verdict(roster, cell, unit, now)
+            case SessionState.READY:
+                return "", f"Ready: {count(len(roster), unit)} verified, no cell is running", "neutral"
+        return "", "Ended", "neutral"
 
     def _ranks(self, now: float) -> list[RankStatus]:
-        waiting = findings.waiting_ranks(self.state.cell)
-        return [
-            RankStatus(
-                rank=rank.rank,
-                local_rank=rank.local_rank,
-                host=rank.host,
-                pid=rank.pid,
-                activity=self._activity(rank, waiting),
-                active=findings.is_active(rank, waiting, now),
-                cpu_percent=rank.reading.cpu_percent
-                if rank.reading and not (rank.is_stale(now) or rank.is_dead)
-                else None,
-                gpu=rank.gpu(now),
-                stale=rank.is_stale(now) and not rank.is_dead,
-                history=list(rank.history),
-            )
-            for rank in self.state.ranks
-        ]
+        waiting = findings.waiting_ranks(self.session.cell)
+        return [_status(rank, waiting, now) for rank in self.session.roster]
 
-    def _activity(self, rank: Rank, waiting: set[int]) -> Activity:
-        if rank.is_dead:
-            return "dead"
-        if rank.rank in waiting:
-            return "waiting"
-        cell = self.state.cell
-        return "running" if rank.stuck_in is not None or (cell and rank.rank in cell.running) else "idle"
+
+def _status(rank: Rank, waiting: set[int], now: float) -> RankStatus:
+    is_stale = rank.is_stale(now)
+    return RankStatus(
+        rank=rank.rank,
+        local_rank=rank.local_rank,
+        host=rank.host,
+        pid=rank.pid,
+        activity="dead" if rank.is_dead else "waiting" if rank.rank in waiting else _ACTIVITIES.get(rank.state, "idle"),
+        active=findings.is_active(rank, waiting, now),
+        cpu_percent=rank.reading.cpu_percent if rank.reading and not (is_stale or rank.is_dead) else None,
+        gpu=rank.gpu(now),
+        stale=is_stale and not rank.is_dead,
+        history=list(rank.history),
+    )

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import ipykernel.debugger  # noqa: F401  the kernel imports it; doing so here shares it among the forked ranks
+import msgspec
 from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
+from hpc_session.engine import patches
 from hpc_session.engine.kernel.calls import Calls
 from hpc_session.engine.kernel.executor import Executor
 from hpc_session.engine.kernel.relay import Relay
 from hpc_session.engine.kernel.shell import Shell
-from hpc_session.protocol import messages
+from hpc_session.protocol import cells, messages
 
 _SETTINGS = {
     # The agent watches this process, so ipyparallel's nanny and heartbeats have nothing to add.
@@ -39,32 +41,46 @@ class Requests:
         self.relay = Relay(kernel, executor.output)
         self.shell = Shell(kernel.shell, executor.group)
         self.calls = Calls(kernel.shell.user_ns, executor.group)
-        kernel.shell_handlers[messages.RUN] = self._accept
-        kernel.pre_handler_hook = kernel.post_handler_hook = lambda: None  # they would replace our SIGINT handler
+        self._cell, self._done = 0, cells.Done(0)  # the latest, and its ending, in case that must be sent again
+        self._result: tuple[cells.Result, list[Any]] | None = None
+        kernel.shell_handlers[cells.REQUEST] = self._accept
+        for hook in ("pre_handler_hook", "post_handler_hook"):  # they would replace our SIGINT handler
+            patches.replace(kernel, hook, lambda: None)
         executor.variables = kernel.shell.user_ns
         executor.on_main_thread = self.loop.call_soon_threadsafe
         executor.busy = False
 
     def _accept(self, _stream: Any, _identities: Any, message: dict[str, Any]) -> None:
-        if "cell" in message["content"]:
+        request: cells.ToRank = msgspec.convert(message["content"], cells.ToRank)
+        if isinstance(request, cells.Run):
             # Outside the handler's task, so that the cell may run an event loop of its own.
-            self.loop.call_soon(self._run, message["content"], message["buffers"])
+            self.loop.call_soon(self._run, request, message["buffers"])
         else:
-            self.relay.publish({"kind": "pong"})
+            self.relay.publish(cells.Greeting())
 
-    def _run(self, request: dict[str, Any], buffers: list[Any]) -> None:
+    def _run(self, request: cells.Run, buffers: list[Any]) -> None:
         def work() -> BaseException | None:
-            self.executor.output.begin(request["budget"])
-            self.relay.cell, self.relay.shows_widgets = request["cell"], request["widgets"]
-            if "code" in request:
-                return self.shell.run(request["code"], request["name"], request["first_line"])
-            value, parts = self.calls.run_call(request["call"], request["arguments"], buffers)
-            self.relay.publish({"kind": "result", "value": value}, parts)
+            self.executor.output.begin(request.budget)
+            self.relay.begin_cell(request.cell, request.shows_widgets)
+            if isinstance(request.work, cells.Code):
+                return self.shell.run(request.work)
+            self._result = cells.Result(None), []  # for a script that leaves by sys.exit
+            value, parts = self.calls.run_call(request.work, buffers)
+            self._result = cells.Result(value), parts
             return None
 
-        self.executor.run(request["cell"], request["all"], work)
-        self.relay.cell = request["cell"]
-        self.relay.publish({"kind": "done", "cpu_side": self.executor.has_used_cpu_side})
+        if request.cell < self._cell:
+            return
+        if is_new := request.cell > self._cell:
+            self._cell, self._result = request.cell, None
+            self.executor.run(request.cell, request.on_all_ranks, work)
+            if self.relay.cell != request.cell:  # it was cancelled before it arrived
+                self.relay.begin_cell(request.cell, request.shows_widgets)
+        with self.relay.lock:
+            self._done = cells.Done(self.relay.sent) if is_new else self._done
+            if self._result:
+                self.relay.publish(*self._result)
+            self.relay.publish(self._done)
 
 
 def serve(

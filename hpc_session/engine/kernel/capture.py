@@ -9,16 +9,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from hpc_session.engine.kernel import noise
 from hpc_session.engine.recovery.rendezvous import NAMELESS
-from hpc_session.protocol import messages
+from hpc_session.protocol import cells, messages
 from hpc_session.protocol.channel import Channel, Reader
 
 LONGEST_LINE = 100_000
 _BATCH = 0.04
-_NESTED_BAR = re.compile(r"\n+(\r[^\n]*?)(?:\x1b\[A)+")
+_NESTED_BAR = re.compile(r"(?<!\n)\n++(\r[^\n]*?)(?:\x1b\[A)+")  # without the guards, blank lines cost n²
 
 
 def _last_frame(line: str) -> str:
@@ -49,7 +48,7 @@ class Stream:
 
 class Capture:
     def __init__(self, channel: Channel, pipes: dict[str, tuple[int, int]]) -> None:
-        self.publish: Callable[[dict[str, Any]], None] = lambda _: None
+        self.publish: Callable[[cells.FromRank], None] = lambda _: None
         self.muted = True
         self._channel = channel
         self._lock = threading.RLock()
@@ -88,7 +87,7 @@ class Capture:
                 return False
             self._left -= size
             if self._left <= 0:
-                self.publish({"kind": "flood"})
+                self.publish(cells.Flood())
             return True
 
     def flush(self) -> None:
@@ -124,5 +123,5 @@ class Capture:
                 break
             shown.append(line[: self._left - size])
             size += len(line) + 1
-        self.publish({"kind": "text", "name": stream.name, "lines": shown, "partial": stream.partial[-500:]})
+        self.publish(cells.Text(stream.name, shown, stream.partial[-500:]))
         self.spend(size)

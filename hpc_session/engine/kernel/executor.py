@@ -11,13 +11,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc_session.engine import nccl_private
+from hpc_session.engine import faults, nccl_private
 from hpc_session.engine.kernel import frames, memory
 from hpc_session.engine.kernel.capture import Capture
 from hpc_session.engine.kernel.interrupts import Aborted, Interrupts
 from hpc_session.engine.recovery import replicas
 from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.tracing.tracer import Tracer
+from hpc_session.engine.tracing.fail_safe import FailSafeTracer
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
@@ -41,8 +41,8 @@ class Executor:
         self.variables: dict[str, Any] = {}
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
-        self.has_used_cpu_side = False  # of an NCCL group, which an exported script then needs too
-        self.tracer = Tracer(group)
+        self._has_used_cpu_side = False
+        self.tracer = FailSafeTracer(group)
         self.replicas = replicas.Replicas(group, lambda: self.number)
         self._lock = threading.Lock()
         self._on_all_ranks = True
@@ -54,10 +54,8 @@ class Executor:
         return self._on_all_ranks
 
     def trace(self, closely: bool) -> messages.Trace:
-        try:
-            trace = self.tracer.trace(closely)
-        except Exception:  # the recorder's format is private; without it there is no diagnosis, but cells still run
-            trace = messages.Trace(place=frames.place(), intact=self.group.intact)
+        trace = self.tracer.trace(closely)
+        trace.cell = self.number
         trace.unfinished |= self._aborted_work
         trace.interrupted_in = self.number if self._interrupts.was_delivered else 0
         return trace
@@ -68,7 +66,22 @@ class Executor:
                 return
             self._interrupts.begin_cell()
             self.number, self._on_all_ranks, self.busy = number, on_all_ranks, True
-        self.replicas.begin_cell()
+        try:
+            finished = self._supervised(work)
+        except BaseException as error:  # without an ending the cell would hang
+            summary = f"hpc_session could not tell how the cell ended ({type(error).__name__}). The log has more."
+            finished = messages.Finished(number, self.trace(closely=True), summary=summary, kind="error")
+            with contextlib.suppress(Exception):  # what can't be formatted is the likely cause
+                self.channel.send(messages.Log(messages.printable(traceback.format_exc(chain=False))))
+        finished.used_cpu_side = self._has_used_cpu_side
+        with self._lock:
+            self._interrupts.end_cell()
+            self.busy = False
+        self.channel.send(finished)
+
+    def _supervised(self, work: Callable[[], BaseException | None]) -> messages.Finished:
+        with faults.guard("watch over the replicas", "After a failed cell, check that the ranks' weights are equal."):
+            self.replicas.begin_cell()
         self.tracer.begin_cell()
         before = {name: id(value) for name, value in list(self.variables.items())} if self.group.on_gpu else {}
         cpu_calls = nccl_private.calls_on_cpu() if self.group.on_gpu else 0
@@ -76,7 +89,7 @@ class Executor:
         if os.getpid() != self._pid:  # the cell forked, and this is the child
             os._exit(0)
         if self.group.on_gpu:
-            with self._logging_faults():
+            with faults.guard("check of NCCL's state", "After an error in a collective, restart the ranks."):
                 error = self._check_nccl(error, cpu_calls)
         self.output.flush()
         finished = self._ending(error)
@@ -89,10 +102,7 @@ class Executor:
             gc.collect()  # a cycle holds the failed frames, and they hold their tensors
             with self._logging_faults():
                 finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
-        with self._lock:
-            self._interrupts.end_cell()
-            self.busy = False
-        self.channel.send(finished)
+        return finished
 
     @contextlib.contextmanager
     def _logging_faults(self) -> Iterator[None]:
@@ -113,10 +123,10 @@ class Executor:
             return raised
 
     def _check_nccl(self, error: BaseException | None, cpu_calls_before: int) -> BaseException | None:
-        self.has_used_cpu_side |= nccl_private.calls_on_cpu() > cpu_calls_before
+        self._has_used_cpu_side |= nccl_private.calls_on_cpu() > cpu_calls_before
         had_open_batch = nccl_private.close_batches()
         self.group.is_damaged |= had_open_batch or isinstance(error, dist.DistBackendError)
-        return error or (HpcSessionError(_OPEN_BATCH) if had_open_batch else None)
+        return HpcSessionError(_OPEN_BATCH) if error is None and had_open_batch else error
 
     def _ending(self, error: BaseException | None) -> messages.Finished:
         finished = messages.Finished(self.number, self.trace(closely=True))

@@ -65,23 +65,35 @@ def _visible(frames: traceback.StackSummary) -> traceback.StackSummary:
 
 def stack_text() -> str:
     frames = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in main_stack())
-    return messages.printable("".join(_visible(frames).format()).rstrip()[-_MAX_TEXT:])
+    return messages.printable(_shortened("".join(_visible(frames).format()).rstrip()))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_TEXT:
+        return text
+    return f"{text[: _MAX_TEXT // 2]}\n[{len(text) - _MAX_TEXT:,} characters left out]\n{text[-_MAX_TEXT // 2 :]}"
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
     """The traceback, and one line that sums it up."""
+    stack = traceback.extract_tb(BaseException.__getattribute__(error, "__traceback__"))
+    where = _describe([(frame.filename, frame.lineno) for frame in stack])
+    summary = type(error).__name__ + (f" at {where}" if where else "")
+    with contextlib.suppress(Exception):  # the traceback says so, if it has no text
+        summary += f": {str(error).strip().splitlines()[0][:300]}"
+    try:
+        text = _format(error)
+    except BaseException as problem:  # it ran the user's own methods
+        text = f"{''.join(_visible(stack).format())}{type(error).__name__} (showing it raised {type(problem).__name__})"
+    return messages.printable(_shortened(noise.without_stacks(text).rstrip())), messages.printable(summary)
+
+
+def _format(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    where = _describe([(frame.filename, frame.lineno) for frame in report.stack])
     chain, seen = [report], set()
     while chain:
         if id(link := chain.pop()) not in seen:
             seen.add(id(link))
             link.stack = _visible(link.stack)
             chain += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
-    text = noise.without_stacks("".join(report.format())).rstrip()
-    if len(text) > _MAX_TEXT:
-        text = f"{text[: _MAX_TEXT // 2]}\n[...]\n{text[-_MAX_TEXT // 2 :]}"
-    summary = type(error).__name__ + (f" at {where}" if where else "")
-    with contextlib.suppress(Exception):
-        summary += f": {str(error).strip().splitlines()[0][:300]}"
-    return messages.printable(text), messages.printable(summary)
+    return "".join(report.format())

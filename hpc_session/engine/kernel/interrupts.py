@@ -6,7 +6,10 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from hpc_session.engine.kernel import frames
+from hpc_session.engine.kernel import capture, frames, relay
+from hpc_session.protocol import channel
+
+_SENDERS = {module.__file__ for module in (capture, relay, channel)}  # an exception in these would tear a message
 
 
 class Aborted(BaseException):
@@ -48,7 +51,7 @@ class Interrupts:
 
 
 def _is_in_work(frame: FrameType | None) -> bool:
-    while frame:
+    while frame and frame.f_code.co_filename not in _SENDERS:
         if frame.f_code.co_filename in frames.user_files or frame.f_code.co_name in ("run_call", "run_awaiting"):
             return True
         frame = frame.f_back

@@ -63,6 +63,3 @@ def fabric(group: Group) -> float:
     ports = _FABRIC_DEVICES.glob("*/ports/*") if group.on_gpu else ()
     active = [port for port in ports if "ACTIVE" in (port / "state").read_text()]
     return max((float((port / "rate").read_text().split()[0]) * 1e9 / 8 for port in active), default=0)  # "200 Gb/sec"
-
-
-CALLS: dict[str, Callable[..., Any]] = {"load": load, "bandwidth": bandwidth, "fabric": fabric}

@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import torch
 from IPython.core.displayhook import DisplayHook
 
+from hpc_session.engine import patches
 from hpc_session.engine.kernel import frames
 from hpc_session.engine.kernel.interrupts import Aborted
 from hpc_session.engine.recovery.group import Group
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells
 from hpc_session.values import functions
 
 
@@ -35,7 +37,7 @@ def _not_here(line: str) -> NoReturn:
 class Shell:
     def __init__(self, shell: Any, group: Group) -> None:
         self.shell = shell
-        self._name = ""
+        self._name, self._is_quiet = "", False
         self._loop = asyncio.new_event_loop()
         spec = group.spec
         shell.user_ns.update(
@@ -49,14 +51,17 @@ class Shell:
             exit=sys.exit,
             quit=sys.exit,
         )
-        builtins.input = getpass.getpass = sys.breakpointhook = _no_keyboard
+        for module, name in ((builtins, "input"), (getpass, "getpass"), (sys, "breakpointhook")):
+            patches.replace(module, name, _no_keyboard)
         sys.argv = [""]  # as in an interactive Python, so that argparse finds nothing of ours
         shell.register_magic_function(_not_here, "line", "hpc_ddp")
         shell.loop_runner = self.run_awaiting
-        shell.compile.cache = self._register
+        patches.replace(shell.compile, "cache", self._register)
+        patches.replace(shell.displayhook, "quiet", lambda: self._is_quiet)
         # IPython's tracebacks are slow to format, and its copy of all output would grow without bound.
-        shell.showtraceback = shell.showsyntaxerror = shell.showindentationerror = lambda *_, **__: None
-        shell._tee = lambda *_, **__: contextlib.nullcontext()
+        for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
+            patches.replace(shell, name, lambda *_, **__: None)
+        patches.replace(shell, "_tee", lambda *_, **__: contextlib.nullcontext(), optional=True)
         shell.set_custom_exc((SystemExit,), lambda *_, **__: None)
 
     def _register(self, code: str, *_: Any, raw_code: str | None = None) -> str:
@@ -66,15 +71,14 @@ class Shell:
             name = f"<{self._name}.{turn}>"
         return frames.register(name, raw_code or code)
 
-    def run(self, code: str, name: str, first_line: int) -> BaseException | None:
-        self._name = name
-        code = textwrap.dedent(code)
+    def run(self, cell: cells.Code) -> BaseException | None:
+        self._name, self._is_quiet = cell.name, False
+        code = textwrap.dedent(cell.source)
         body = code.lstrip("\n")
         if not body.startswith("%%"):  # IPython drops leading blank lines; comments keep the editor's line numbers
-            code = "#\n" * (first_line - 1 + len(code) - len(body)) + body
-        with contextlib.suppress(Exception):
-            quiet = ";" in code and DisplayHook.semicolon_at_end_of_expression(self.shell.transform_cell(code))
-            self.shell.displayhook.quiet = lambda: quiet
+            code = "#\n" * (cell.first_line - 1 + len(code) - len(body)) + body
+        with contextlib.suppress(Exception):  # running the code says what is wrong with it
+            self._is_quiet = ";" in code and DisplayHook.semicolon_at_end_of_expression(self.shell.transform_cell(code))
         # The engine's own loop is paused meanwhile, so cells may run theirs, as scripts do.
         outer = asyncio.get_running_loop()
         asyncio._set_running_loop(None)
@@ -86,7 +90,9 @@ class Shell:
         self.shell.last_execution_result = None  # its traceback would keep the failed cell's tensors alive
         self.shell.payload_manager.clear_payload()
         functions.forget_replaced()
-        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        error: BaseException | None = (
+            result.error_in_exec if result.error_before_exec is None else result.error_before_exec
+        )
         return error
 
     def run_awaiting(self, cell: Coroutine[Any, Any, Any]) -> Any:

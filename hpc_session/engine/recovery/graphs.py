@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hpc_session.engine import torch_private
+from hpc_session.engine import patches, torch_private
 from hpc_session.engine.tracing.peers import Peers
 
 RELEASED = (
@@ -45,7 +45,7 @@ class Graphs:
 
     def watch(self) -> None:
         for name, around in {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}.items():
-            torch_private.wrap(torch.cuda.CUDAGraph, name, around)
+            patches.wrap(torch.cuda.CUDAGraph, name, around)
 
     @property
     def hold_collectives(self) -> bool:

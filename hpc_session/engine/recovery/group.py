@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hpc_session import backends
-from hpc_session.engine import nccl_private, torch_private
+from hpc_session.engine import nccl_private, patches, torch_private
 from hpc_session.engine.recovery import gloo_sockets, graphs, rendezvous
 from hpc_session.engine.recovery.abort import Abort
 from hpc_session.engine.recovery.creation import Creation
@@ -48,8 +48,8 @@ class Group:
         torch_private.set_default_timeout(PATIENCE)
         torch_private.show_waits_in_stacks()
         for module in (dist, torch_private.c10d):
-            torch_private.wrap(module, "init_process_group", self._init_by_user)
-            torch_private.wrap(module, "destroy_process_group", self._destroy_by_user)
+            patches.wrap(module, "init_process_group", self._init_by_user)
+            patches.wrap(module, "destroy_process_group", self._destroy_by_user)
         if self.on_gpu:
             self._prepare_for_nccl()
 

@@ -13,7 +13,7 @@ from functools import partial
 import torch.distributed as dist
 
 # What torch says when `_without_dns` has done its job.
-NAMELESS = re.compile(r"\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved[^\n]*\n")
+NAMELESS = re.compile(r"\[W[^\n\[]{0,80}\[c10d\] The hostname of the client socket cannot be retrieved[^\n]*\n")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,17 @@
-"""Keeps DDP models training after a failure: on the new group, and equal on all ranks."""
+"""Keeps DDP models training after a failure: on the new group, and equal on all ranks.
+
+Theory of operation. DDP never compares weights. It relies on every rank applying the same gradients to the same start,
+and a cell that fails between two ranks' steps breaks that without a sign. So models, optimizers and schedules are noted
+as they are made, and a recovery does two things with them.
+
+- *Regroup* points each model, and each of torch's objects that held the old default group, at the new one.
+- *Repair* has DDP forget a half-done backward pass. After a failure it compares checksums of each model's weights and
+  state among the ranks, and copies the commonest finite replica over the others. What the failed cell didn't write
+  is left alone, since the user may have made it differ on purpose.
+
+Repair is collective, so every rank must take the same branches. Each decision is therefore made on values that all
+ranks have gathered, and only objects that every rank has take part.
+"""
 
 import gc
 import hashlib
@@ -13,7 +26,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hpc_session.engine import torch_private
+from hpc_session.engine import patches, torch_private
 from hpc_session.engine.recovery.group import Group
 from hpc_session.wording import name_ranks
 
@@ -24,6 +37,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class _Report(NamedTuple):
     finite: bool
     untouched: bool  # by this cell
+    wrote_gradients: bool
     weights: int  # these three are checksums
     states: int
     gradients: int
@@ -40,6 +54,7 @@ class Replicas:
         self._made: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._orphans: weakref.WeakSet[Any] = weakref.WeakSet()
         self._writes_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._gradients_before: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
         def note(original: Any, instance: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(instance, *args, **kwargs)
@@ -48,8 +63,8 @@ class Replicas:
 
         group.after_replacing = self._adopt_world
         torch_private.on_ddp_creation(note)
-        torch_private.wrap(Optimizer, "__init__", note)
-        torch_private.wrap(LRScheduler, "__init__", note)
+        patches.wrap(Optimizer, "__init__", note)
+        patches.wrap(LRScheduler, "__init__", note)
 
     def _all(self, kind: Any) -> list[Any]:
         return [item for item in list(self._made) if isinstance(item, kind)]
@@ -57,6 +72,7 @@ class Replicas:
     def begin_cell(self) -> None:
         for model in self._all(torch.nn.parallel.DistributedDataParallel):
             self._writes_before[model] = torch_private.count_writes(model)
+            self._gradients_before[model] = torch_private.gradient_marks(model)
 
     def regroup(self, generation: int) -> list[str]:
         notes = self.group.regroup(generation)
@@ -152,9 +168,10 @@ class Replicas:
             _checksum([item.state_dict() for item in stateful]),
             _checksum([p.grad for p in weights]),
         )
-        reports = self._gather(_Report(finite, untouched, *sums))
+        reports = self._gather(_Report(finite, untouched, self._wrote_gradients(model), *sums))
         name, notes = type(model.module).__name__, []
-        if len({report.gradients for report in reports}) > 1:
+        # Those that earlier cells have accumulated under no_sync differ too.
+        if any(report.wrote_gradients for report in reports) and len({report.gradients for report in reports}) > 1:
             model.zero_grad()
             notes.append(f"The gradients of {name} were half reduced, and have been cleared.")
         # Such as a checkpoint that the user has loaded on one rank.
@@ -174,6 +191,10 @@ class Replicas:
                 f"rank {source} to {name_ranks(differing)}."
             )
         return notes
+
+    def _wrote_gradients(self, model: Any) -> bool:
+        before, after = self._gradients_before.get(model, []), torch_private.gradient_marks(model)
+        return [(id(ref()), writes) for ref, writes in before] != [(id(ref()), writes) for ref, writes in after]
 
     def _copy(self, weights: list[Any], stateful: list[Any], source: int, differing: list[int]) -> str:
         """Takes no GPU memory, but for an optimizer's new state. Returns who lacked that."""

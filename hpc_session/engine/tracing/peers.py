@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc_session.engine import torch_private
+from hpc_session.engine import patches
 
 
 class Peers:
@@ -37,4 +37,4 @@ class Peers:
                 counts[group.group_name][args[1]] -= 1
                 raise
 
-        torch_private.wrap(dist.ProcessGroup, name, call)
+        patches.wrap(dist.ProcessGroup, name, call)

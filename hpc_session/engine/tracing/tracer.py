@@ -1,4 +1,16 @@
-"""Says where a rank stands in its collectives, without ever waiting for the GPU."""
+"""Says where a rank stands in its collectives, without ever waiting for the GPU.
+
+Theory of operation. The side thread is probed four times a second while a cell runs, so a trace comes in two depths.
+
+- A *glance* reads only counters: how many collectives each group has begun and completed. While they move, all is
+  well, and the trace says no more. `still` is the time since they last moved.
+- A *close look* follows after a second of stillness, and at the end of a cell. It reads the flight recorder's entries,
+  and gives for each group how many collectives were enqueued, the oldest that is pending, and the latest few.
+
+The coordinator compares these among ranks, so counts must mean the same on all. Where they might not, `enqueued` is
+None: a missed alarm is better than a false one. What the recorder lacks is traced as if it were one more group: the
+making of groups, and replays of CUDA graphs. On gloo, sends and receives show only in the main thread's stack.
+"""
 
 import contextlib
 import threading
@@ -35,17 +47,27 @@ class Tracer:
         self._destroyed: dict[str, messages.GroupTrace] = {}  # in this cell
         self._peers, self._cache = group.peers, memory.Cache(group.device)
         self._unrecorded = None if torch_private.has_recorder("gloo") else Unrecorded(self._peers)
-        group.before_forming, group.before_destroying = self._forget, self._remember
+        self._began: dict[flight_recorder.Pending, float] = {}  # by the monotonic clock
+
+    def has_seen(self, name: str) -> bool:
+        """Whether a recent collective had this name. Stacks show no past, so there any collective counts."""
+        groups = self.trace(closely=True).groups or []
+        if self._unrecorded and not self.group.on_gpu:
+            return any(group.enqueued for group in groups)
+        return any(op.name == name for group in groups for op in group.recent)
+
+    def go_by_stacks(self) -> None:
+        self._unrecorded = Unrecorded(self._peers)
 
     def begin_cell(self) -> None:
         self._destroyed = {}
 
-    def _remember(self) -> None:
+    def remember(self) -> None:
         """A rank that has destroyed a group must not seem to have skipped its last collective."""
         traces = [self._outline(group) for group in torch_private.groups()]
         self._destroyed = self._destroyed | {trace.name: trace for trace in traces}
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         """A new default group reuses the old groups' names."""
         with self._lock:
             self._read_at, self._summaries, self._counted, self._incomparable = None, {}, {}, set()
@@ -176,11 +198,19 @@ class Tracer:
             trace.unfinished |= bool(summary.pending or summary.peer_op)
         if pending := summary.pending:
             result.pending, result.queued = pending.op, pending.queued
-            result.pending_for = min(trace.still, time.time() - pending.since)
+            result.pending_for = self._age(pending, trace.still)
         if (pending := summary.peer_op) and (trace.peer_wait is None or trace.peer_wait.queued):
-            waited = min(trace.still, time.time() - pending.since)
+            waited = self._age(pending, trace.still)
             trace.peer_wait = messages.PeerWait(pending.op.name, None, waited, group=result.name, queued=pending.queued)
         return result
+
+    def _age(self, pending: flight_recorder.Pending, still: float) -> float:
+        """The recorder goes by the time of day, which can step. So its time is read only at first sight."""
+        now = time.monotonic()
+        if pending not in self._began:
+            self._began = {op: at for op, at in self._began.items() if op in self._pending()}
+            self._began[pending] = now - max(0, time.time() - pending.since)
+        return min(still, now - self._began[pending])
 
     def _note_blocked_side(self, groups: list[KnownGroup], traces: list[messages.GroupTrace]) -> None:
         by_side = {(group.name, group.backend): trace for group, trace in zip(groups, traces, strict=True)}
@@ -230,7 +260,8 @@ class Tracer:
         if innermost not in ("wait_for_work", "monitored_barrier") or any(g.pending for g in trace.groups or []):
             return None
         if innermost == "monitored_barrier":  # it is made of sends and receives
-            return messages.PeerWait(innermost, None, trace.still, blocking=True)
+            members = torch_private.members_of(stack[-1].f_locals.get("group"))
+            return messages.PeerWait(innermost, None, trace.still, blocking=True, members=members)
         name, peer = "wait()", None
         if stack[-2].f_code.co_filename == torch_private.SOURCE:
             name = stack[-2].f_code.co_name

@@ -1,0 +1,105 @@
+"""The handle of one submitted cell. Whoever waits on it shows its output, so that this lands under the right cell."""
+
+import queue
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpc_session.client.engines import Event
+from hpc_session.client.link import Refusal
+from hpc_session.client.output import frontend
+from hpc_session.client.output.cell_output import CellOutput
+from hpc_session.client.output.widgets import Widgets
+from hpc_session.errors import CellError, Interrupted
+from hpc_session.protocol import cells, messages
+from hpc_session.wording import name_ranks
+
+
+@dataclass
+class Submission:
+    begin: messages.Begin
+    work: cells.Code | cells.AnyCall
+    buffers: Sequence[Any]
+    budgets: dict[int, int]  # for each of its ranks, how much text that may send
+    widgets_of: list[int]
+
+
+@dataclass
+class Completion:
+    outcome: messages.Outcome
+    results: dict[int, tuple[Any, list[bytes]]] = field(default_factory=dict)
+    incomplete: list[int] = field(default_factory=list)  # the ranks from which a message was lost
+
+
+Arrival = messages.Begun | messages.Refused | messages.Notice | Event | Completion
+
+
+class CellRun:
+    def __init__(self, submission: Submission, on_interrupt: Callable[["CellRun"], None]) -> None:
+        self.submission = submission
+        self.inbox: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # filled by the connection's thread
+        self.interrupts = 0
+        self._on_interrupt = on_interrupt
+
+    def interrupt(self) -> None:
+        """From any thread, or a signal's handler."""
+        self.interrupts += 1
+        self._on_interrupt(self)
+
+    def wait(self, output: CellOutput, widgets: Widgets, require_alive: Callable[[], None]) -> Completion:
+        try:
+            while not (completion := self._show_arrivals(output, widgets, require_alive)):
+                output.show()
+        finally:
+            output.finish()
+        if completion.incomplete and isinstance(self.submission.work, cells.Code):
+            frontend.say(
+                f"Some output of {name_ranks(completion.incomplete)} was lost on its way. `%hpc_ddp logs --rank "
+                f"{completion.incomplete[0]}` has all the text.",
+                "stderr",
+            )
+        self._conclude(completion.outcome)
+        return completion
+
+    def _show_arrivals(
+        self, output: CellOutput, widgets: Widgets, require_alive: Callable[[], None]
+    ) -> Completion | None:
+        for count in range(500):
+            try:
+                arrival = self.inbox.get(timeout=0 if count else 0.2)  # which bounds how late held lines appear
+            except queue.Empty:
+                if not count:
+                    require_alive()
+                break
+            match arrival:
+                case Completion():
+                    return arrival
+                case messages.Refused():
+                    raise Refusal(arrival)
+                case messages.Begun():
+                    widgets.begin_cell()
+                case messages.Notice():
+                    output.notice(arrival)
+                case Event() if arrival.kind.startswith("comm_"):
+                    if widgets.switches_capture(arrival):
+                        output.show(everything=True)
+                        sys.stdout.flush()
+                        sys.stderr.flush()
+                    widgets.take(arrival)
+                case Event():
+                    output.take(arrival)
+        return None
+
+    def _conclude(self, outcome: messages.Outcome) -> None:
+        text = words_of(outcome)
+        if outcome.status == "interrupted" or self.interrupts:
+            raise Interrupted(f"The cell was interrupted.\n{text}".strip())
+        if outcome.status == "error":
+            raise CellError(text, outcome.culprits)
+        if text:
+            frontend.say(text)
+
+
+def words_of(outcome: messages.Outcome) -> str:
+    return "\n".join(filter(None, [outcome.text, *outcome.remarks]))

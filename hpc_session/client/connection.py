@@ -1,0 +1,252 @@
+"""The one thread that owns a notebook's sockets, to the coordinator and to the engines.
+
+Theory of operation. Other threads never touch a socket. They hand this thread a function, and get their answer through
+a queue. A cell goes like this:
+
+1. `submit` tells the coordinator, which answers `Begun` with the cell's number, or refuses.
+2. A `Dispatch` sends the cell to its ranks. What comes back under that number goes into the cell's `CellRun`.
+3. The coordinator's `Outcome` ends it, once the ranks' last output is in.
+4. `release` says that nobody waits any more.
+
+What belongs to no cell is handled here: widgets' messages, and news of the session.
+"""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from hpc_session import records
+from hpc_session.client import link
+from hpc_session.client.cell_run import Arrival, CellRun, words_of
+from hpc_session.client.dispatch import Dispatch
+from hpc_session.client.engines import Engines, Event
+from hpc_session.client.output import frontend
+from hpc_session.client.output.widgets import Widgets
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells, messages, sockets
+from hpc_session.protocol.stream import HEARTBEAT, Stream
+
+
+class Connection:
+    def __init__(self, record: records.Record, is_fresh: bool) -> None:
+        self.record, self.widgets = record, Widgets(self._to_widget)
+        self.told: set[str] = set()  # news that the user has seen
+        self._link = link.Link(record, sockets.NOTEBOOK)
+        try:
+            self._attach(is_fresh)
+        except BaseException:
+            self._link.socket.close()
+            raise
+        self._stream: Stream[messages.FromNotebook, messages.ToNotebook] = Stream()
+        self._engines: Engines | None = None
+        self._submitted: deque[CellRun] = deque()  # the coordinator answers them in order
+        self._abandoned: set[CellRun] = set()  # among those
+        self._dispatches: dict[int, Dispatch] = {}
+        self._consultations: dict[str, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._to_repeat: deque[messages.Notice] = deque(maxlen=20)
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._wake, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._closed = ""  # why
+        self._thread = threading.Thread(target=self._serve, name="hpc-session", daemon=True)
+        self._thread.start()
+
+    def _attach(self, is_fresh: bool) -> None:
+        for patience in (0.1, 0.4, None):  # a kernel that has only just died may still seem to be connected
+            try:
+                self._link.ask(messages.Attach(is_fresh), messages.Done)
+                return
+            except link.Refusal:
+                if patience is None:
+                    raise
+                time.sleep(patience)
+
+    # From other threads
+
+    def require_open(self) -> None:
+        link.require_alive(self.record)
+        if self._closed:
+            raise HpcSessionError(self._closed)
+
+    def close(self) -> None:
+        self._closed = f"Session {self.record.name} is no longer attached here. Attach to it again."
+        self._soon(lambda: None)
+        self._thread.join(5)
+
+    def submit(self, run: CellRun, engines: messages.EngineList) -> None:
+        self._soon(lambda: self._submit(run, engines))
+
+    def interrupt(self, run: CellRun) -> None:
+        self._soon(lambda: self._interrupt(run))
+
+    def release(self, run: CellRun) -> None:
+        self._soon(lambda: self._release(run))
+
+    def consult(
+        self, kind: str, content: dict[str, Any], engines: messages.EngineList, patience: float
+    ) -> dict[str, Any] | None:
+        """Rank 0's reply to one of Jupyter's requests."""
+        reply: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+        def send() -> None:
+            self._consultations = {self._use(engines).send(0, kind, content): reply}
+
+        self._soon(send)
+        with contextlib.suppress(queue.Empty):
+            return reply.get(timeout=patience)
+        return None
+
+    def _to_widget(self, rank: int, kind: str, content: dict[str, Any], buffers: list[Any]) -> None:
+        self._soon(lambda: self._engines and self._engines.send(rank, kind, content, buffers))
+
+    def _soon(self, task: Callable[[], object]) -> None:
+        self._tasks.put(task)
+        with contextlib.suppress(OSError):  # it has been woken already, or has ended
+            self._waker.send(b".")
+
+    # On its own thread
+
+    def _serve(self) -> None:
+        try:
+            while not self._closed and records.is_live(self.record):
+                self._send(self._stream.heartbeat())
+                beat_due = time.monotonic() + HEARTBEAT
+                while not self._closed and (left := beat_due - time.monotonic()) > 0:
+                    self._turn(left)
+        except Exception as error:
+            traceback.print_exc()
+            self._closed = f"The connection to session {self.record.name} failed ({error!r}). Use `%hpc_ddp attach`."
+        finally:
+            for end in (self._link.socket, self._wake, self._waker):
+                end.close()
+            if self._engines:
+                self._engines.close()
+
+    @property
+    def is_open(self) -> bool:
+        return not self._closed
+
+    def _turn(self, seconds: float) -> None:
+        poller = zmq.Poller()
+        engines = (self._engines.output, self._engines.requests) if self._engines else ()
+        for source in (self._wake.fileno(), self._link.socket, *engines):
+            poller.register(source, zmq.POLLIN)
+        is_greeting = any(dispatch.is_greeting for dispatch in self._dispatches.values())
+        ready = dict(poller.poll(20 if is_greeting else 1 + int(1000 * seconds)))
+        if self._wake.fileno() in ready:
+            self._wake.recv(4096)
+        while not self._tasks.empty():
+            self._tasks.get()()
+        now = time.monotonic()
+        while self._link.socket.poll(0):
+            self._hear_coordinator(link.decode(self._link.socket.recv_multipart()[-1]), now)
+        for event in self._engines.receive() if self._engines else ():
+            self._hear_rank(event, now)
+        for dispatch in self._dispatches.values():
+            dispatch.tick(now)
+
+    def _send(self, packet: messages.Packet[messages.FromNotebook]) -> None:
+        self._link.socket.send_multipart(sockets.frames(packet))
+
+    def _use(self, info: messages.EngineList) -> Engines:
+        if not self._engines or self._engines.epoch < info.epoch:
+            if self._engines:
+                self._engines.close()
+                self._to_repeat.clear()
+            self._engines = Engines(info)
+        return self._engines
+
+    def _submit(self, run: CellRun, engines: messages.EngineList) -> None:
+        self._use(engines)
+        while self._to_repeat:
+            run.inbox.put(self._to_repeat.popleft())
+        self._submitted.append(run)
+        self._send(self._stream.send(run.submission.begin))
+
+    def _interrupt(self, run: CellRun) -> None:
+        """Each press is passed on once, since a second one ends the user's clean-up."""
+        for dispatch in self._dispatches.values():
+            if dispatch.run is run and dispatch.interrupts < max(1, run.interrupts):
+                dispatch.interrupts += 1
+                self._send(self._stream.send(messages.InterruptCell(dispatch.cell)))
+
+    def _release(self, run: CellRun) -> None:
+        self._abandoned |= {run} if run in self._submitted else set()
+        for dispatch in [dispatch for dispatch in self._dispatches.values() if dispatch.run is run]:
+            if not dispatch.has_outcome:
+                self._interrupt(run)
+            del self._dispatches[dispatch.cell]
+        while not run.inbox.empty():
+            self._between_cells(run.inbox.get())
+
+    def _hear_coordinator(self, received: messages.Message, now: float) -> None:
+        if isinstance(received, messages.Refused):  # another notebook has taken our place
+            self._closed = received.reason
+        if not isinstance(received, messages.Packet):
+            return
+        message, replies = self._stream.receive(received, now)
+        for reply in replies:
+            self._send(reply)
+        match message:
+            case messages.Begun() | messages.Refused():
+                self._on_answer(self._submitted.popleft(), message)
+            case messages.Undelivered(cell, ranks) if cell in self._dispatches:
+                self._dispatches[cell].send(ranks)
+            case messages.Outcome(cell) if cell in self._dispatches:
+                self._dispatches[cell].conclude(message, now)
+            case messages.Outcome() if text := words_of(message):
+                self._deliver(messages.Notice(0, f"An earlier cell has ended:\n{text}", repeat=True))
+            case messages.Notice(cell) if not cell or cell in self._dispatches:
+                self.told |= set() if cell else {message.text}
+                self._deliver(message)
+        if isinstance(message, messages.Outcome | messages.Notice):
+            self._send(self._stream.heartbeat())  # or the next notebook would be told it too
+
+    def _on_answer(self, run: CellRun, answer: messages.Begun | messages.Refused) -> None:
+        run.inbox.put(answer)
+        if isinstance(answer, messages.Begun):
+            assert self._engines
+            self._dispatches[answer.cell] = Dispatch(run, answer.cell, self._engines)
+            if run in self._abandoned:
+                self._release(run)
+            elif run.interrupts:
+                self._interrupt(run)
+        self._abandoned.discard(run)
+
+    def _hear_rank(self, event: Event, now: float) -> None:
+        if isinstance(event.own, cells.Greeting):
+            assert self._engines
+            self._engines.greeted.add(event.rank)
+        if event.kind.endswith("_reply"):
+            if reply := self._consultations.get(event.parent or ""):
+                reply.put(event.content)
+        elif dispatch := self._dispatches.get(event.cell or 0):
+            dispatch.take(event, now)
+        elif event.kind.startswith("comm_") or not self._dispatches:
+            self._deliver(event)
+
+    def _deliver(self, arrival: Event | messages.Notice) -> None:
+        """To whoever waits for the latest cell, so that it keeps its place among that cell's output."""
+        if self._dispatches:
+            self._dispatches[max(self._dispatches)].run.inbox.put(arrival)
+        else:
+            self._between_cells(arrival)
+
+    def _between_cells(self, arrival: Arrival) -> None:
+        try:
+            if isinstance(arrival, Event):
+                self.widgets.take_between_cells(arrival)
+            elif isinstance(arrival, messages.Notice) and not arrival.cell:
+                self._to_repeat += [arrival] if arrival.repeat and frontend.kernel() else []
+                frontend.say(arrival.text, "stderr")
+        except Exception:  # a strange widget, or a closed stream, must not cost the session
+            with contextlib.suppress(OSError, ValueError):
+                traceback.print_exc()

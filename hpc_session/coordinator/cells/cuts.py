@@ -1,0 +1,30 @@
+"""Cuts ranks free from collectives that can never finish. Pure."""
+
+from collections.abc import Set
+
+from hpc_session.coordinator.roster import Roster
+from hpc_session.coordinator.states import RankState
+from hpc_session.protocol import messages
+
+UNFREEABLE = 30.0
+_AGAIN_AFTER = 2.0  # a rank may have entered another group since
+
+
+class Cuts:
+    def __init__(self, cell: int, roster: Roster) -> None:
+        self._cell, self._roster = cell, roster
+        self._first: dict[int, float] = {}
+        self.latest: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.latest is not None
+
+    def cut(self, doomed: Set[int], now: float) -> None:
+        if doomed and (self.latest is None or doomed - self._first.keys() or now - self.latest > _AGAIN_AFTER):
+            # NCCL's abort needs the idle members too. Ranks at their own work are left alone.
+            targets = doomed | (set(range(len(self._roster))) - self._roster.within(RankState.RUNNING))
+            self._roster.order(targets, messages.Cut(self._cell))
+            self._first, self.latest = dict.fromkeys(targets, now) | self._first, now
+
+    def have_failed(self, doomed: Set[int], now: float) -> bool:
+        return any(now - self._first[rank] > UNFREEABLE for rank in doomed & self._roster.within(RankState.RUNNING))

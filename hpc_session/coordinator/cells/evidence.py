@@ -1,0 +1,41 @@
+"""What the ranks' latest traces say about a cell. Pure."""
+
+from collections.abc import Set
+
+from hpc_session.coordinator.cells import deadlock
+from hpc_session.coordinator.cells.deadlock import Wait
+from hpc_session.coordinator.roster import Roster
+from hpc_session.coordinator.states import RankState
+from hpc_session.protocol import messages
+
+
+class Evidence:
+    """Of one moment. The trace of a running rank counts only while it is fresh."""
+
+    def __init__(self, roster: Roster, began: float, now: float) -> None:
+        self._roster = roster
+        self.done: Set[int] = roster.within(RankState.IDLE) - roster.lost
+        recent = max(began, now - 1.5 - roster.slack)
+        self.traces = {r.rank: r.trace for r in roster if r.trace and (r.rank in self.done or r.traced_at > recent)}
+
+    def waits(self, after: float) -> list[Wait]:
+        return deadlock.find_waits(self.traces, len(self._roster), self.done, self._roster.lost, after)
+
+    def is_draining(self, stall_timeout: float | None) -> bool:
+        """Whether GPUs are getting through sound work."""
+        if not self._roster.on_nccl:
+            return False
+        if stall_timeout and all(trace.still > stall_timeout for trace in self.traces.values()):
+            return False  # the queue is stuck behind something that leaves no record
+        return deadlock.is_draining(self.traces, len(self._roster), self._roster.lost)
+
+    def failures(self) -> dict[int, messages.Failure]:
+        return {rank: trace.failure for rank, trace in self.traces.items() if trace.failure}
+
+    def computing(self) -> set[int]:
+        return {rank for rank, trace in self.traces.items() if deadlock.has_queued_work(trace)}
+
+    def without(self, cell: int) -> list[int]:
+        """The ranks that should be running the cell, and say that they don't have it."""
+        running = self._roster.within(RankState.RUNNING)
+        return [rank for rank, trace in self.traces.items() if trace.cell < cell and rank in running]

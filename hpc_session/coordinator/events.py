@@ -1,0 +1,97 @@
+"""What goes into the coordinator's core, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpc_session.protocol import messages
+from hpc_session.schedulers.replies import JobEnd, JobStatus
+
+
+@dataclass
+class FromAgent:
+    peer: bytes
+    packet: messages.Packet[messages.FromAgent]
+
+
+@dataclass
+class FromNotebook:
+    peer: bytes
+    packet: messages.Packet[messages.FromNotebook]
+
+
+@dataclass
+class Requested:
+    peer: bytes
+    request: bytes  # its id, for the reply
+    message: messages.Request
+
+
+@dataclass
+class Unreachable:
+    peer: bytes
+
+
+@dataclass
+class JobSubmitted:
+    job_id: str
+
+
+@dataclass
+class ControllerStarted:
+    connection: dict[str, object]
+
+
+@dataclass
+class Ending:
+    reason: str
+    is_failure: bool = False  # then the scheduler and the logs may explain it better
+    blamed: Sequence[str] = ()  # the hosts that the reason names
+    unreported: Sequence[str] = ()  # others whose logs may help
+    cause: JobEnd | None = None
+
+
+@dataclass
+class Tick:
+    """Follows each batch of events, and comes at least every `interval` seconds."""
+
+    wall_time: float
+
+
+Event = (
+    FromAgent
+    | FromNotebook
+    | Requested
+    | Unreachable
+    | JobSubmitted
+    | JobStatus
+    | ControllerStarted
+    | messages.Fault
+    | Ending
+    | Tick
+)
+
+
+@dataclass
+class Send:
+    peer: bytes
+    message: messages.Message
+    request: bytes = b""
+
+
+@dataclass
+class WriteLog:
+    rank: int | None  # None: the session's own log
+    text: str
+
+
+@dataclass
+class NodeAppeared:
+    """The first agent has connected: start the controller, and ask about the job."""
+
+
+@dataclass
+class Release:
+    ending: Ending
+
+
+Effect = Send | WriteLog | NodeAppeared | Release

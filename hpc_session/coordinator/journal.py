@@ -1,0 +1,28 @@
+"""The cells that the present ranks have run, with their outcomes. It outlasts a kernel's restart. Pure."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from hpc_session.protocol import messages
+
+MAX_BYTES = 16 << 20
+MAX_ENTRIES = 10_000
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.used_cpu_side = False
+        self._entries: deque[tuple[messages.JournalEntry, int]] = deque()  # each with its size
+        self._size = self._dropped = 0
+
+    def add(self, deed: messages.Deed, ranks: list[int] | None, outcome: messages.Outcome) -> None:
+        entry = messages.JournalEntry(deed, ranks, replace(outcome, finished=[]))
+        self._entries.append((entry, size := len(messages.encode(entry))))
+        self._size += size
+        while self._size > MAX_BYTES or len(self._entries) > MAX_ENTRIES:
+            self._size -= self._entries.popleft()[1]
+            self._dropped += 1
+
+    def read(self) -> messages.Journal:
+        return messages.Journal([entry for entry, _ in self._entries], self._dropped, self.used_cpu_side)

@@ -1,0 +1,74 @@
+"""The coordinator's end of the agents. Pure."""
+
+from dataclasses import dataclass, field
+
+from hpc_session.coordinator.events import Ending, NodeAppeared
+from hpc_session.coordinator.outbox import Outbox
+from hpc_session.protocol import messages, timeouts
+from hpc_session.protocol.stream import Stream
+from hpc_session.schedulers.replies import JobEnd
+from hpc_session.wording import some
+
+SILENCE = timeouts.long(40)  # outlasts a network pause of 20 s and TCP's back-off after it
+UNREACHABLE = 2.5  # outlasts a reconnection
+
+
+@dataclass
+class Node:
+    heard: float
+    host: str = "a node"  # until its greeting has come
+    report: messages.NodeReport | None = None
+    unreachable_since: float | None = None
+    stream: Stream[messages.ToAgent, messages.FromAgent] = field(default_factory=Stream)
+
+
+class Nodes:
+    def __init__(self, outbox: Outbox) -> None:
+        self.by_peer: dict[bytes, Node] = {}
+        self._outbox = outbox
+
+    @property
+    def reports(self) -> dict[bytes, messages.NodeReport]:
+        return {peer: node.report for peer, node in self.by_peer.items() if node.report}
+
+    def receive(
+        self, peer: bytes, packet: messages.Packet[messages.FromAgent], now: float
+    ) -> messages.FromAgent | None:
+        if peer not in self.by_peer:
+            if not self.by_peer:
+                self._outbox.add(NodeAppeared())
+            self.by_peer[peer] = Node(now)
+        node = self.by_peer[peer]
+        node.heard, node.unreachable_since = now, None
+        message, replies = node.stream.receive(packet, now)
+        if isinstance(message, messages.Hello):
+            node.host, replies = message.host, [*replies, node.stream.heartbeat()]  # it waits for a sign of life
+        elif isinstance(message, messages.NodeReport):
+            node.report, node.host = message, message.alias or message.host
+            self._outbox.events.add(f"{node.host} has reported")
+        for reply in replies:
+            self._outbox.send(peer, reply)
+        return message
+
+    def send(self, peer: bytes, message: messages.ToAgent) -> None:
+        self._outbox.send(peer, self.by_peer[peer].stream.send(message))
+
+    def beat(self) -> None:
+        for peer, node in self.by_peer.items():
+            self._outbox.send(peer, node.stream.heartbeat())
+
+    def on_unreachable(self, peer: bytes, now: float) -> None:
+        if (node := self.by_peer.get(peer)) and node.unreachable_since is None:
+            node.unreachable_since = now
+            self._outbox.events.add(f"{node.host} has disconnected")
+
+    def loss(self, now: float) -> Ending | None:
+        nodes = self.by_peer.values()
+        if gone := [
+            n.host for n in nodes if n.unreachable_since is not None and now - n.unreachable_since > UNREACHABLE
+        ]:
+            return Ending(f"the agent on {some(gone)} died, or lost its connection", True, gone)
+        if silent := [node.host for node in nodes if now - node.heard > SILENCE]:
+            reason = f"{JobEnd.NODE_LOST.value}: {some(silent)} has not answered for {SILENCE:.0f} s"
+            return Ending(reason, True, silent, cause=JobEnd.NODE_LOST)
+        return None

@@ -1,0 +1,370 @@
+"""The session's state machine: its start, its cells, what breaks it, and its end. Pure.
+
+`states` has the moves, and `core` the one entry. This class is the only one that moves the session. A rank's events
+first update the roster here, and then go to whatever supervises the ranks at that moment: a cell, a recovery without a
+cell, or nothing. Decisions that need time to pass, or the whole of a batch of events, are made in `tick`.
+"""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from hpc_session import placement
+from hpc_session.coordinator import startup
+from hpc_session.coordinator.cells import causes, explain
+from hpc_session.coordinator.cells.cell import Cell
+from hpc_session.coordinator.cells.recovery import Recovery, remarks_in
+from hpc_session.coordinator.events import Ending, Release, WriteLog
+from hpc_session.coordinator.journal import Journal
+from hpc_session.coordinator.launcher import Launcher
+from hpc_session.coordinator.lifetime import Lifetime
+from hpc_session.coordinator.nodes import Nodes
+from hpc_session.coordinator.notebook import Notebook
+from hpc_session.coordinator.outbox import Outbox
+from hpc_session.coordinator.queries import Queries
+from hpc_session.coordinator.roster import Rank, Roster
+from hpc_session.coordinator.states import CellState, Machine, RankState, SessionState
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
+from hpc_session.protocol.stream import HEARTBEAT
+from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.replies import JobStatus
+from hpc_session.wording import some
+
+LONG_CELL = 30.0
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, secret: str, outbox: Outbox, now: float) -> None:
+        self.plan, self.outbox = plan, outbox
+        self.nodes, self.notebook, self.queries = Nodes(outbox), Notebook(outbox), Queries(outbox)
+        self.launcher, self.lifetime = Launcher(plan, self.nodes, secret), Lifetime(plan.request, now)
+        self.roster, self.journal = Roster([], outbox.events, self.nodes.send), Journal()
+        self.cell: Cell | None = None
+        self.recovery: Recovery | None = None  # one that no cell has started
+        self.breakage: causes.Breakage | None = None
+        self.queued: JobStatus | None = None  # the scheduler's latest word before the job ran
+        self.notes = list(map(messages.printable, plan.notes))
+        self._machine = Machine("session", SessionState.QUEUED, outbox.events)
+        self._faulty: set[str] = set()
+        self._cells = 0
+        self._starting_since = self._beat_at = now
+        if not plan.submits:
+            self._on_allocation(plan.seconds_left, now)
+
+    @property
+    def state(self) -> SessionState:
+        return self._machine.state
+
+    @property
+    def has_started(self) -> bool:
+        return self.state in (SessionState.READY, SessionState.RUNNING, SessionState.RECOVERING, SessionState.BROKEN)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.cell or self.recovery)
+
+    @property
+    def why_broken(self) -> str:
+        return explain.broken(self.roster, self.breakage)
+
+    def end(self, ending: Ending, now: float) -> None:
+        if self.state is SessionState.ENDED:
+            return
+        self._machine.move(SessionState.ENDED)
+        self._break_off("The session has ended.", now)
+        for peer in self.nodes.by_peer:
+            self.nodes.send(peer, messages.Exit())
+        self.outbox.add(Release(ending))
+
+    # Faults of our own
+
+    def on_fault(self, fault: messages.Fault, where: str = "") -> None:
+        if fault.part in self._faulty:
+            return
+        self._faulty.add(fault.part)
+        self.notes.append(text := messages.printable(f"{where}: {fault.text}" if where else fault.text))
+        self.outbox.events.add(f"fault in {fault.part}")
+        if self.state in (SessionState.QUEUED, SessionState.STARTING):
+            self.outbox.log(text)  # a client shows the notes once the session is ready
+        else:
+            self.notebook.say(text, repeat=True)
+
+    @contextlib.contextmanager
+    def sparing_the_job(self) -> Iterator[None]:
+        """For the monitor's code: a fault in what only looks on must not end anyone's training."""
+        try:
+            yield
+        except Exception as error:
+            if "monitor" not in self._faulty:
+                self.outbox.log(traceback.format_exc())
+            text = f"The monitor failed ({error!r:.200}), so it may show less. Cells go on. `%hpc_ddp logs` has more."
+            self.on_fault(messages.Fault("monitor", text))
+
+    # The job and the start
+
+    def on_job(self, status: JobStatus, now: float) -> None:
+        reason = status.cause.value if status.cause else status.reason
+        if status.state == "queued":
+            self.queued = status
+        elif status.state == "running":
+            self._on_allocation(status.seconds_left, now)
+            self.launcher.hosts = list(status.hosts)
+            self.advance(now)
+        elif status.state == "never":
+            self.end(Ending(f"The job can never start. {reason}."), now)
+        elif status.state == "ended":
+            reason += "" if self.launcher.epoch else " before the ranks started"
+            self.end(Ending(reason, True, unreported=self.launcher.unreported, cause=status.cause), now)
+        elif status.state == "unknown":  # a scheduler that is down does not end a healthy session
+            self.queued = JobStatus("unknown", f"the scheduler's reply was not understood: {reason}")
+            self.outbox.log(self.queued.reason)
+
+    def _on_allocation(self, seconds_left: int | None, now: float) -> None:
+        if self.state is SessionState.QUEUED:
+            self._machine.move(SessionState.STARTING)
+            self._starting_since = now
+        if seconds_left is not None:
+            self.lifetime.ends_at = now + seconds_left
+
+    def advance(self, now: float) -> None:
+        if self.state is not SessionState.STARTING:
+            return
+        try:
+            self.notes += self.launcher.lay_out()
+        except HpcSessionError as error:
+            return self.end(Ending(str(error)), now)
+        if not self.launcher.epoch and self.launcher.can_spawn:
+            self.spawn(now)
+
+    def spawn(self, now: float) -> None:
+        """Starts the ranks, or replaces them."""
+        if self.has_started:
+            self._machine.move(SessionState.RESTARTING)
+        self._break_off("The ranks were restarted.", now)
+        self.roster, self.journal = Roster(self.launcher.spawn(), self.outbox.events, self.nodes.send), Journal()
+        self.breakage, self._starting_since, self.lifetime.idle_since = None, now, None
+        self.outbox.log(f"starting {len(self.roster)} ranks on {some(dict.fromkeys(r.host for r in self.roster))}")
+
+    def _watch_start(self, now: float) -> None:
+        seconds, limit = now - self._starting_since, self.launcher.patience(len(self.roster))
+        if overdue := self.launcher.overdue(seconds):
+            self.end(overdue, now)
+        elif self.roster and not self.roster.within(RankState.STARTING):
+            try:
+                placement.require_distinct((rank.uuid, rank.host) for rank in self.roster)
+            except HpcSessionError as error:
+                return self._fail_start(str(error), now)
+            self._rest(now)
+            self.outbox.log(f"ready: an all_reduce over {len(self.roster)} ranks gave the right result")
+            self.roster.order(None, messages.Probe(closely=True))
+        elif self.roster and limit is not None and seconds > limit:
+            self._fail_start(startup.unproven(self.roster, limit), now)
+
+    def _fail_start(self, problem: str, now: float) -> None:
+        if self.state is SessionState.STARTING:
+            return self.end(Ending(problem), now)
+        self.launcher.end_ranks()  # the job may have queued for hours, so it is kept
+        self.roster.move((rank.rank for rank in self.roster if not rank.is_dead), RankState.DEAD)
+        self.roster.lost.clear()  # the problem says more than the deaths
+        self.breakage, self.lifetime.idle_since = causes.RestartFailed(problem), now
+        self._machine.move(SessionState.BROKEN)
+        self.outbox.log(self.why_broken)
+
+    # Agents and ranks
+
+    def on_agent(self, peer: bytes, packet: messages.Packet[messages.FromAgent], now: float) -> None:
+        message, host = self.nodes.receive(peer, packet, now), self.nodes.by_peer[peer].host
+        match message:
+            case messages.Hello() if self.state is SessionState.ENDED:
+                self.nodes.send(peer, messages.Exit())
+            case messages.Hello():
+                self._on_allocation(None, now)
+            case messages.NodeReport():
+                self.advance(now)
+            case messages.StoreOpen(port):
+                self.launcher.store_port = port
+                self.advance(now)
+            case messages.Readings(readings):
+                with self.sparing_the_job():
+                    for reading in readings:
+                        self.roster[reading.rank].note_reading(reading, now)
+            case messages.Events(epoch, events):
+                for number, event in events:
+                    self._on_rank(self.roster[number], event, epoch, now)
+            case messages.Fault():
+                self.on_fault(message, host)
+            case messages.Goodbye(reason):
+                self.end(Ending(f"the agent on {host} {reason}", True, [host]), now)
+
+    def _on_rank(self, rank: Rank, event: messages.RankEvent, epoch: int, now: float) -> None:
+        if isinstance(event, messages.Log):
+            return self.outbox.add(WriteLog(rank.rank, event.text))
+        if epoch != self.launcher.epoch or rank.is_dead or self.state is SessionState.ENDED:
+            for remark in remarks_in(event):
+                self.outbox.log(remark)
+            return
+        self._update_roster(rank, event, now)
+        if not self.has_started:
+            if isinstance(event, messages.Failed):
+                self._fail_start(startup.failed(rank, event.text), now)
+            elif isinstance(event, messages.Died):
+                self._fail_start(f"While starting, {explain.death(rank)}", now)
+            return
+        was_sound = self.state is not SessionState.BROKEN
+        if self.roster.lost:
+            self._machine.move(SessionState.BROKEN)
+        if self.cell:
+            self.cell.hear(rank.rank, event, now)
+        elif self.recovery:
+            self.recovery.hear(rank.rank, event)
+        if not self.recovery and not (self.cell and self.cell.recovery):  # the rest of a recovery that was given up
+            for remark in remarks_in(event):
+                self.notebook.say(remark)
+        if isinstance(event, messages.Died) and self.cell:
+            self.outbox.log(explain.death(rank))
+        elif not self.cell and (isinstance(event, messages.Died) or (was_sound and self.roster.lost)):
+            self.roster.order(None, messages.Cut(0))
+            what = explain.death(rank) if rank.is_dead else f"The session is broken: {self.why_broken}."
+            self.notebook.say(f"{what}\n{explain.survivors(self.roster)}")
+
+    def _update_roster(self, rank: Rank, event: messages.RankEvent, now: float) -> None:
+        match event:
+            case messages.Spawned(pid):
+                rank.pid, rank.read_at = pid, now
+            case messages.Progress(stage, uuid):
+                rank.stage, rank.uuid = stage, uuid or rank.uuid
+                if stage == "ready":
+                    self.roster.move([rank.rank], RankState.IDLE)
+            case messages.Traced(trace) | messages.Recovered(trace) | messages.Finished(_, trace):
+                # A glance that was under way when the cell ended must not replace the close look taken then.
+                if trace.groups is not None or rank.state is RankState.RUNNING:
+                    rank.note_trace(trace, now)
+                if trace.cuda_error:
+                    self.roster.lost.add(rank.rank)
+            case messages.Answer():
+                self.queries.hear(rank.rank, event)
+            case messages.Fault():
+                self.on_fault(event, rank.label)
+            case messages.Died():
+                rank.death = event
+                self.roster.lost.add(rank.rank)
+                self.roster.move([rank.rank], RankState.DEAD)
+        if isinstance(event, messages.Finished):
+            self.journal.used_cpu_side |= event.used_cpu_side
+            self.roster.lost |= {rank.rank} if event.kind == "fatal" else set()
+            if rank.state is RankState.STUCK and event.cell == rank.cell:
+                self.roster.move([rank.rank], RankState.IDLE)
+
+    # Cells
+
+    def begin_cell(self, begin: messages.Begin, now: float) -> int:
+        self._cells += 1
+        if has_group := self.state is SessionState.READY:
+            self._machine.move(SessionState.RUNNING)
+        self.cell = Cell(
+            self._cells,
+            begin,
+            self.roster,
+            self.notebook,
+            self.outbox.events,
+            stall_timeout=self.plan.request.stall_timeout,
+            has_group=has_group,
+            now=now,
+        )
+        self.lifetime.idle_since = None
+        return self._cells
+
+    def interrupt(self, number: int | None, now: float) -> None:
+        if self.cell and number in (None, self.cell.number):
+            self.cell.interrupt(now)
+        for rank in self.roster.pick(self.roster.within(RankState.STUCK)):
+            if number in (None, rank.cell):
+                self.roster.order([rank.rank], messages.Interrupt(rank.cell))
+
+    def _watch_cell(self, cell: Cell, now: float) -> None:
+        cell.tick(now)
+        if self.state is SessionState.RUNNING and (cell.is_troubled or cell.state is CellState.RECOVERING):
+            self._machine.move(SessionState.RECOVERING)
+        if not (outcome := cell.outcome):
+            return
+        if not cell.has_group and cell.is_unexplained:
+            outcome.remarks.append(f"The session is broken: {self.why_broken}.")
+        if outcome.status == "ok" and now - cell.began > LONG_CELL:
+            with self.sparing_the_job():
+                outcome.remarks += filter(None, [explain.usage(self.roster, now - cell.began)])
+        self._conclude(cell, outcome)
+        if cell.has_group:
+            self.breakage = cell.recovery.breakage if cell.recovery else None
+            self._rest(now)
+        self.lifetime.idle_since = now
+
+    def _conclude(self, cell: Cell, outcome: messages.Outcome) -> None:
+        self.cell = None
+        if cell.begin.deed:
+            self.journal.add(cell.begin.deed, cell.begin.ranks, outcome)
+        if outcome.status != "ok" or outcome.remarks:
+            self.outbox.log(
+                "\n".join(filter(None, [f"a cell ended as {outcome.status}", outcome.text, *outcome.remarks]))
+            )
+        if self.state is not SessionState.ENDED:  # then the notebook reads a better reason in the record
+            self.notebook.tell(outcome)
+
+    def _rest(self, now: float) -> None:
+        """After work that began with a sound group."""
+        self.lifetime.idle_since = now
+        if self.breakage or self.roster.lost or self.roster.within(RankState.STUCK):
+            self.breakage = self.breakage or causes.GroupIsCut()
+            self.roster.order(None, messages.Cut(0))  # so that a collective on the survivors fails instead of hanging
+            self._machine.move(SessionState.BROKEN)
+        else:
+            self._machine.move(SessionState.READY)
+
+    def _break_off(self, reason: str, now: float) -> None:
+        if cell := self.cell:
+            cell.break_off(reason, now)
+            assert cell.outcome
+            self._conclude(cell, cell.outcome)
+        for remark in self.recovery.remarks if self.recovery else ():
+            self.outbox.log(remark)
+        self.recovery = None
+
+    def _watch_late_recovery(self, now: float) -> None:
+        if self.recovery:
+            self.recovery.tick(now)
+            if self.recovery.is_over:
+                self.notebook.say("\n".join(["The stuck ranks have come back.", *self.recovery.remarks]), repeat=True)
+                self.breakage, self.recovery = self.recovery.breakage, None
+                self._rest(now)
+        elif isinstance(self.breakage, causes.GroupIsCut) and not (
+            self.roster.lost | self.roster.within(RankState.STUCK)
+        ):
+            self._machine.move(SessionState.RECOVERING)
+            self.recovery = Recovery(self.roster, regroup=True, after_failure=True, now=now)
+            self.breakage = self.lifetime.idle_since = None
+
+    # Time
+
+    def tick(self, now: float) -> None:
+        if self.state in (SessionState.STARTING, SessionState.RESTARTING):
+            self._watch_start(now)
+        if self.cell:
+            self._watch_cell(self.cell, now)
+        if self.has_started and not self.cell:
+            self._watch_late_recovery(now)
+        self.queries.tick(self.roster, now)
+        if now - self._beat_at >= HEARTBEAT:
+            self._beat_at = now
+            self.nodes.beat()
+            self.notebook.beat()
+            self._watch_lifetime(now)
+
+    def _watch_lifetime(self, now: float) -> None:
+        if loss := self.nodes.loss(now):
+            self.end(loss, now)
+        elif self.lifetime.seconds_left(now) == 0 and not self.plan.submits:
+            self.end(Ending("it reached its time limit"), now)
+        elif reason := self.lifetime.expired(self.is_busy, now):
+            self.end(Ending(reason), now)
+        elif self.has_started and (text := self.lifetime.announcement(self.is_busy, now)):
+            self.notebook.warn(text)

@@ -1,0 +1,39 @@
+"""Tells the user, once, when a part of hpc_session fails inside a rank. The rank goes on without that part."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator
+
+from hpc_session.protocol import messages
+
+_reported: set[str] = set()
+_early: list[messages.Message] = []
+_send: Callable[[messages.Message], None] = _early.append
+
+
+def connect(send: Callable[[messages.Message], None]) -> None:
+    global _send
+    pid = os.getpid()
+    _send = lambda message: send(message) if os.getpid() == pid else None  # noqa: E731  not from a loader's worker
+    for message in _early:
+        send(message)
+
+
+def report(part: str, consequence: str, error: BaseException | None = None) -> None:
+    if part in _reported:
+        return
+    _reported.add(part)
+    cause = f" ({error!r:.200})" if error is not None else ""
+    if error is not None:
+        _send(messages.Log(messages.printable("".join(traceback.format_exception(error)))))
+    text = f"hpc_session's {part} failed{cause}. {consequence} If a library here is very new, upgrade hpc_session."
+    _send(messages.Fault(part, messages.printable(text)))
+
+
+@contextlib.contextmanager
+def guard(part: str, consequence: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        report(part, consequence, error)

@@ -1,0 +1,137 @@
+"""The messages that carry a cell from the notebook to a rank, and its results back.
+
+They travel through ipyparallel, as the content of two Jupyter message types of our own. Displays and widgets keep
+Jupyter's own types. Large values go beside a message, as its buffers.
+"""
+
+from typing import Any, Generic, TypeVar
+
+from hpc_session.protocol.messages import Message
+
+REQUEST, EVENT = "hpc_request", "hpc_event"
+T = TypeVar("T")
+
+
+class Code(Message):
+    source: str
+    name: str  # what tracebacks call it
+    first_line: int
+
+
+class Call(Message, Generic[T]):
+    """Work of ours that is supervised like a cell. It returns a `T`."""
+
+
+class Sees(Call[bool]):
+    path: bytes
+
+
+class Take(Call[None]):
+    """Adds its buffer to the parcel that is coming in."""
+
+
+class Unpack(Call[None]):
+    """Reads a parcel: from its buffer, the file, or what `Take` has brought. Assigns nothing yet."""
+
+    sizes: list[int]
+    path: bytes | None = None
+    broadcast: bool = False  # only rank 0 has it
+
+
+class Assign(Call[None]):
+    """Follows `Unpack` once every rank has succeeded."""
+
+
+class Discard(Call[None]):
+    pass
+
+
+class Pack(Call[list[int]]):
+    """Returns a parcel's sizes. One of up to `inline` bytes comes with them, a larger waits for `Give` or `Save`."""
+
+    names: list[str]
+    inline: int
+
+
+class Give(Call[None]):
+    """Returns the parcel's next chunk, as a buffer."""
+
+
+class Save(Call[None]):
+    path: bytes
+
+
+class Script(Call[None]):
+    source: str
+    argv: list[bytes]
+
+
+class Load(Call[float]):
+    seconds: float
+
+
+class Bandwidth(Call[float | None]):
+    teams: list[list[int]]
+
+
+class Fabric(Call[float]):
+    pass
+
+
+AnyCall = Sees | Take | Unpack | Assign | Discard | Pack | Give | Save | Script | Load | Bandwidth | Fabric
+
+
+# To a rank
+
+
+class Greet(Message):
+    """Answered by `Greeting`. ipyparallel's queues drop messages until both directions are connected."""
+
+
+class Run(Message):
+    """May be sent again: a rank runs each cell once, and then only repeats its `Result` and `Done`."""
+
+    cell: int
+    work: Code | AnyCall
+    on_all_ranks: bool
+    budget: int  # how much text it may send; 0 hides the rank
+    shows_widgets: bool
+
+
+# From a rank
+
+
+class Greeting(Message):
+    pass
+
+
+class Text(Message):
+    stream: str
+    lines: list[str]
+    partial: str  # the end of an unfinished line
+
+
+class Flood(Message):
+    """The budget is spent."""
+
+
+class HiddenWidget(Message):
+    pass
+
+
+class TooLarge(Message):
+    """A display or a widget's message was dropped."""
+
+    size: int
+
+
+class Result(Message):
+    value: Any
+
+
+class Done(Message):
+    messages: int  # how many the cell has sent, without its `Result`
+
+
+ToRank = Greet | Run
+FromRank = Greeting | Text | Flood | HiddenWidget | TooLarge | Result | Done
