@@ -242,6 +242,8 @@ class Place:
             for kernel in self.kernels:
                 kernel.close()
         self.assert_nothing_left()
+        for path in self.home.glob("sessions/*/events.log"):
+            assert "(unexpected)" not in path.read_text(), f"a move that no table allows:\n{path.read_text()}"
 
 
 def install_standin(place, dialect, gpus, hosts):

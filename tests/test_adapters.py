@@ -1,17 +1,19 @@
 """The schedulers' scripts and parsers, without a scheduler."""
 
+import ast
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-from harness import TESTS
+from harness import ROOT, TESTS
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers import BATCH_SCHEDULERS, runner
+from hpc_session.schedulers import BATCH_SCHEDULERS, SCHEDULERS, runner
 from hpc_session.schedulers.choice import make_plan
 from hpc_session.schedulers.node_script import image
 from hpc_session.schedulers.replies import VANISHED, Inside, JobEnd, JobStatus, Reply
@@ -190,3 +192,14 @@ def test_doctor_names_what_it_found_and_where_each_value_came_from(place):
     assert "hunter2" not in said
     (place.folder / "job.sh").write_bytes(b"#!/bin/bash\r\n#SBATCH -G 1\r\n")
     assert "Windows line ends" in place.shell("doctor", "--job", "job.sh")
+
+
+def test_no_shared_code_knows_a_scheduler():
+    """Comments may name one, and so may the option --slurm-variables."""
+    own = {*SCHEDULERS, "slurm_traps", "__init__"}
+    known = re.compile(r"^(slurm|pbs|torque|lsf|ssh|sbatch|srun|qsub|bsub)$|\b(SLURMD?|PBS|LSB)_")
+    for path in (ROOT / "hpc_session").rglob("*.py"):
+        if path.parent.name != "schedulers" or path.stem not in own:
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            words = [getattr(node, field, None) for node in nodes for field in ("value", "id", "name", "attr")]
+            assert [word for word in words if isinstance(word, str) and known.search(word)] == [], path

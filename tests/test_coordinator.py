@@ -1,12 +1,18 @@
 """The coordinator's decisions and the monitor's judgement, over simulated minutes."""
 
+import re
+
 import pytest
+from harness import until
+from simulated_agents import large_session
 from simulation import Simulation
 
-from hpc_session.client import check
-from hpc_session.coordinator.monitor import history
+from hpc_session.client import check, export, registry
+from hpc_session.coordinator import journal
+from hpc_session.coordinator.monitor import findings, history
 from hpc_session.protocol import messages
 from hpc_session.schedulers.replies import JobStatus
+from hpc_session.settings import config
 from hpc_session.settings.request import Request
 from hpc_session.ui import html, text
 
@@ -27,9 +33,66 @@ def running(nodes=2, gpus=4, **request):
     return simulation
 
 
-def test_200_engines_that_register_at_once_all_appear():
-    snapshot = Simulation(25, 8).register().run(1)
-    assert (snapshot.state, len(snapshot.ranks)) == ("ready", 200)
+def test_200_engines_that_register_at_once_all_appear(place):
+    with large_session(place, 25) as (record, _):
+        until(lambda: registry.snapshot(record).state == "ready")
+        hosts = [rank.host for rank in registry.snapshot(record).ranks]
+    assert hosts == [f"gpu{number // 8}" for number in range(200)]
+
+
+@pytest.mark.parametrize(("given", "seconds"), [({}, 124), ({"start_timeout": "10m"}, 600)])
+def test_a_start_timeout_that_equals_the_default_is_kept_to(given, seconds):
+    simulation = Simulation(1, 8, config.resolve(given, []).request).register(but=[3])
+    assert [simulation.run(time).state for time in (seconds - 2, 3)] == ["starting", "ended"]
+
+
+def test_a_restart_that_times_out_keeps_the_allocation():
+    simulation = Simulation(1, 2, Request(start_timeout=5)).register()
+    simulation.ask(messages.Restart())
+    snapshot = simulation.register(but=[1]).run(6)
+    assert (snapshot.state, simulation.releases()) == ("broken", [])
+    assert "rank 1 on gpu01 could not connect" in snapshot.reason
+    simulation.ask(messages.Restart())
+    assert simulation.register().run(1).state == "ready"
+
+
+@pytest.mark.parametrize("part", ["running_verdict", "is_active", "_of_the_devices"])
+def test_a_fault_in_the_monitor_is_told_once_and_ends_nothing(monkeypatch, part):
+    monkeypatch.setattr(findings, part, lambda *_: 1 / 0)
+    simulation = running(1, 2)
+    snapshots = [simulation.run(5) for _ in range(2)]
+    assert (snapshots[1].state, simulation.releases()) == ("running", [])
+    assert [notice.text for notice in simulation.sent(messages.Notice)] == snapshots[1].notes
+    assert ["The monitor failed (ZeroDivisionError" in note for note in snapshots[1].notes] == [True]
+
+
+def test_a_cell_that_never_arrives_is_sent_again_and_at_last_given_up():
+    simulation = running(1, 2, stall_timeout=100)
+    simulation.session.roster[1].cell = 0
+    simulation.run(40, trace=lambda _: messages.Trace())
+    assert [message.ranks for message in simulation.sent(messages.Undelivered)] == [[1]] * 4
+    assert "rank 1 has not begun the cell" in simulation.sent(messages.Notice)[0].text
+    simulation.run(90, trace=lambda _: messages.Trace())
+    assert messages.Orders([1], messages.Interrupt(1, only_unstarted=True)) in simulation.sent(messages.Orders)
+
+
+def test_the_journal_is_bounded_and_an_export_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_ENTRIES", 2)
+    simulation = Simulation(1, 1).register()
+    for number, kind in enumerate(["ok", "ok", "error"], start=1):
+        simulation.begin(messages.Deed("code", f"x = {number}"))
+        simulation.tell(0, messages.Finished(number, messages.Trace([]), kind=kind))
+        simulation.run(0.25)
+    simulation.tell(0, messages.Recovered(messages.Trace([]), []))
+    simulation.run(0.25)
+    script, lost = export.script(simulation.ask(messages.GetJournal()), "gloo")
+    assert re.findall(r"x = \d", script) == ["x = 2"]
+    assert lost == ["the first 1 cell, since the session keeps only so much code"]
+
+
+def test_a_torch_newer_than_any_tested_is_named_at_the_start():
+    assert "torch 3.0.0 is newer than" in Simulation(1, 1, versions={"torch": "3.0.0"}).run(1).notes[0]
+    assert Simulation(1, 1, versions={"torch": "2.9.1+cu128"}).run(1).notes == []
 
 
 def test_engines_that_never_register_are_named_with_remedies():

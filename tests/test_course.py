@@ -1,4 +1,4 @@
-"""The course as students get it: copied out by `hpc-ddp tutorial`, and run unedited but for sizes that need a real GPU."""
+"""The course as students get it: copied out by `hpc-ddp tutorial`, and run with only its sizes changed."""
 
 import json
 import os

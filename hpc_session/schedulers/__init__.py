@@ -5,7 +5,8 @@ from hpc_session.schedulers.base import Scheduler
 from hpc_session.schedulers.batch import BatchScheduler
 
 FALLBACK = local.Local()  # where no other answers
-_ALL = [FALLBACK, slurm.Slurm(), pbs.Pbs(), torque.Torque(), lsf.Lsf(), ssh.Ssh()]
+FOR_HOSTS = ssh.Ssh()  # what --hosts chooses
+_ALL = [FALLBACK, slurm.Slurm(), pbs.Pbs(), torque.Torque(), lsf.Lsf(), FOR_HOSTS]
 
 SCHEDULERS: dict[str, Scheduler] = {scheduler.name: scheduler for scheduler in _ALL}
 BATCH_SCHEDULERS = {scheduler.name: scheduler for scheduler in _ALL if isinstance(scheduler, BatchScheduler)}

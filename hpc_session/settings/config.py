@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.schedulers import FALLBACK, FOR_HOSTS
 from hpc_session.settings.options import convert
 from hpc_session.settings.request import MAX_RANKS, Request
 from hpc_session.units import format_duration
@@ -123,7 +124,7 @@ def resolve(options: Mapping[str, Any], files: Sequence[File]) -> Settings:
     values = {key: value for key, (value, _) in sources.items() if key != "profile"}
     auto, no_wait, dry_run = (values.pop(key, False) for key in ("auto", "no_wait", "dry_run"))
     if "cpu_ranks" in given and not given & {"scheduler", "hosts", "nodes"}:
-        values.update(scheduler="local", hosts=(), nodes=None)
+        values.update(scheduler=FALLBACK.name, hosts=(), nodes=None)
     return Settings(_complete(values), auto, no_wait, dry_run)
 
 
@@ -158,12 +159,14 @@ def _complete(values: dict[str, Any]) -> Request:
 
 def _complete_shape(values: dict[str, Any]) -> None:
     hosts, scheduler = values.get("hosts"), values.get("scheduler", "auto")
-    if hosts and scheduler not in ("auto", "ssh"):
-        raise HpcSessionError(f"--hosts launches by ssh, but --scheduler is {scheduler}. Drop one of them.")
-    if scheduler == "ssh" and not hosts:
-        raise HpcSessionError("--scheduler ssh needs hosts. Add --hosts a,b.")
+    if hosts and scheduler not in ("auto", FOR_HOSTS.name):
+        raise HpcSessionError(
+            f"--hosts launches by {FOR_HOSTS.title}, but --scheduler is {scheduler}. Drop one of them."
+        )
+    if scheduler == FOR_HOSTS.name and not hosts:
+        raise HpcSessionError(f"--scheduler {scheduler} needs hosts. Add --hosts a,b.")
     if hosts:
-        values["scheduler"] = "ssh"
+        values["scheduler"] = FOR_HOSTS.name
         if values.setdefault("nodes", len(hosts)) != len(hosts):
             raise HpcSessionError(f"--nodes is {values['nodes']}, but --hosts names {len(hosts)}. Drop --nodes.")
     gpus, nodes, each = (values.get(key) for key in ("gpus", "nodes", "gpus_per_node"))
@@ -189,4 +192,4 @@ def _rehearsal(values: dict[str, Any]) -> dict[str, Any]:
     """The same number of ranks on this machine's CPUs, without what only a cluster has."""
     kept = ("rehearse", "env", "name", "idle_timeout", "linger", "stall_timeout", "start_timeout", "report_to")
     ranks = values.get("gpus") or values.get("cpu_ranks") or 2
-    return {"cpu_ranks": ranks, "scheduler": "local", **{key: values[key] for key in kept if key in values}}
+    return {"cpu_ranks": ranks, "scheduler": FALLBACK.name, **{key: values[key] for key in kept if key in values}}

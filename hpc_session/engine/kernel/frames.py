@@ -12,11 +12,12 @@ import IPython
 import torch
 
 import hpc_session
+from hpc_session import engine
 from hpc_session.engine.kernel import noise
 from hpc_session.protocol import messages
 
 _HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
-_CALLING_TORCH = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))  # we wrap some of it
+_CALLING_TORCH = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, engine))  # we wrap some
 _MAX_TEXT = 20_000
 user_files: set[str] = set()  # cells and scripts
 
@@ -79,7 +80,7 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     stack = traceback.extract_tb(BaseException.__getattribute__(error, "__traceback__"))
     where = _describe([(frame.filename, frame.lineno) for frame in stack])
     summary = type(error).__name__ + (f" at {where}" if where else "")
-    with contextlib.suppress(Exception):  # the traceback says so, if it has no text
+    with contextlib.suppress(BaseException):  # the traceback says so, if it has no text
         summary += f": {str(error).strip().splitlines()[0][:300]}"
     try:
         text = _format(error)
