@@ -1,6 +1,7 @@
 """Finds and ends the processes that one of ours has started."""
 
 import contextlib
+import getpass
 import os
 import signal
 
@@ -42,3 +43,10 @@ def kill(*pids: int) -> None:
 
 def kill_tree(pid: int) -> None:
     kill(*descendants(pid), pid)
+
+
+def user_name() -> str:
+    """A container's user may have only a number."""
+    with contextlib.suppress(KeyError, OSError):
+        return getpass.getuser()
+    return str(os.getuid())

@@ -129,12 +129,16 @@ def save(record: Record) -> None:
     write(folder(record.name) / "record.json", msgspec.json.encode(record))
 
 
+def is_replaced(record: Record) -> bool:
+    """Whether a newer session has taken its name. A damaged record counts as its own."""
+    with contextlib.suppress(HpcSessionError):
+        return load(record.name).created != record.created
+    return False
+
+
 def save_own(record: Record) -> None:
-    """Leaves the record alone if a newer session has taken the name."""
-    with contextlib.suppress(HpcSessionError):  # a damaged one is replaced
-        if load(record.name).created != record.created:
-            return
-    save(record)
+    if not is_replaced(record):
+        save(record)
 
 
 def reload(record: Record) -> Record | None:

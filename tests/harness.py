@@ -86,6 +86,7 @@ class Kernel:
 
     def _connect(self):
         self.client = self.manager.client()
+        self.manager.session.message_count += 10**6  # or an interrupt could get the same id as a cell
         self.client.start_channels(hb=False)
         self.client.kernel_info()
         self.client.get_shell_msg(timeout=60)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from simulation import NOTEBOOK, Simulation
 
 from hpc_session.coordinator import events
@@ -16,6 +16,7 @@ from hpc_session.settings.request import Request
 
 SIZE = 4
 any_rank = st.integers(0, SIZE - 1)
+any_steps = st.tuples(*[st.sampled_from(["ok", "ok", "error", "wait", "wait", "deaf", "work"])] * SIZE)
 
 
 @dataclass
@@ -147,11 +148,7 @@ class Supervision(RuleBasedStateMachine):
         world.loses_cells = False
 
     @precondition(lambda self: self.world.session.cell)
-    @rule(
-        steps=st.lists(
-            st.sampled_from(["ok", "ok", "ok", "error", "fatal", "wait", "deaf", "work"]), min_size=SIZE, max_size=SIZE
-        )
-    )
+    @rule(steps=any_steps)
     def ranks_go_on(self, steps):
         for number, (rank, step) in enumerate(zip(self.world.ranks, steps, strict=False)):
             if step == "deaf":
@@ -164,10 +161,19 @@ class Supervision(RuleBasedStateMachine):
                 self.world.finish(number, step)
         self.world.pass_time(1)
 
+    @initialize(steps=any_steps, is_stopped=st.booleans(), is_network_bad=st.booleans())
+    def the_first_cell(self, steps, is_stopped, is_network_bad):
+        """So that every run gets deep into a cell's life."""
+        self.submit(None, True)
+        self.world.is_network_bad = is_network_bad
+        self.ranks_go_on(steps)
+        if is_stopped:
+            self.press_stop(6)
+
     @precondition(lambda self: self.world.session.roster.within(RankState.STUCK))
     @rule()
     def stuck_ranks_return(self):
-        for number in range(SIZE):
+        for number in list(self.world.session.roster.within(RankState.STUCK)):
             self.world.finish(number, "interrupted")
 
     @precondition(lambda self: self.world.session.cell)
@@ -176,10 +182,12 @@ class Supervision(RuleBasedStateMachine):
         self.world.send(self.world.notebook, messages.InterruptCell())
         self.world.pass_time(seconds)
 
-    @rule(number=any_rank, how=st.sampled_from(["dies", "raising", "never"]))
+    @rule(number=any_rank, how=st.sampled_from(["dies", "fatal", "raising", "never"]))
     def a_rank_goes_bad(self, number, how):
         rank = self.world.ranks[number]
-        if how != "dies":
+        if how == "fatal":
+            self.world.finish(number, how)
+        elif how != "dies":
             rank.recovers = how
         elif not rank.is_dead:
             rank.is_dead = True
@@ -238,6 +246,7 @@ class Supervision(RuleBasedStateMachine):
         assert not session.notes, "the monitor has failed"
 
     def teardown(self):
+        self.stuck_ranks_return()
         world, session = self.world, self.world.session
         world.is_network_bad = False  # what is still in flight is lost
         for _ in range(100):
@@ -275,4 +284,4 @@ class Supervision(RuleBasedStateMachine):
 
 TestSupervision = Supervision.TestCase
 # Shrinking takes many minutes here, and 30 steps are few enough to read.
-TestSupervision.settings = settings(max_examples=200, stateful_step_count=30, phases=[Phase.generate])
+TestSupervision.settings = settings(max_examples=400, stateful_step_count=30, phases=[Phase.generate])

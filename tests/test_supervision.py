@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import ROOT, lab, until
 
@@ -60,6 +61,57 @@ def test_a_clock_that_steps_back_hides_no_deadlock(nb):
     nb.ok("%%ddp\ntime.time = real")
 
 
+def test_a_script_whose_name_is_not_utf_8_is_still_supervised(nb, shared_place):
+    script = "import builtins, torch\nbuiltins.meet = lambda: torch.distributed.barrier()"
+    (shared_place.folder / os.fsdecode(b"m\xfcller.py")).write_text(script)
+    nb.ok("get_ipython().run_line_magic('hpc_ddp', 'run m\\udcfcller.py')")
+    assert "waits in barrier at line 2 of" in nb.fails("%%ddp\nif rank == 0: meet()", 60)
+
+
+@pytest.mark.parametrize(
+    "code", ["%run fails.py", "%%capture\n1 / 0", "class R:\n  def __repr__(self): return 1 / 0\nR()"], ids=range(3)
+)
+def test_an_error_that_ipython_catches_is_shown_as_in_a_plain_kernel(nb, shared_place, code):
+    (shared_place.folder / "fails.py").write_text("1 / 0")
+    assert "ZeroDivisionError" in nb.run(code).text
+    assert nb.run(f"%%ddp\n{code}").text.count("[0-3] ZeroDivisionError") == 1
+
+
+def test_a_closed_stream_costs_no_rank(nb):
+    close = "import os, sys\nwith open(os.devnull, 'w') as sys.stderr, open(os.devnull, 'w') as sys.stdout: pass"
+    assert "ZeroDivisionError" in nb.fails(f"%%ddp\n{close}\n1 / 0")
+    nb.ok(f"%%ddp\n{close}")
+    assert nb.ok("%%ddp\nprint('still here')").lines == ["[0-3] still here"]
+
+
+def test_transfers_from_several_threads_keep_apart(nb):
+    nb.ok("""import hpc_session; from concurrent.futures import ThreadPoolExecutor
+def there_and_back(n):
+    hpc_session.current().push({f'v{n}': n}); return hpc_session.current().pull(f'v{n}', rank='all')
+with ThreadPoolExecutor(3) as pool: found = list(pool.map(there_and_back, range(20)))""")
+    assert nb.value("found") == [[number] * 4 for number in range(20)]
+
+
+def test_the_next_kernel_hears_how_a_cell_ended_and_can_export_earlier_ones(place):
+    nb = place.kernel()
+    nb.ok(START)
+    nb.ok("%%ddp\nfirst = 1")
+    nb.send("%%ddp\nprint('begun')\nwhile not __import__('os').path.exists('free'): pass\nraise OSError('while away')")
+    nb.wait(lambda result: "begun" in result.text)
+    nb.restart()
+    nb.ok("%hpc_ddp attach")
+    nb.send("a = 1\n%hpc_ddp push a")
+    nb.wait(lambda result: "Waiting" in result.text)
+    nb.interrupt()
+    assert "never started" in nb.wait(seconds=30).error
+    nb.restart()
+    (place.folder / "free").touch()
+    until(lambda: place.status()["state"] == "ready")
+    said = nb.ok("%hpc_ddp attach").text + nb.ok("%%ddp\npass").text + nb.ok("%hpc_ddp export a.py").text
+    assert said.count("OSError at line 4: while away") == 1
+    assert "first = 1" in (place.folder / "a.py").read_text()
+
+
 def test_odd_output_is_shown_or_said_to_be_dropped(nb):
     assert "caf\ufffd" in nb.ok("%%ddp\nclass A:\n  def __repr__(self): return 'caf\\udce9'\nA()").text
     nb.ok("%%ddp --ranks 0\nprint('\\n' * 300_000 + '\\x1b[A', end='')", 60)
@@ -99,9 +151,9 @@ dist.barrier(); print('begun')
 while not __import__('os').path.exists('free'): time.sleep(0.1)
 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])"""
     assert "could not be freed" in nb.stop(stuck).error
-    nb.ok("open('free', 'w').close()")
-    until(lambda: nb.status()["state"] == "ready")
-    assert "copied from rank 0 to rank 1" in nb.ok("%%ddp\ndel model").text
+    (shared_place.folder / "free").touch()
+    until(lambda: shared_place.status()["state"] == "ready")
+    assert nb.ok("%%ddp\ndel model").text.count("copied from rank 0 to rank 1") == 1
     assert "copied" not in nb.ok("%%ddp\npass").text
     assert "ranks 0-3: running -> idle" in nb.ok("%hpc_ddp logs").text
     (events,) = shared_place.home.glob("sessions/*/events.log")
@@ -170,6 +222,17 @@ def test_reconnections_cost_only_time_and_a_failed_restart_keeps_the_session(pla
     nb.assert_sums()
 
 
+def test_a_cell_does_not_wait_for_ever_on_a_frozen_coordinator(place):
+    nb = place.kernel(HPC_DDP_TESTS_TIMEOUT_FACTOR="0.1")
+    nb.ok("%hpc_ddp start --cpu-ranks 1\n__import__('hpc_session').current().run('pass')")
+    coordinator = psutil.Process(place.records()[0]["process"]["pid"])
+    coordinator.suspend()
+    try:
+        assert "does not answer" in nb.fails("%%ddp\npass", 60)
+    finally:
+        coordinator.resume()
+
+
 def test_a_cancelled_start_leaves_nothing_and_an_old_handle_spares_a_newer_session(place):
     nb = place.kernel()
     nb.send(f"{START} --name train")
@@ -185,6 +248,15 @@ def test_a_cancelled_start_leaves_nothing_and_an_old_handle_spares_a_newer_sessi
     assert "stopped by the user" in nb.fails("%%ddp\npass")
     assert json.loads(record.read_text())["ended"] is None
     assert place.status("train")["state"] in ("starting", "ready")
+
+
+@pytest.mark.cluster
+def test_a_job_that_was_queued_although_its_submission_failed_is_used(place):
+    (place.folder / "sbatch").write_text('#!/bin/bash\n/usr/bin/sbatch "$@" >/dev/null\necho timed out >&2; exit 1\n')
+    (place.folder / "sbatch").chmod(0o755)
+    nb = place.kernel("login", PATH=f"{place.folder}:{place.env['PATH']}")
+    nb.ok("%hpc_ddp start --gpus 1 --device cpu --scheduler slurm")
+    assert lab("squeue", "-h", "-o", "%i") == nb.status()["job_id"]
 
 
 @pytest.mark.cluster

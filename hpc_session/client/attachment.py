@@ -1,6 +1,7 @@
 """This process's hold on a session. While its connection is open, the session counts as having a notebook."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
@@ -31,6 +32,7 @@ class Attachment:
         self.record = record
         self.connection = Connection(record, is_fresh)
         self._engines: messages.EngineList | None = None
+        self.transfer_lock = threading.RLock()
         self._unnamed = 0
 
     def close(self) -> None:
@@ -111,9 +113,10 @@ class Attachment:
         targets: list[int] | None = None,
         buffers: Sequence[Any] = (),
         deed: messages.Deed | None = None,
+        waits: bool = True,
     ) -> dict[int, tuple[T, list[bytes]]]:
-        """Returns each rank's value and buffers."""
-        completion = self._execute(cast(cells.AnyCall, call), buffers, targets, None, deed)
+        """Returns each rank's value and buffers. `waits`: for an earlier cell."""
+        completion = self._execute(cast(cells.AnyCall, call), buffers, targets, None, deed, waits)
         if lost := set(completion.outcome.finished) - completion.results.keys():
             raise HpcSessionError(f"The reply of {name_ranks(lost)} was lost on its way. Try again.")
         return completion.results
@@ -125,6 +128,7 @@ class Attachment:
         targets: list[int] | None,
         show: list[int] | None,
         deed: messages.Deed | None,
+        waits: bool = True,
     ) -> Completion:
         has_told = False
         while True:
@@ -139,7 +143,7 @@ class Attachment:
                     Submission(begin, work, buffers, budgets, shown if show else shown[:1]), engines, output
                 )
             except Refusal as refusal:
-                if refusal.kind == "final":
+                if refusal.kind == "final" or not waits:
                     raise
                 if refusal.kind == "restarted":
                     self._engines = None
@@ -155,6 +159,7 @@ class Attachment:
 
     def _in_foreground(self, submission: Submission, engines: messages.EngineList, output: CellOutput) -> Completion:
         """The stop button is passed on to the ranks, instead of abandoning them."""
+        self.connection.tell_kept_news()
         run = CellRun(submission, self.connection.interrupt)
 
         def on_interrupt() -> None:

@@ -31,8 +31,10 @@ from hpc_session.client.engines import Engines, Event
 from hpc_session.client.output import frontend
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cells, messages, sockets
+from hpc_session.protocol import cells, messages, sockets, timeouts
 from hpc_session.protocol.stream import HEARTBEAT, Stream
+
+_PATIENCE = timeouts.long(120) / HEARTBEAT
 
 
 class Connection:
@@ -51,11 +53,12 @@ class Connection:
         self._abandoned: set[CellRun] = set()  # among those
         self._dispatches: dict[int, Dispatch] = {}
         self._consultations: dict[str, queue.SimpleQueue[dict[str, Any]]] = {}
-        self._to_repeat: deque[messages.Notice] = deque(maxlen=20)
+        self._kept_news: deque[str] = deque()
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._closed = ""  # why
+        self._unanswered = 0  # heartbeats. Unlike seconds, they don't add up while this process is suspended
         self._thread = threading.Thread(target=self._serve, name="hpc-session", daemon=True)
         self._thread.start()
 
@@ -75,6 +78,8 @@ class Connection:
         link.require_alive(self.record)
         if self._closed:
             raise HpcSessionError(self._closed)
+        if self._unanswered > _PATIENCE:
+            raise link.no_answer(self.record)
 
     def close(self) -> None:
         self._closed = f"Session {self.record.name} is no longer attached here. Attach to it again."
@@ -86,6 +91,12 @@ class Connection:
 
     def interrupt(self, run: CellRun) -> None:
         self._soon(lambda: self._interrupt(run))
+
+    def tell_kept_news(self) -> None:
+        """Said from the connection's thread, it could land under an old cell, where nobody looks."""
+        with contextlib.suppress(IndexError):
+            while True:
+                frontend.say(self._kept_news.popleft(), "stderr")
 
     def release(self, run: CellRun) -> None:
         self._soon(lambda: self._release(run))
@@ -118,6 +129,7 @@ class Connection:
         try:
             while not self._closed and records.is_live(self.record):
                 self._send(self._stream.heartbeat())
+                self._unanswered += 1
                 beat_due = time.monotonic() + HEARTBEAT
                 while not self._closed and (left := beat_due - time.monotonic()) > 0:
                     self._turn(left)
@@ -160,14 +172,11 @@ class Connection:
         if not self._engines or self._engines.epoch < info.epoch:
             if self._engines:
                 self._engines.close()
-                self._to_repeat.clear()
             self._engines = Engines(info)
         return self._engines
 
     def _submit(self, run: CellRun, engines: messages.EngineList) -> None:
         self._use(engines)
-        while self._to_repeat:
-            run.inbox.put(self._to_repeat.popleft())
         self._submitted.append(run)
         self._send(self._stream.send(run.submission.begin))
 
@@ -192,6 +201,7 @@ class Connection:
             self._closed = received.reason
         if not isinstance(received, messages.Packet):
             return
+        self._unanswered = 0
         message, replies = self._stream.receive(received, now)
         for reply in replies:
             self._send(reply)
@@ -203,7 +213,7 @@ class Connection:
             case messages.Outcome(cell) if cell in self._dispatches:
                 self._dispatches[cell].conclude(message, now)
             case messages.Outcome() if text := words_of(message):
-                self._deliver(messages.Notice(0, f"An earlier cell has ended:\n{text}", repeat=True))
+                self._deliver(messages.Notice(0, f"An earlier cell has ended:\n{text}", lasting=True))
             case messages.Notice(cell) if not cell or cell in self._dispatches:
                 self.told |= set() if cell else {message.text}
                 self._deliver(message)
@@ -244,8 +254,9 @@ class Connection:
         try:
             if isinstance(arrival, Event):
                 self.widgets.take_between_cells(arrival)
+            elif isinstance(arrival, messages.Notice) and arrival.lasting and frontend.kernel():
+                self._kept_news.append(arrival.text)
             elif isinstance(arrival, messages.Notice) and not arrival.cell:
-                self._to_repeat += [arrival] if arrival.repeat and frontend.kernel() else []
                 frontend.say(arrival.text, "stderr")
         except Exception:  # a strange widget, or a closed stream, must not cost the session
             with contextlib.suppress(OSError, ValueError):

@@ -51,7 +51,9 @@ class Engines:
         if self.requests.closed:  # the ranks have been restarted
             return name
         header = {"msg_id": name, "msg_type": kind, "session": "hpc", "username": "", "version": "5.3"}
-        parts = [messages.encode(header), b"{}", b"{}", messages.encode(content), *buffers]
+        # A front end's text may hold half a surrogate pair, which only json's escapes can carry.
+        body = json.dumps(content).encode() if isinstance(content, dict) else messages.encode(content)
+        parts = [messages.encode(header), b"{}", b"{}", body, *buffers]
         self.requests.send_multipart([(self.identities[rank] or "").encode(), _DELIMITER, b"", *parts])
         return name
 

@@ -43,6 +43,10 @@ _REPEAT_AFTER = 4.0
 GONE = "its coordinator process was killed"
 
 
+def no_answer(record: records.Record) -> NoAnswer:
+    return NoAnswer(f"Session {record.name} does not answer. `hpc-ddp stop {record.name}` ends it.")
+
+
 def require_alive(record: records.Record) -> None:
     if not records.is_live(record):
         raise Ended(record.name, _why_ended(record) or GONE)
@@ -90,9 +94,7 @@ class Link:
         while (reply := self._reply_to(request)) is None:
             require_alive(self.record)
             if (waited := time.monotonic() - began) > timeout:
-                raise NoAnswer(
-                    f"Session {self.record.name} does not answer. `hpc-ddp stop {self.record.name}` ends it."
-                )
+                raise no_answer(self.record)
             if waited > _REPEAT_AFTER * 2**repeats and not isinstance(
                 message, messages.Restart | messages.InterruptCell
             ):

@@ -22,7 +22,7 @@ _SHOW_PROGRESS = 32 << 20
 def push(session: Attachment, values: dict[str, Any]) -> None:
     packed = parcel.pack(values)
     size, ranks = parcel.total(packed.sizes), len(session.engines().identities)
-    with _discarding_on_failure(session, None), _progress("push", size) as show:
+    with _transferring(session, None), _progress("push", size) as show:
         if size * ranks <= _INLINE:
             session.call(cells.Unpack(packed.sizes), None, [b"".join(packed.chunks())])
         else:
@@ -40,6 +40,7 @@ def _push_large(session: Attachment, packed: parcel.Parcel, show: Callable[[int]
             except OSError as error:
                 raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Free some space there.") from None
         else:
+            session.call(cells.Discard(), [0])  # what an abandoned push may have left
             for chunk in _counted(packed.chunks(), show):
                 session.call(cells.Take(), [0], [chunk])
         session.call(cells.Unpack(packed.sizes, os.fsencode(path) if path else None, not (path and local)))
@@ -47,7 +48,7 @@ def _push_large(session: Attachment, packed: parcel.Parcel, show: Callable[[int]
 
 def pull(session: Attachment, names: list[str], ranks: list[int]) -> list[dict[str, Any]]:
     """For each of the ranks, the values by name."""
-    with _discarding_on_failure(session, ranks):
+    with _transferring(session, ranks):
         packed = session.call(cells.Pack(names, _INLINE // len(ranks)), ranks)
         if (size := sum(parcel.total(sizes) for sizes, _ in packed.values())) > parcel.LIMIT:
             raise HpcSessionError(
@@ -99,13 +100,15 @@ def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | 
 
 
 @contextlib.contextmanager
-def _discarding_on_failure(session: Attachment, ranks: list[int] | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(HpcSessionError):
-            session.call(cells.Discard(), ranks)
-        raise
+def _transferring(session: Attachment, ranks: list[int] | None) -> Iterator[None]:
+    """A transfer is several calls, and a rank holds one parcel at a time."""
+    with session.transfer_lock:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(HpcSessionError):
+                session.call(cells.Discard(), ranks, waits=False)
+            raise
 
 
 @contextlib.contextmanager

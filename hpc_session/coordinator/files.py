@@ -1,7 +1,5 @@
 """The coordinator's writes. One thread does them all, so that a slow or full disk never stalls the session."""
 
-import contextlib
-import getpass
 import os
 import re
 import time
@@ -10,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from hpc_session import records
+from hpc_session import processes, records
 from hpc_session.protocol import messages
 from hpc_session.snapshot import Report, Snapshot
 from hpc_session.units import format_bytes
@@ -91,7 +89,7 @@ class Files:
         """For the class table. None withdraws the report."""
         if not (folder := self.record.request.report_to):
             return
-        user = _user()
+        user = re.sub(r"[^\w.@-]", "_", os.environ.get("JUPYTERHUB_USER") or processes.user_name())
         path = Path(self._cwd, os.path.expanduser(folder)) / f"{user}.{self.record.name}.json"
         if snapshot is None:
             return self._replace(lambda: path.unlink(missing_ok=True), str(path))
@@ -110,16 +108,14 @@ class Files:
 
     def remove_keys(self) -> None:
         """After the writes so far, so that a client that finds no key can read why in the record."""
-        for name in ("key", "ticket.json"):
-            self._writer.submit((self.folder / name).unlink, missing_ok=True)
+
+        def remove() -> None:
+            for name in () if records.is_replaced(self.record) else ("key", "ticket.json"):
+                (self.folder / name).unlink(missing_ok=True)
+
+        self._write(remove, str(self.folder))
 
     def close(self) -> None:
         for rank in list(self._dropped):
             self._mark_gap(rank)
         self._writer.shutdown()
-
-
-def _user() -> str:
-    with contextlib.suppress(KeyError, OSError):
-        return re.sub(r"[^\w.@-]", "_", os.environ.get("JUPYTERHUB_USER") or getpass.getuser())
-    return str(os.getuid())

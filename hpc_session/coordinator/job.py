@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import getpass
 import os
 import re
 import signal
@@ -65,15 +64,12 @@ class Job:
             launch.submit, SUBMIT_PATIENCE, self.folder, give_up=lambda: time.monotonic() > self._give_up_at
         )
         self.id = scheduler.job_id(reply)
-        if reply.timed_out and not self.id:  # it may have queued the job all the same
-            found = runner.run(scheduler.find(launch.name, getpass.getuser()), 15)
+        if not self.id:  # a busy scheduler may queue a job, and still fail or say nothing
+            doubt = f"If a job named {launch.name} appears in the queue, cancel it. It exits as soon as it runs."
+            self._doubt = doubt if reply.timed_out else ""
+            found = runner.run(scheduler.find(launch.name, processes.user_name()), 15)
             self.id = next(iter(re.findall(r"(?m)^\s*(\d[\w.-]*)\s*$", "" if found.code else found.out)), None)
-            self._doubt = (
-                ""
-                if self.id
-                else (f"If a job named {launch.name} appears in the queue, cancel it. It exits as soon as it runs.")
-            )
-        if self._doubt:
+        if not self.id and reply.timed_out:
             raise HpcSessionError(f"{scheduler.title} did not answer. {reply}\nTry again later.")
         if not self.id:
             raise HpcSessionError(

@@ -169,7 +169,8 @@ class Loop:
         if "events" in due:
             self._write_events()
         if "report" in due and self.plan.request.report_to:
-            self.files.report(self.core.view.snapshot(now))
+            with self.core.session.sparing_the_job():
+                self.files.report(self.core.view.snapshot(now))
         if "record" in due:  # shows other hosts that the session lives, and mends a damaged record
             self.files.save_record()
 

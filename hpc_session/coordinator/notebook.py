@@ -40,8 +40,8 @@ class Notebook:
     def tell(self, message: messages.ToNotebook) -> None:
         self._send(self._stream.send(message))
 
-    def say(self, text: str, cell: int = 0, urgent: bool = False, repeat: bool = False) -> None:
-        self.tell(messages.Notice(cell, text, urgent, repeat))
+    def say(self, text: str, cell: int = 0, urgent: bool = False, lasting: bool = False) -> None:
+        self.tell(messages.Notice(cell, text, urgent, lasting))
         self._outbox.log(text)
 
     def warn(self, text: str) -> None:

@@ -26,7 +26,9 @@ class Requests:
             case messages.GetSnapshot():
                 return messages.Status(self.view.snapshot(now), session.queued.reason if session.queued else "")
             case messages.GetHistory():
-                return messages.Samples(self.view.history.samples())
+                with session.sparing_the_job():
+                    return messages.Samples(self.view.history.samples())
+                return messages.Refused("The monitor failed, so there is no history. `%hpc_ddp logs` has more.")
             case messages.GetJournal():
                 return session.journal.read()
             case messages.Attach() if event.peer == session.notebook.peer:
@@ -35,8 +37,10 @@ class Requests:
                 session.notebook.beat()  # reveals a connection that has just closed
                 return messages.Refused("Another running notebook uses this session.", "busy")
             case messages.Attach(is_fresh):
+                session.outbox.send(event.peer, messages.Done(), event.request)  # it hears no news before this
                 session.notebook.attach(event.peer, is_fresh)
                 session.lifetime.alone_since = None
+                return None
             case messages.Stop(reason):
                 session.end(Ending(reason), now)
             case messages.Restart() if session.launcher.epoch:

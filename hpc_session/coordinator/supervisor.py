@@ -72,10 +72,10 @@ class Supervisor:
         if self.state is SessionState.ENDED:
             return
         self._machine.move(SessionState.ENDED)
-        self._break_off("The session has ended.", now)
         for peer in self.nodes.by_peer:
             self.nodes.send(peer, messages.Exit())
-        self.outbox.add(Release(ending))
+        self.outbox.add(Release(ending))  # first, so that no fault below can keep the GPUs
+        self._break_off("The session has ended.", now)
 
     # Faults of our own
 
@@ -88,7 +88,7 @@ class Supervisor:
         if self.state in (SessionState.QUEUED, SessionState.STARTING):
             self.outbox.log(text)  # a client shows the notes once the session is ready
         else:
-            self.notebook.say(text, repeat=True)
+            self.notebook.say(text, lasting=True)
 
     @contextlib.contextmanager
     def sparing_the_job(self) -> Iterator[None]:
@@ -333,7 +333,9 @@ class Supervisor:
         if self.recovery:
             self.recovery.tick(now)
             if self.recovery.is_over:
-                self.notebook.say("\n".join(["The stuck ranks have come back.", *self.recovery.remarks]), repeat=True)
+                news = [] if self.roster.lost else ["The stuck ranks have come back."]
+                if text := "\n".join([*news, *self.recovery.remarks]):
+                    self.notebook.say(text, lasting=True)
                 self.breakage, self.recovery = self.recovery.breakage, None
                 self._rest(now)
         elif isinstance(self.breakage, causes.GroupIsCut) and not (

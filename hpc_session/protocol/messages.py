@@ -419,7 +419,7 @@ class Notice(Message):
     cell: int  # 0: about the session
     text: str
     urgent: bool = False
-    repeat: bool = False  # in the next cell too, since a notebook shows it under an old cell
+    lasting: bool = False  # it must be seen, so between cells a notebook keeps it for the next
 
 
 class Outcome(Message):

@@ -120,7 +120,7 @@ class Slurm(BatchScheduler):
         return found[-1] if found else None
 
     def find(self, job_name: str, user: str) -> list[str]:
-        return ["squeue", "--noheader", f"--name={job_name}", f"--user={user}", "--format=%i"]
+        return ["squeue", "--all", "--noheader", f"--name={job_name}", f"--user={user}", "--format=%i"]
 
     def status(self, job_id: str) -> list[str]:
         return ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%S|%L|%N|%r"]

@@ -117,6 +117,11 @@ def _names(call: Call) -> list[str]:
     return [name for word in call.arguments for name in word.split(",") if name]
 
 
+def _tell_kept_news() -> None:
+    if own.attachment:
+        own.attachment.connection.tell_kept_news()
+
+
 def load(shell: Any) -> None:
     if "hpc_ddp" in shell.magics_manager.magics["line"]:  # %reload_ext
         return
@@ -131,4 +136,5 @@ def load(shell: Any) -> None:
         shell.register_magic_function(getattr(magics, function.__name__), kind, function.__name__)
     shell.events.register("post_run_cell", lambda _: monitor.after_cell())
     shell.events.register("post_run_cell", lambda _: functions.forget_replaced())
+    shell.events.register("post_run_cell", lambda _: _tell_kept_news())
     editing.install_completion(shell)

@@ -25,7 +25,18 @@ def _last_frame(line: str) -> str:
     return "\r" + line.rstrip("\r ").rpartition("\r")[2] if "\r" in line.rstrip("\r") else line
 
 
-class Stream:
+def _reopen(name: str, descriptor: int) -> None:
+    setattr(sys, name, open(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))  # noqa: SIM115
+
+
+def replace_closed_streams() -> None:
+    """A cell may leave a closed file in their place, and the kernel's own code would fail on that."""
+    for descriptor, name in enumerate(("stdout", "stderr"), start=1):
+        if getattr(getattr(sys, name), "closed", False) is True:
+            _reopen(name, descriptor)
+
+
+class _Pipe:
     def __init__(self, name: str, reader: int) -> None:
         self.name, self.reader = name, reader
         self.decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -54,12 +65,11 @@ class Capture:
         self._lock = threading.RLock()
         self._reader = Reader(1 << 20)
         self._budget = self._left = 0
-        self._streams = [Stream(name, reader) for name, (reader, _) in pipes.items()]
+        self._streams = [_Pipe(name, reader) for name, (reader, _) in pipes.items()]
         for number, (name, (_, writer)) in enumerate(pipes.items(), start=1):
             os.dup2(writer, number)
             os.close(writer)
-            file = open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-            setattr(sys, name, file)
+            _reopen(name, number)
         threading.Thread(target=self._watch, name="hpc-output", daemon=True).start()
 
     def _watch(self) -> None:
@@ -114,7 +124,7 @@ class Capture:
                     self._show(stream, stream.split(noise.without_torch_logs(text)))
         return total
 
-    def _show(self, stream: Stream, lines: list[str]) -> None:
+    def _show(self, stream: _Pipe, lines: list[str]) -> None:
         if self.muted or self._left <= 0:
             return
         shown, size = [], 0

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from hpc_session.engine import faults, nccl_private
 from hpc_session.engine.kernel import frames, memory
-from hpc_session.engine.kernel.capture import Capture
+from hpc_session.engine.kernel.capture import Capture, replace_closed_streams
 from hpc_session.engine.kernel.interrupts import Aborted, Interrupts
 from hpc_session.engine.recovery import replicas
 from hpc_session.engine.recovery.group import Group
@@ -87,7 +87,9 @@ class Executor:
         cpu_calls = nccl_private.calls_on_cpu() if self.group.on_gpu else 0
         error = self._attempt(work)
         if os.getpid() != self._pid:  # the cell forked, and this is the child
-            os._exit(0)
+            code = error.code if isinstance(error, SystemExit) else error
+            os._exit(code if isinstance(code, int) else int(code is not None))
+        replace_closed_streams()
         if self.group.on_gpu:
             with faults.guard("check of NCCL's state", "After an error in a collective, restart the ranks."):
                 error = self._check_nccl(error, cpu_calls)

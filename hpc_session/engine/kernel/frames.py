@@ -52,7 +52,7 @@ def _describe(frames: list[tuple[str, int | None]]) -> str:
     if not own:
         return ""
     name, line = own[-1]
-    return f"line {line}" if name == own[0][0] else f"line {line} of {name.strip('<>')}"
+    return f"line {line}" if name == own[0][0] else f"line {line} of {messages.printable(name.strip('<>'))}"
 
 
 def place() -> str:

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import contextlib
 import getpass
+import os
 import sys
 import textwrap
 from collections.abc import Coroutine
@@ -34,10 +35,16 @@ def _not_here(line: str) -> NoReturn:
     )
 
 
+def _show(error: BaseException) -> None:
+    if not isinstance(error, KeyboardInterrupt | Aborted):  # the outcome tells of those
+        os.write(2, f"{frames.describe_error(error)[0]}\n".encode())  # past %%capture, as in a plain kernel
+
+
 class Shell:
     def __init__(self, shell: Any, group: Group) -> None:
         self.shell = shell
         self._name, self._is_quiet = "", False
+        self._caught: list[BaseException] | None = None  # while a cell runs: errors that may be its own
         self._loop = asyncio.new_event_loop()
         spec = group.spec
         shell.user_ns.update(
@@ -60,9 +67,18 @@ class Shell:
         patches.replace(shell.displayhook, "quiet", lambda: self._is_quiet)
         # IPython's tracebacks are slow to format, and its copy of all output would grow without bound.
         for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
-            patches.replace(shell, name, lambda *_, **__: None)
+            patches.replace(shell, name, self._on_caught)
         patches.replace(shell, "_tee", lambda *_, **__: contextlib.nullcontext(), optional=True)
         shell.set_custom_exc((SystemExit,), lambda *_, **__: None)
+
+    def _on_caught(self, *_: Any, **__: Any) -> None:
+        """IPython also catches errors that don't fail the cell: in %run, %%capture, a repr or a plot."""
+        if (error := sys.exception()) is None:
+            return
+        if self._caught is None or frames.place():
+            _show(error)
+        else:
+            self._caught.append(error)
 
     def _register(self, code: str, *_: Any, raw_code: str | None = None) -> str:
         name, turn = f"<{self._name}>", 1
@@ -82,9 +98,11 @@ class Shell:
         # The engine's own loop is paused meanwhile, so cells may run theirs, as scripts do.
         outer = asyncio.get_running_loop()
         asyncio._set_running_loop(None)
+        self._caught = caught = list[BaseException]()
         try:
             result = self.shell.run_cell(code, store_history=False)
         finally:
+            self._caught = None
             asyncio._set_running_loop(outer)
             asyncio.set_event_loop(outer)
         self.shell.last_execution_result = None  # its traceback would keep the failed cell's tensors alive
@@ -93,6 +111,9 @@ class Shell:
         error: BaseException | None = (
             result.error_in_exec if result.error_before_exec is None else result.error_before_exec
         )
+        while caught:
+            if (other := caught.pop(0)) is not error:
+                _show(other)
         return error
 
     def run_awaiting(self, cell: Coroutine[Any, Any, Any]) -> Any:
