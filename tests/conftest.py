@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -11,6 +12,7 @@ from backend import Backend
 from fake_gpus import FakeGpus, build_nvml
 from harness import Place, lab
 from hypothesis import settings
+from packaging.version import Version
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -83,6 +85,9 @@ def pytest_runtest_setup(item):
     for need in ("cluster", "browser", "hub"):
         if item.get_closest_marker(need) and (reason := missing(need)):
             (pytest.fail if is_required(need) else pytest.skip)(reason)
+    for mark in item.iter_markers("torch"):
+        if Version(importlib.metadata.version("torch")) < Version(mark.args[0]):
+            pytest.skip(f"before torch {mark.args[0]}, {mark.args[1]}")
     names = [name for mark in item.iter_markers("packages") for name in mark.args]
     if absent := [name for name in names if not importlib.util.find_spec(name)]:
         (pytest.fail if is_required("packages") else pytest.skip)(f"needs {', '.join(absent)}")

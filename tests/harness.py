@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -20,6 +21,7 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 LAB = str(TESTS / "lab" / "slurm-lab")
+needs_fsdp2 = pytest.mark.torch("2.8", "FSDP2 doesn't run on CPUs")
 
 
 def until(condition, seconds=60, what=None):

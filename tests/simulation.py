@@ -56,7 +56,9 @@ class Simulation:
     def carry(self, peer, packet, to_coordinator):
         """A network that loses nothing."""
         if to_coordinator:
-            return self.handle((events.FromNotebook if peer.startswith(NOTEBOOK) else events.FromAgent)(peer, packet))
+            return self.handle(
+                (events.NotebookPacket if peer.startswith(NOTEBOOK) else events.AgentPacket)(peer, packet)
+            )
         message, replies = self.streams[peer].receive(packet, self.now)
         if message:
             self.hear(peer, message)

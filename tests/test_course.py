@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from harness import ROOT, until
+from harness import ROOT, needs_fsdp2, until
 
 from hpc_session.ui import classroom
 
@@ -51,7 +51,7 @@ def run_notebook(kernel, path):
 def on_both(number):
     """06 asks for two nodes, so on GPUs it needs the cluster."""
     needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2}.get(number)
-    return pytest.param(number, marks=[pytest.mark.both(needs=needs)] if needs else [])
+    return pytest.param(number, marks=[pytest.mark.both(needs=needs)] if needs else [needs_fsdp2])
 
 
 @pytest.mark.timeout(400)
@@ -81,6 +81,7 @@ def test_on_one_machine(place, number, request, backend):
 
 @pytest.mark.both
 @pytest.mark.cluster
+@needs_fsdp2
 def test_on_a_cluster(place, backend):
     if not backend.on_gpu:
         place.configure('[defaults]\ndevice = "cpu"')

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from harness import needs_fsdp2
 
 pytestmark = pytest.mark.both(needs=2)
 MISLEADING = {
@@ -138,6 +139,7 @@ for x, y in torch.utils.data.DataLoader(Digits(), 8, sampler=sampler, num_worker
     assert_in_step(nb, "sampler.rank", "sampler.num_replicas")
 
 
+@needs_fsdp2
 def test_fsdp2_matches_one_process_across_a_recovery_and_is_not_pulled_in_pieces(nb):
     nb.ok("""%%ddp
 import copy

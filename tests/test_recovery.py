@@ -7,6 +7,7 @@ from harness import until
 
 pytestmark = pytest.mark.both(needs=4)
 one, two = pytest.mark.both(needs=1), pytest.mark.both(needs=2)
+frees_connecting = pytest.mark.torch("2.8", "a rank that waits for gloo to connect can't be freed")
 MODEL = """%%ddp
 import time
 torch.manual_seed(0)
@@ -83,9 +84,10 @@ dist.barrier()""")
             "%%ddp\nif rank == 0: dist.new_group([0, 1], use_local_synchronization=True)",
             "rank 0 waits in new_group at line 2; rank 1 finished",
         ),
-        (
+        pytest.param(
             "%%ddp\nif rank: work = dist.all_reduce(x, async_op=True)",
             "ranks 1-3 wait in all_reduce; rank 0 finished the cell without it",
+            marks=pytest.mark.torch("2.8", "gloo doesn't record a collective's name"),
         ),
         (
             "%%ddp\nif rank: dist.all_reduce(torch.ones(1))",
@@ -124,9 +126,9 @@ def test_a_deadlock_names_the_ranks_and_the_line(nb, cell, expected):
     "call",
     [
         "dist.new_group([0, 1])",
-        "dist.new_group(backend='gloo')",
+        pytest.param("dist.new_group(backend='gloo')", marks=frees_connecting),
         "init_device_mesh(device.type, (world_size // 2, 2))",
-        "dist.init_process_group()",
+        pytest.param("dist.init_process_group()", marks=frees_connecting),
         "DDP(torch.nn.Linear(200, 200).to(device))",
     ],
     ids=["new_group", "gloo", "mesh", "init", "DDP"],

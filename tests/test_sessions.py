@@ -204,7 +204,8 @@ def test_a_local_session_is_private(place):
     (folder,) = place.home.glob("sessions/*")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     processes = place.processes()
-    listening = {link.laddr for p in processes for link in p.net_connections() if link.status == psutil.CONN_LISTEN}
+    pids = {process.pid for process in processes}
+    listening = {c.laddr for c in psutil.net_connections() if c.pid in pids and c.status == psutil.CONN_LISTEN}
     assert {address.ip for address in listening} == {"127.0.0.1"}
     key = (folder / "key").read_text()
     assert not any(key in " ".join([*process.cmdline(), *process.environ().values()]) for process in processes)

@@ -22,7 +22,7 @@ def reset_connections():
     while True:
         time.sleep(0.6)
         if os.path.exists(f"{folder}/resets"):
-            for link in psutil.Process().net_connections("tcp"):
+            for link in [each for each in psutil.net_connections("tcp") if each.pid == os.getpid()]:
                 try:
                     with socket.fromfd(link.fd, link.family, link.type) as copy:
                         copy.shutdown(socket.SHUT_RDWR) if link.raddr else None

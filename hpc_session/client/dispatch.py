@@ -1,7 +1,7 @@
 """Takes one cell to its ranks, and checks that all of their messages have come back. On the connection's thread.
 
-ipyparallel may drop a message in either direction. The coordinator sees a cell that didn't arrive, and a rank's `Done`
-says how many messages it sent. Sending the cell again mends the first loss, and that of a result.
+ipyparallel may drop a message in either direction. The coordinator sees a cell that didn't arrive, and a rank's last
+message says how many it sent. Sending the cell again makes up for the first loss, and that of a result.
 No rank runs a cell twice.
 """
 
@@ -45,7 +45,7 @@ class Dispatch:
         if isinstance(event.own, cells.Result):
             self._completion.results[event.rank] = event.own.value, event.buffers
             return
-        if not isinstance(event.own, cells.Done):
+        if not isinstance(event.own, cells.OutputEnd):
             self._received[event.rank] += 1
         elif event.rank not in self._done:
             self._done.add(event.rank)

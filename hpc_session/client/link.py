@@ -13,7 +13,7 @@ from hpc_session.protocol import messages, sockets
 from hpc_session.snapshot import Snapshot
 
 T = TypeVar("T", bound=messages.Message)
-decode = msgspec.json.Decoder(messages.Reply | messages.Packet[messages.ToNotebook]).decode
+decode = msgspec.json.Decoder(messages.ToClient | messages.Packet[messages.ToNotebook]).decode
 
 
 class Ended(HpcSessionError):
@@ -84,12 +84,12 @@ class Link:
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def send(self, message: messages.Request) -> bytes:
+    def send(self, message: messages.FromClient) -> bytes:
         request = str(next(self._ids)).encode()
         self.socket.send_multipart(sockets.frames(message, request))
         return request
 
-    def ask(self, message: messages.Request, expected: type[T], timeout: float = 120) -> T:
+    def ask(self, message: messages.FromClient, expected: type[T], timeout: float = 120) -> T:
         request, began, repeats = self.send(message), time.monotonic(), 0
         while (reply := self._reply_to(request)) is None:
             require_alive(self.record)
@@ -124,6 +124,6 @@ class Link:
         return self.ask(messages.GetSnapshot(), messages.Status, timeout).snapshot
 
 
-def ask(record: records.Record, message: messages.Request, expected: type[T], timeout: float = 120) -> T:
+def ask(record: records.Record, message: messages.FromClient, expected: type[T], timeout: float = 120) -> T:
     with Link(record) as link:
         return link.ask(message, expected, timeout)

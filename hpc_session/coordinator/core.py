@@ -34,12 +34,12 @@ class Coordinator:
     def handle(self, event: events.Event, now: float) -> list[events.Effect]:
         session, self.event_log.now = self.session, now
         match event:
-            case events.FromAgent(peer, packet):
+            case events.AgentPacket(peer, packet):
                 session.on_agent(peer, packet, now)
             case events.Tick(wall_time):
                 session.tick(now)
                 self.view.observe(now, wall_time)
-            case events.FromNotebook():
+            case events.NotebookPacket():
                 self._requests.on_notebook(event, now)
             case events.Requested():
                 self._requests.on_request(event, now)

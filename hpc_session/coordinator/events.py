@@ -8,13 +8,13 @@ from hpc_session.schedulers.replies import JobEnd, JobStatus
 
 
 @dataclass
-class FromAgent:
+class AgentPacket:
     peer: bytes
     packet: messages.Packet[messages.FromAgent]
 
 
 @dataclass
-class FromNotebook:
+class NotebookPacket:
     peer: bytes
     packet: messages.Packet[messages.FromNotebook]
 
@@ -23,7 +23,7 @@ class FromNotebook:
 class Requested:
     peer: bytes
     request: bytes  # its id, for the reply
-    message: messages.Request
+    message: messages.FromClient
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Tick:
 
 
 Event = (
-    FromAgent
-    | FromNotebook
+    AgentPacket
+    | NotebookPacket
     | Requested
     | Unreachable
     | JobSubmitted

@@ -10,7 +10,7 @@ MAX_BYTES = 16 << 20
 MAX_ENTRIES = 10_000
 
 
-class Journal:
+class JournalKeeper:
     def __init__(self) -> None:
         self.used_cpu_side = False
         self._entries: deque[tuple[messages.JournalEntry, int]] = deque()  # each with its size

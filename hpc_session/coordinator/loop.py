@@ -34,7 +34,7 @@ from hpc_session.schedulers.plan import Plan
 
 _INHERITED = re.compile(r"(NCCL|RCCL|GLOO|FI|UCX)_\w*", re.ASCII)
 _from_agent = msgspec.json.Decoder(messages.Packet[messages.FromAgent]).decode
-_from_client = msgspec.json.Decoder(messages.Request | messages.Packet[messages.FromNotebook]).decode
+_from_client = msgspec.json.Decoder(messages.FromClient | messages.Packet[messages.FromNotebook]).decode
 _CHORES = {"children": 0.4, "events": 0.5, "report": 3, "record": records.REFRESH}  # seconds between each
 
 
@@ -126,9 +126,9 @@ class Loop:
         if version != (messages.BASIC_VERSION if isinstance(message, messages.Basic) else messages.VERSION):
             self._turn_away(peer, request, is_agent)
         elif is_agent:
-            self._handle(events.FromAgent(peer, message))
+            self._handle(events.AgentPacket(peer, message))
         elif isinstance(message, messages.Packet):
-            self._handle(events.FromNotebook(peer, message))
+            self._handle(events.NotebookPacket(peer, message))
         else:
             self._handle(events.Requested(peer, request, message))
 
@@ -171,7 +171,7 @@ class Loop:
         if "report" in due and self.plan.request.report_to:
             with self.core.session.sparing_the_job():
                 self.files.report(self.core.view.snapshot(now))
-        if "record" in due:  # shows other hosts that the session lives, and mends a damaged record
+        if "record" in due:  # shows other hosts that the session lives, and replaces a damaged record
             self.files.save_record()
 
     def _write_events(self) -> None:

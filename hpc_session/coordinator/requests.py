@@ -1,7 +1,7 @@
 """Answers clients' requests, and the notebook's wish to begin a cell. Pure."""
 
 from hpc_session.coordinator.cells import explain
-from hpc_session.coordinator.events import Ending, FromNotebook, Requested
+from hpc_session.coordinator.events import Ending, NotebookPacket, Requested
 from hpc_session.coordinator.monitor.view import View
 from hpc_session.coordinator.states import RankState, SessionState
 from hpc_session.coordinator.supervisor import Supervisor
@@ -20,7 +20,7 @@ class Requests:
         if self.session.state is not SessionState.ENDED and (reply := self._answer(event, now)):
             self.session.outbox.send(event.peer, reply, event.request)
 
-    def _answer(self, event: Requested, now: float) -> messages.Reply | None:
+    def _answer(self, event: Requested, now: float) -> messages.ToClient | None:
         session = self.session
         match message := event.message:
             case messages.GetSnapshot():
@@ -57,7 +57,7 @@ class Requests:
                 return None
         return messages.Done()
 
-    def on_notebook(self, event: FromNotebook, now: float) -> None:
+    def on_notebook(self, event: NotebookPacket, now: float) -> None:
         session = self.session
         if event.peer != session.notebook.peer:
             return session.outbox.send(event.peer, _REPLACED)

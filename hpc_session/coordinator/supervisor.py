@@ -15,7 +15,7 @@ from hpc_session.coordinator.cells import causes, explain
 from hpc_session.coordinator.cells.cell import Cell
 from hpc_session.coordinator.cells.recovery import Recovery, remarks_in
 from hpc_session.coordinator.events import Ending, Release, WriteLog
-from hpc_session.coordinator.journal import Journal
+from hpc_session.coordinator.journal import JournalKeeper
 from hpc_session.coordinator.launcher import Launcher
 from hpc_session.coordinator.lifetime import Lifetime
 from hpc_session.coordinator.nodes import Nodes
@@ -39,7 +39,7 @@ class Supervisor:
         self.plan, self.outbox = plan, outbox
         self.nodes, self.notebook, self.queries = Nodes(outbox), Notebook(outbox), Queries(outbox)
         self.launcher, self.lifetime = Launcher(plan, self.nodes, secret), Lifetime(plan.request, now)
-        self.roster, self.journal = Roster([], outbox.events, self.nodes.send), Journal()
+        self.roster, self.journal = Roster([], outbox.events, self.nodes.send), JournalKeeper()
         self.cell: Cell | None = None
         self.recovery: Recovery | None = None  # one that no cell has started
         self.breakage: causes.Breakage | None = None
@@ -142,7 +142,7 @@ class Supervisor:
         if self.has_started:
             self._machine.move(SessionState.RESTARTING)
         self._break_off("The ranks were restarted.", now)
-        self.roster, self.journal = Roster(self.launcher.spawn(), self.outbox.events, self.nodes.send), Journal()
+        self.roster, self.journal = Roster(self.launcher.spawn(), self.outbox.events, self.nodes.send), JournalKeeper()
         self.breakage, self._starting_since, self.lifetime.idle_since = None, now, None
         self.outbox.log(f"starting {len(self.roster)} ranks on {some(dict.fromkeys(r.host for r in self.roster))}")
 

@@ -89,7 +89,7 @@ class Greet(Message):
 
 
 class Run(Message):
-    """May be sent again: a rank runs each cell once, and then only repeats its `Result` and `Done`."""
+    """May be sent again: a rank runs each cell once, and then only repeats its `Result` and `OutputEnd`."""
 
     cell: int
     work: Code | AnyCall
@@ -129,9 +129,9 @@ class Result(Message):
     value: Any
 
 
-class Done(Message):
+class OutputEnd(Message):
     messages: int  # how many the cell has sent, without its `Result`
 
 
 ToRank = Greet | Run
-FromRank = Greeting | Text | Flood | HiddenWidget | TooLarge | Result | Done
+FromRank = Greeting | Text | Flood | HiddenWidget | TooLarge | Result | OutputEnd

@@ -452,8 +452,8 @@ FromNotebook = Begin | InterruptCell
 ToNotebook = Begun | Refused | Undelivered | Notice | Outcome
 
 # Any client may make a request, and gets one reply.
-Request = Attach | GetSnapshot | GetEngines | GetJournal | GetHistory | Ask | InterruptCell | Restart | Stop
-Reply = Done | Refused | Status | EngineList | Journal | Samples | Answers
+FromClient = Attach | GetSnapshot | GetEngines | GetJournal | GetHistory | Ask | InterruptCell | Restart | Stop
+ToClient = Done | Refused | Status | EngineList | Journal | Samples | Answers
 # These never change, so that any release can list and stop any other's sessions.
 Basic = GetSnapshot | Status | Stop | InterruptCell | Restart | Done | Refused
 

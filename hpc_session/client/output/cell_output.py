@@ -67,7 +67,7 @@ class CellOutput:
                 self._hidden_widgets.add(rank)
             case cells.TooLarge(size):
                 self._merger.add(rank, [Item("stderr", too_large(size))], now)
-            case cells.Done():
+            case cells.OutputEnd():
                 self._merger.close(rank)
 
     def show(self, everything: bool = False) -> None:

@@ -71,7 +71,7 @@ Diagnosis = Deadlock | OutOfStep | Stall | NoProgress | LateCudaError | Transpor
 
 @dataclass
 class GroupIsCut:
-    """The only one that a later recovery can mend."""
+    """The only one that a later recovery can end."""
 
 
 @dataclass

@@ -25,8 +25,8 @@ from hpc_session.coordinator.cells.cuts import Cuts
 from hpc_session.coordinator.cells.deadlock import STILL, WAITING_AFTER, Wait
 from hpc_session.coordinator.cells.delivery import Delivery
 from hpc_session.coordinator.cells.evidence import Evidence
+from hpc_session.coordinator.cells.postmortem import Postmortem
 from hpc_session.coordinator.cells.recovery import Recovery
-from hpc_session.coordinator.cells.report import Report
 from hpc_session.coordinator.cells.silence import Silence
 from hpc_session.coordinator.cells.stop_button import StopButton
 from hpc_session.coordinator.event_log import EventLog
@@ -62,7 +62,7 @@ class Cell:
         self._roster, self._notebook, self._stall_timeout = roster, notebook, stall_timeout
         self._machine = Machine(f"cell {number}", CellState.RUNNING, events)
         self._entered = self._probed = now  # its state, and the latest probe
-        self._report, self._cuts, self._silence = Report(), Cuts(number, roster), Silence(roster, now)
+        self._postmortem, self._cuts, self._silence = Postmortem(), Cuts(number, roster), Silence(roster, now)
         self._delivery = Delivery(number, notebook, roster.slack, now)
         self._stop: StopButton | None = None
         self._said: set[str] = set()
@@ -94,7 +94,7 @@ class Cell:
             self._move(CellState.FAILING, now)
 
     def _diagnose(self, diagnosis: causes.Diagnosis, suspects: Iterable[int], now: float) -> None:
-        self._report.diagnosis, self._report.suspects = diagnosis, sorted(set(suspects))
+        self._postmortem.diagnosis, self._postmortem.suspects = diagnosis, sorted(set(suspects))
         self._fail(now)
 
     # Events
@@ -103,11 +103,11 @@ class Cell:
         match event:
             case messages.Finished() if event.cell == self.number and rank in self.running:
                 self._roster.move([rank], RankState.IDLE)
-                self._report.finished[rank] = event
+                self._postmortem.finished[rank] = event
                 if event.kind != "ok":
                     self._fail(now)
             case messages.Died():
-                self._report.deaths.append(self._roster[rank])
+                self._postmortem.deaths.append(self._roster[rank])
                 self._fail(now)
             case messages.Answer(queries.OWN, str(stack)):
                 self._silence.hear(rank, stack)
@@ -124,8 +124,8 @@ class Cell:
 
     def break_off(self, reason: str, now: float) -> None:
         """Its ranks are being ended."""
-        self._report.remark(self.recovery.remarks if self.recovery else [])
-        self.outcome = messages.Outcome(self.number, "error", [], reason, [], self._report.remarks)
+        self._postmortem.remark(self.recovery.remarks if self.recovery else [])
+        self.outcome = messages.Outcome(self.number, "error", [], reason, [], self._postmortem.remarks)
         self._move(CellState.ENDED, now)
 
     def tick(self, now: float) -> None:
@@ -183,23 +183,23 @@ class Cell:
         return [w for w in waits if not w.queued or ((w.is_deadlock or self.is_troubled) and not is_draining)]
 
     def _is_draining(self, evidence: Evidence) -> bool:
-        is_past_saving = self._cuts or self._report.transport or (self._stop and self._stop.is_insistent)
+        is_past_saving = self._cuts or self._postmortem.transport or (self._stop and self._stop.is_insistent)
         return not is_past_saving and evidence.is_draining(self._stall_timeout)
 
     def _notice_failures(self, evidence: Evidence, now: float) -> None:
-        report = self._report
+        found = self._postmortem
         for rank in self._roster.pick(self._roster.lost - self._lost_before - self.running):
-            end = report.finished.get(rank.rank)
-            if rank.trace and not (rank.is_dead or report.diagnosis or (end and end.kind == "fatal")):
+            end = found.finished.get(rank.rank)
+            if rank.trace and not (rank.is_dead or found.diagnosis or (end and end.kind == "fatal")):
                 self._diagnose(causes.LateCudaError(rank, rank.trace.cuda_error), [rank.rank], now)
-        is_echo = self._cuts or self._roster.lost or not self.has_group or report.transport  # each breaks connections
+        is_echo = self._cuts or self._roster.lost or not self.has_group or found.transport  # each breaks connections
         if not is_echo and (failures := evidence.failures()):
-            report.transport = causes.TransportError(min(failures.values()), self._roster.pick(failures))
+            found.transport = causes.TransportError(min(failures.values()), self._roster.pick(failures))
             self._fail(now)
 
     def _doomed(self, evidence: Evidence, waits: list[Wait], all_wait: bool, is_draining: bool, now: float) -> set[int]:
         """The ranks to cut."""
-        doomed = {rank for wait in waits if wait.is_deadlock or self._report.transport for rank in wait.ranks}
+        doomed = {rank for wait in waits if wait.is_deadlock or self._postmortem.transport for rank in wait.ranks}
         doomed |= evidence.failures().keys()  # their work looks finished, but their GPUs spin on
         if self.is_troubled and all_wait and not is_draining:
             doomed |= self.running
@@ -231,7 +231,7 @@ class Cell:
         seconds = min(self._silence.seconds(rank, now) for rank in stacks)
         if self.is_troubled:
             if self.running <= stacks.keys():
-                self._report.remark([explain.silent(silent)])
+                self._postmortem.remark([explain.silent(silent)])
                 return True
         elif seconds >= (self._stall_timeout or float("inf")):
             self._diagnose(causes.NoProgress(), stacks, now)
@@ -248,8 +248,8 @@ class Cell:
             if slow := [wait for wait in self.waits if wait.seconds >= ANNOUNCE_WAIT and wait.absent]:
                 self._say(f"{deadlock.describe(slow)}.")
         elif now - self._entered >= ANNOUNCE_FAILURE and (self.running or is_draining):
-            if self._report.has_root_cause:
-                self._say(f"{self._report.root_cause()}\n{explain.still_running(self.running)}", urgent=True)
+            if self._postmortem.has_root_cause:
+                self._say(f"{self._postmortem.root_cause()}\n{explain.still_running(self.running)}", urgent=True)
             if self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
                 if is_draining:
                     self._say(explain.DRAINING, urgent=True)
@@ -275,7 +275,7 @@ class Cell:
         if after.difference and self.state is CellState.CHECKING:
             if now - self._entered < WAITING_AFTER + 0.6:
                 return False
-            if not after.has_communicating_thread(self._report.finished):
+            if not after.has_communicating_thread(self._postmortem.finished):
                 self._diagnose(causes.OutOfStep(after.difference), [], now)
                 return False
         is_spoilt = self.is_troubled and (after.difference or after.may_have_leftovers(self._peer_ops_before))
@@ -289,23 +289,21 @@ class Cell:
         return True
 
     def _end(self, now: float) -> None:
-        report, roster = self._report, self._roster
+        found, roster = self._postmortem, self._roster
         stuck = [rank for rank in roster.pick(roster.within(RankState.STUCK)) if rank.cell == self.number]
-        report.remark(self.recovery.remarks if self.recovery else [])
+        found.remark(self.recovery.remarks if self.recovery else [])
         if self.recovery and self.recovery.breakage:
-            report.diagnosis = report.diagnosis if report.has_root_cause else causes.NoGroup()
-        elif (
-            roster.lost - self._lost_before or report.deaths or any(e.kind == "fatal" for e in report.finished.values())
-        ):
-            report.remark([explain.survivors(roster)])
+            found.diagnosis = found.diagnosis if found.has_root_cause else causes.NoGroup()
+        elif roster.lost - self._lost_before or found.deaths or any(e.kind == "fatal" for e in found.finished.values()):
+            found.remark([explain.survivors(roster)])
         elif stuck:
-            report.remark([explain.stuck(stuck)])
+            found.remark([explain.stuck(stuck)])
         elif self.has_group:
-            report.remark([end.advice for end in report.finished.values() if end.advice][:1])
-        self.outcome = report.outcome(self.number, was_stopped=self._stop is not None)
+            found.remark([end.advice for end in found.finished.values() if end.advice][:1])
+        self.outcome = found.outcome(self.number, was_stopped=self._stop is not None)
         self._move(CellState.ENDED, now)
 
     @property
     def is_unexplained(self) -> bool:
         """Whether it failed with nothing but the errors that a broken group causes."""
-        return bool(self.outcome and self.outcome.status == "error" and not self._report.has_root_cause)
+        return bool(self.outcome and self.outcome.status == "error" and not self._postmortem.has_root_cause)

@@ -41,7 +41,7 @@ class Requests:
         self.relay = Relay(kernel, executor.output)
         self.shell = Shell(kernel.shell, executor.group)
         self.calls = Calls(kernel.shell.user_ns, executor.group)
-        self._cell, self._done = 0, cells.Done(0)  # the latest, and its ending, in case that must be sent again
+        self._cell, self._done = 0, cells.OutputEnd(0)  # the latest, and its ending, in case that must be sent again
         self._result: tuple[cells.Result, list[Any]] | None = None
         kernel.shell_handlers[cells.REQUEST] = self._accept
         for hook in ("pre_handler_hook", "post_handler_hook"):  # they would replace our SIGINT handler
@@ -77,7 +77,7 @@ class Requests:
             if self.relay.cell != request.cell:  # it was cancelled before it arrived
                 self.relay.begin_cell(request.cell, request.shows_widgets)
         with self.relay.lock:
-            self._done = cells.Done(self.relay.sent) if is_new else self._done
+            self._done = cells.OutputEnd(self.relay.sent) if is_new else self._done
             if self._result:
                 self.relay.publish(*self._result)
             self.relay.publish(self._done)

@@ -29,7 +29,7 @@ _PEER_FAILURE = re.compile(
 )
 _OPEN_BATCH = (
     "The cell caught an error from batch_isend_irecv or an uneven collective. After that NCCL launched nothing, so the "
-    "results of later collectives are wrong. Mend the call that raised."
+    "results of later collectives are wrong. Correct the call that raised."
 )
 
 

@@ -2,6 +2,9 @@
 
 import threading
 import time
+from types import CodeType
+
+import torch
 
 from hpc_session.engine import torch_private
 from hpc_session.engine.kernel import frames
@@ -10,12 +13,14 @@ from hpc_session.engine.tracing.peers import Peers
 from hpc_session.protocol import messages
 
 _IN_DDP = ("_engine_run_backward", "_distributed_broadcast_coalesced", "_pre_forward")
+_COMMUNICATING = (*torch.distributed.__path__, *torch.nn.parallel.__path__)
 
 
 class Unrecorded:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._spent = 0.0
+        self._spent, self._is_asleep = 0.0, False
+        self._codes: list[CodeType] = []
 
     def summarize(self, group: torch_private.KnownGroup) -> flight_recorder.Summary:
         if self._peers.calls:  # sequence numbers count sends and receives too, and then prove nothing
@@ -25,12 +30,23 @@ class Unrecorded:
             summary.pending = flight_recorder.Pending(messages.Op(group.sequence, name), since=0, queued=False)
         return summary
 
+    def look(self) -> None:
+        """Once for each trace."""
+        self._codes = [frame.f_code for frame in frames.main_stack()[-2:]]
+        before = self._spent
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._spent = time.clock_gettime(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
+        self._is_asleep = self._spent == before != 0
+
+    @property
+    def is_blocked(self) -> bool:
+        """In any call that may communicate, such as DDP's constructor."""
+        inner = self._codes[-1]
+        may_communicate = inner.co_name in _IN_DDP or inner.co_filename.startswith(_COMMUNICATING)
+        return inner.co_name == "wait_for_work" or (may_communicate and self._is_asleep)
+
     def _blocked_in(self) -> str | None:
-        *_, caller, inner = (frame.f_code for frame in frames.main_stack())
+        caller, inner = self._codes
         if inner.co_name == "wait_for_work":
             return caller.co_name if caller.co_filename == torch_private.SOURCE else None
-        if inner.co_name not in _IN_DDP or not hasattr(time, "pthread_getcpuclockid"):
-            return None
-        clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
-        before, self._spent = self._spent, time.clock_gettime(clock)
-        return "all_reduce" if self._spent == before else None
+        return "all_reduce" if inner.co_name in _IN_DDP and self._is_asleep else None

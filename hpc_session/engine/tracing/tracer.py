@@ -88,6 +88,9 @@ class Tracer:
                 for backend in statuses
                 for status in statuses[backend]
             )
+            if self._unrecorded:
+                self._unrecorded.look()
+                trace.in_collective |= self._unrecorded.is_blocked and not self.group.on_gpu
             if (closely or trace.still >= LOOK_CLOSER_AFTER) and not self.group.graphs.is_capturing:
                 trace.cuda_error = self.group.cuda_error()
                 if trace.cuda_error:  # nothing more can be asked of CUDA
@@ -257,8 +260,11 @@ class Tracer:
     def _gloo_peer_wait(self, trace: messages.Trace) -> messages.PeerWait | None:
         stack = frames.main_stack()
         innermost = stack[-1].f_code.co_name if stack else ""
-        if innermost not in ("wait_for_work", "monitored_barrier") or any(g.pending for g in trace.groups or []):
+        if any(group.pending for group in trace.groups or []):
             return None
+        if innermost not in ("wait_for_work", "monitored_barrier"):
+            is_blocked = self._unrecorded and self._unrecorded.is_blocked  # which proves nothing, but is a wait
+            return messages.PeerWait(innermost, None, trace.still) if is_blocked else None
         if innermost == "monitored_barrier":  # it is made of sends and receives
             members = torch_private.members_of(stack[-1].f_locals.get("group"))
             return messages.PeerWait(innermost, None, trace.still, blocking=True, members=members)

@@ -9,7 +9,7 @@ from hpc_session.protocol import messages
 
 
 @dataclass
-class Report:
+class Postmortem:
     finished: dict[int, messages.Finished] = field(default_factory=dict)
     deaths: list[Rank] = field(default_factory=list)
     transport: causes.TransportError | None = None
