@@ -179,7 +179,11 @@ if rank < 2: time.sleep(2.5 * rank); dist.all_reduce(x, group=pairs[0])
 """)
     assert result.text == ""
     assert nb.each("x.item()") == [8, 8, 4, 4]
-    assert "Subgroups" not in nb.fails("%%ddp\nmisspelt")
+    is_rebuilt = "Subgroups" in nb.fails("%%ddp\nmisspelt")
+    if nb.each("torch.__version__ < '2.8' and device.type == 'cpu'")[0]:
+        assert is_rebuilt  # with no recorder, nothing shows that every send was matched
+        return
+    assert not is_rebuilt
     nb.ok("%%ddp\ndist.barrier(pairs[rank // 2])")
     assert "Subgroups could not be kept" in nb.fails("%%ddp\nassert rank\ndist.barrier()")
 
