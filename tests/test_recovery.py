@@ -188,6 +188,18 @@ if rank < 2: time.sleep(2.5 * rank); dist.all_reduce(x, group=pairs[0])
     assert "Subgroups could not be kept" in nb.fails("%%ddp\nassert rank\ndist.barrier()")
 
 
+@two
+def test_a_long_wait_that_a_rank_ends_with_its_last_line_is_no_deadlock(nb):
+    result = nb.ok("""%%ddp
+import time
+x = torch.full([1], float(rank), device=device)
+if rank == 0: time.sleep(2.8); dist.send(x, 1)
+if rank == 1: dist.recv(x, 0); time.sleep(0.5)
+""")
+    assert result.text == ""
+    assert nb.each("x.item()")[:2] == [0, 0]
+
+
 @one
 @pytest.mark.parametrize(
     "body",

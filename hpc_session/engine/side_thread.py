@@ -33,11 +33,7 @@ class SideThread(threading.Thread):
                 torch.cuda.set_device(self.executor.group.device)
         match order:
             case messages.Probe(closely):
-                try:
-                    self.channel.send(messages.Traced(self.executor.trace(closely)))
-                except Exception:  # the agent sends no other probe until this one is answered
-                    self.channel.send(messages.Traced(messages.Trace(cell=self.executor.number)))
-                    raise
+                self.executor.answer_probe(closely)
             case messages.Interrupt(cell, only_unstarted):
                 self.executor.interrupt(cell, only_unstarted)
             case messages.Cut(cell):

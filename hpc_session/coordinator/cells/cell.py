@@ -62,6 +62,7 @@ class Cell:
         self._roster, self._notebook, self._stall_timeout = roster, notebook, stall_timeout
         self._machine = Machine(f"cell {number}", CellState.RUNNING, events)
         self._entered = self._probed = now  # its state, and the latest probe
+        self._last_success = float("-inf")  # when a rank last finished without an error
         self._postmortem, self._cuts, self._silence = Postmortem(), Cuts(number, roster), Silence(roster, now)
         self._delivery = Delivery(number, notebook, roster.slack, now)
         self._stop: StopButton | None = None
@@ -85,6 +86,9 @@ class Cell:
     def running(self) -> Set[int]:
         return self._roster.within(RankState.RUNNING)
 
+    def _evidence(self, now: float) -> Evidence:
+        return Evidence(self._roster, self.began, self._last_success, now)
+
     def _move(self, new: CellState, now: float) -> None:
         self._machine.move(new)
         self._entered = now
@@ -104,7 +108,9 @@ class Cell:
             case messages.Finished() if event.cell == self.number and rank in self.running:
                 self._roster.move([rank], RankState.IDLE)
                 self._postmortem.finished[rank] = event
-                if event.kind != "ok":
+                if event.kind == "ok":
+                    self._last_success = now
+                else:
                     self._fail(now)
             case messages.Died():
                 self._postmortem.deaths.append(self._roster[rank])
@@ -118,7 +124,7 @@ class Cell:
         self._roster.order(self.running, messages.Interrupt(self.number))
         if self._stop:
             self._stop.press_again(now)
-        elif not self.recovery and (self.running or self._is_draining(Evidence(self._roster, self.began, now))):
+        elif not self.recovery and (self.running or self._is_draining(self._evidence(now))):
             self._stop = StopButton(self.number, self._roster, now)
             self._move(CellState.STOPPING, now)
 
@@ -134,7 +140,7 @@ class Cell:
             if self.recovery.is_over:
                 self._end(now)
             return
-        evidence = Evidence(self._roster, self.began, now)
+        evidence = self._evidence(now)
         self._notice_failures(evidence, now)
         if self.state is CellState.RUNNING and not self.running:
             self._move(CellState.CHECKING, now)

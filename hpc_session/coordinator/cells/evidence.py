@@ -2,21 +2,29 @@
 
 from collections.abc import Set
 
+from msgspec.structs import replace
+
 from hpc_session.coordinator.cells import deadlock
 from hpc_session.coordinator.cells.deadlock import Wait
 from hpc_session.coordinator.roster import Roster
 from hpc_session.coordinator.states import RankState
 from hpc_session.protocol import messages
 
+_ARRIVAL = 1.0  # seconds for what a rank sent last to reach its partner, and to show in that one's trace
+
 
 class Evidence:
     """Of one moment. The trace of a running rank counts only while it is fresh."""
 
-    def __init__(self, roster: Roster, began: float, now: float) -> None:
+    def __init__(self, roster: Roster, began: float, last_success: float, now: float) -> None:
         self._roster = roster
         self.done: Set[int] = roster.within(RankState.IDLE) - roster.lost
         recent = max(began, now - 1.5 - roster.slack)
         self.traces = {r.rank: r.trace for r in roster if r.trace and (r.rank in self.done or r.traced_at > recent)}
+        for rank, trace in self.traces.items():
+            # A blocked call has no count to compare. A rank that has just finished may have ended that wait.
+            if trace.peer_wait and roster[rank].traced_at < last_success + _ARRIVAL + roster.slack:
+                self.traces[rank] = replace(trace, peer_wait=replace(trace.peer_wait, blocking=False, members=()))
 
     def waits(self, after: float) -> list[Wait]:
         return deadlock.find_waits(self.traces, len(self._roster), self.done, self._roster.lost, after)

@@ -45,6 +45,7 @@ class Executor:
         self.tracer = FailSafeTracer(group)
         self.replicas = replicas.Replicas(group, lambda: self.number)
         self._lock = threading.Lock()
+        self._reporting = threading.Lock()  # so that no earlier trace arrives after the one that ends a cell
         self._on_all_ranks = True
         self._interrupts = Interrupts(must_wait=group.is_delicate)
         self._aborted_work = False
@@ -59,6 +60,14 @@ class Executor:
         trace.unfinished |= self._aborted_work
         trace.interrupted_in = self.number if self._interrupts.was_delivered else 0
         return trace
+
+    def answer_probe(self, closely: bool) -> None:
+        with self._reporting:
+            try:
+                self.channel.send(messages.Traced(self.trace(closely)))
+            except Exception:  # the agent sends no other probe until this one is answered
+                self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
+                raise
 
     def run(self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None]) -> None:
         with self._lock:
@@ -77,7 +86,8 @@ class Executor:
         with self._lock:
             self._interrupts.end_cell()
             self.busy = False
-        self.channel.send(finished)
+        with self._reporting:
+            self.channel.send(finished)
 
     def _supervised(self, work: Callable[[], BaseException | None]) -> messages.Finished:
         with faults.guard("watch over the replicas", "After a failed cell, check that the ranks' weights are equal."):
