@@ -200,6 +200,11 @@ if rank == 1: dist.recv(x, 0); time.sleep(0.5)
     assert nb.each("x.item()")[:2] == [0, 0]
 
 
+def test_a_monitored_barrier_that_all_call_leaves_them_in_step(nb):
+    assert "in step" in nb.fails("%%ddp\nassert rank\ndist.barrier()")  # a new group has seen no sends
+    assert nb.ok("%%ddp\ndist.monitored_barrier(dist.new_group(backend='gloo'))").text == ""
+
+
 @one
 @pytest.mark.parametrize(
     "body",

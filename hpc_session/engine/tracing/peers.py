@@ -16,6 +16,11 @@ class Peers:
         self.received: defaultdict[str, Counter[int]] = defaultdict(Counter)
         for name, counts in (("send", self.sent), ("recv", self.received), ("recv_anysource", None)):
             self._count(name, counts)
+        patches.wrap(dist, "monitored_barrier", self._count_barrier)
+
+    def _count_barrier(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1  # it is made of sends and receives
+        return original(*args, **kwargs)
 
     def forget(self) -> None:
         self.calls = 0
