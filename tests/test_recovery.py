@@ -203,6 +203,7 @@ if rank == 1: dist.recv(x, 0); time.sleep(0.5)
 def test_a_monitored_barrier_that_all_call_leaves_them_in_step(nb):
     assert "in step" in nb.fails("%%ddp\nassert rank\ndist.barrier()")  # a new group has seen no sends
     assert nb.ok("%%ddp\ndist.monitored_barrier(dist.new_group(backend='gloo'))").text == ""
+    assert "Subgroups" in nb.fails("%%ddp\nassert rank\ndist.barrier()")  # leaves none for the next test
 
 
 @one
