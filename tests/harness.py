@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -99,14 +100,20 @@ class Kernel:
         with contextlib.suppress(queue.Empty):
             return self.client.get_iopub_msg(timeout=0.1)
 
-    def restart(self):
+    def _crash(self):
+        """Jupyter's own restart and shutdown interrupt the kernel first, which may or may not stop its cell."""
         self.client.stop_channels()
+        self.manager.signal_kernel(signal.SIGKILL)
+        until(lambda: not self.manager.is_alive())
+
+    def restart(self):
+        self._crash()
         self.manager.restart_kernel(now=True)
         self._connect()
         self.ok("%load_ext hpc_session")
 
     def kill(self):
-        self.client.stop_channels()
+        self._crash()
         self.manager.shutdown_kernel(now=True)
 
     def close(self):
