@@ -1,90 +1,63 @@
-"""Seeded random faults in a DDP loop. After each, the sum must be right and the replicas equal."""
+"""Seeded random faults in every recipe of `tests/recipes.py`, each judged against a run without faults.
 
+SOAK_FAULTS, SOAK_SEED and SOAK_RECIPES (a regular expression) change what is run.
+"""
+
+import os
 import random
-import time
-from collections import defaultdict
+import re
+import sys
+from collections import Counter, defaultdict
 from statistics import median
+
+import oracle
+from recipes import RECIPES
 
 from benchmarks.measure import everything, head, megabytes, new_place, row
 from benchmarks.workloads import machine
 
-FAULTS, WARM_UP, SEED = 500, 50, 1
-KINDS = ("raise before forward", "raise in backward", "raise before step", "interrupt", "skip", "other collective")
-SET_UP = """%%ddp
-import time
-net = torch.nn.Sequential(torch.nn.Linear(64, 600), torch.nn.ReLU(), torch.nn.Linear(600, 600), torch.nn.Linear(600, 1))
-model = DDP(net.to(device))
-optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-def loop(kind=None, culprit=None, when=0, steps=10**9):
-    def strikes(name):
-        if now := (kind, culprit, when) == (name, rank, step):
-            print("struck", time.time(), flush=True)
-        return now
-    def raises(name):
-        if strikes(name):
-            raise ValueError(name)
-    for step in range(steps):
-        if strikes("skip"):
-            return
-        if strikes("other collective"):
-            dist.broadcast(torch.ones(1, device=device), rank ^ 1)
-        raises("raise before forward")
-        optimizer.zero_grad()
-        x = torch.randn(8, 64, device=device, requires_grad=True)
-        x.register_hook(lambda _: raises("raise in backward"))
-        model(x).pow(2).mean().backward()
-        raises("raise before step")
-        optimizer.step()
-        total = torch.tensor([rank + 100.0 * step], device=device)
-        dist.all_reduce(total)
-        assert total.item() == 100 * step * world_size + world_size * (world_size - 1) / 2, "wrong sum"
-"""
+VERDICTS = ("right", "right after sync", "named", "wrong")
+_ONE_RANKS = ("error", "out of memory")
 
 
-def _fault(kernel, kind, chance, size):
-    """Seconds from the fault to the cell's end."""
-    kernel.send(f"%%ddp\nprint('begun')\nloop({kind!r}, {chance.randrange(size)}, {chance.randrange(6)})")
-    if kind == "interrupt":
-        kernel.wait(lambda result: "begun" in result.text)
-        time.sleep(chance.random() / 5)
-        struck = time.time()
-        kernel.interrupt()
-    result = kernel.wait(seconds=90)  # a hang ends the soak here
-    ended = time.time()
-    assert result.status == "error", result.text
-    assert "wrong sum" not in result.error, result.error
-    if kind != "interrupt":
-        struck = next(float(line.split()[-1]) for line in result.lines if "] struck" in line)
-    return ended - struck, result.error
+def _strike(name, faults, chance):
+    """In a session of its own. Returns each fault with its finding, and how the session grew after the first quarter."""
+    recipe, on_gpus = RECIPES[name], machine().backend == "nccl" and machine().ranks > 1
+    with new_place() as place:
+        kernel = place.kernel()
+        kernel.ok(machine().start if on_gpus else "%hpc_ddp start --cpu-ranks 4")
+        size, trial, found, sizes = kernel.status()["world_size"], oracle.Trial(kernel, recipe), [], []
+        for number in range(faults):
+            fault = oracle.draw(chance, recipe, size)
+            found.append((fault, finding := trial.strike(fault)))
+            if finding.verdict == "wrong" or (finding.verdict != "right" and os.environ.get("SOAK_VERBOSE")):
+                print(name, fault, finding.verdict, finding.message[-900:], finding.detail, "", sep="\n", file=sys.stderr)
+            if finding.verdict == "wrong":
+                kernel.ok("%hpc_ddp restart")
+                trial = oracle.Trial(kernel, recipe)
+            if number in (faults // 4, faults - 1):
+                processes = everything(place, kernel)
+                sizes.append((megabytes(processes), sum(process.num_fds() for process in processes)))
+    return found, [late - early for early, late in zip(sizes[0], sizes[-1], strict=True)]
 
 
 def main():
-    chance, times, lost = random.Random(SEED), defaultdict(list), []
-    with new_place() as place:
-        kernel = place.kernel()
-        kernel.ok(
-            machine().start if machine().backend == "nccl" and machine().ranks > 1 else "%hpc_ddp start --cpu-ranks 4"
-        )
-        kernel.ok(SET_UP)
-        size, sizes = kernel.status()["world_size"], []
-        for number in range(1, FAULTS + 1):
-            kind = chance.choice(KINDS)
-            elapsed, error = _fault(kernel, kind, chance, size)
-            if kernel.status()["state"] == "ready":
-                times[kind].append(elapsed)
-            else:
-                lost.append(f"fault {number}, {kind}: {error}")
-                kernel.ok("%hpc_ddp restart")
-                kernel.ok(SET_UP)
-            kernel.ok("%%ddp\nloop(steps=2)")
-            assert len(set(kernel.each("sum(p.double().sum().item() for p in model.parameters())"))) == 1, error
-            if number in (WARM_UP, FAULTS // 2, FAULTS):
-                processes = everything(place, kernel)
-                sizes.append((number, f"{megabytes(processes):,.0f}", sum(p.num_fds() for p in processes)))
-    head("fault", "recovered", "median, s", "longest, s")
-    for kind, values in (*sorted(times.items()), ("all", [value for each in times.values() for value in each])):
-        row(kind, len(values), f"{median(values):.2f}", f"{max(values):.2f}")
-    print(f"\n{FAULTS} faults, no hang, no wrong sum; {len(lost)} needed a restart.", *lost, "", sep="\n")
-    head("after fault", "memory, MB", "descriptors")
-    for figures in sizes:
-        row(*figures)
+    names = [name for name in RECIPES if re.search(os.environ.get("SOAK_RECIPES", ""), name)]
+    total = int(os.environ.get("SOAK_FAULTS", 300 if machine().backend == "nccl" else 1000))
+    by_kind, under_ddp = defaultdict(list), Counter()
+    head("recipe", *VERDICTS, "growth, MB", "growth, descriptors")
+    for name in names:
+        chance = random.Random(f"{name} {os.environ.get('SOAK_SEED', 1)}")
+        found, (memory, descriptors) = _strike(name, -(-total // len(names)), chance)
+        verdicts = Counter(finding.verdict for _, finding in found)
+        row(name, *(verdicts[verdict] for verdict in VERDICTS), f"{memory:.0f}", descriptors)
+        for fault, finding in found:
+            by_kind[fault.kind].append(finding)
+            under_ddp[finding.verdict] += RECIPES[name].is_replicated and fault.kind in _ONE_RANKS
+    print()
+    head("fault", *VERDICTS, "median, s", "longest, s")
+    for kind, findings in (*sorted(by_kind.items()), ("all", [each for some in by_kind.values() for each in some])):
+        verdicts, times = Counter(each.verdict for each in findings), [e.seconds for e in findings if e.seconds]
+        durations = [f"{measure(times):.2f}" if times else "" for measure in (median, max)]
+        row(kind, *(verdicts[verdict] for verdict in VERDICTS), *durations)
+    print(f"\nOf {under_ddp.total()} errors of one rank under DDP, {under_ddp['right']} needed nothing of the user.")

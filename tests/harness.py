@@ -126,7 +126,7 @@ class Kernel:
     def send(self, code):
         self._request, self.result = self.client.execute(code, stop_on_error=False), Result()
 
-    def wait(self, condition=None, seconds=120):
+    def wait(self, condition=None, seconds=120, may_end=False):
         """Reads the cell's messages until it ends, or until the condition holds while it still runs."""
         deadline = time.monotonic() + seconds
         while not (condition and condition(self.result)):
@@ -138,7 +138,7 @@ class Kernel:
             self.result.messages.append(message)
             mine = message["parent_header"].get("msg_id") == self._request
             if mine and message["content"].get("execution_state") == "idle":
-                assert not condition, f"the cell ended first:\n{self.result.text}"
+                assert may_end or not condition, f"the cell ended first:\n{self.result.text}"
                 while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != self._request:
                     pass
                 self.result.reply, self.result.status = reply["content"], reply["content"]["status"]

@@ -97,6 +97,7 @@ def script(journal: messages.Journal, backend: str) -> tuple[str, list[str]]:
     pushed = {name for names, _ in _deeds(journal, "push") for name in names.split()}
     lost = [f"the pushed variable {name}; define or load it in the script" for name in sorted(pushed)]
     lost += [f"%hpc_ddp run {command}" for command, _ in _deeds(journal, "script")]
+    lost += [f"%hpc_ddp sync {words}" for words, _ in _deeds(journal, "sync")]
     succeeded = {code for code, _ in _deeds(journal, "code")}
     stopped = dict.fromkeys(code for code, _ in _deeds(journal, "code", "interrupted") if code not in succeeded)
     lost += [

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import msgspec
 
-from hpc_session.client import link, registry, transfer
+from hpc_session.client import comparison, link, registry, transfer
 from hpc_session.client.attachment import Attachment
+from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.values import functions, parcel
@@ -61,6 +62,23 @@ class Session:
         single = str(rank).strip().isdecimal()
         values = tuple(pulled[0][name] if single else [each[name] for each in pulled] for name in names)
         return values[0] if len(names) == 1 else values
+
+    def compare(self, *names: str) -> dict[str, bool | None]:
+        """Shows whether variables are equal on all ranks, and where not; by default models, optimizers and counters.
+
+        Returns each one's answer. None means that some of it, such as its shards, can't be compared.
+        """
+        found = comparison.compare(self._attachment, names)
+        frontend.say(
+            "\n".join(each.text for each in found.values()) or "The ranks have no model, optimizer or counter."
+        )
+        return {name: each.is_equal for name, each in found.items()}
+
+    def sync(self, *names: str, source: int | str = 0) -> None:
+        """Copies variables from one rank to the others, in place."""
+        if not names:
+            raise HpcSessionError("Name at least one variable.")
+        frontend.say(comparison.sync(self._attachment, list(dict.fromkeys(names)), source))
 
     def status(self) -> dict[str, Any]:
         """The snapshot that `hpc-ddp status --json` prints."""

@@ -80,5 +80,6 @@ class Requests:
         if session.state is SessionState.BROKEN and (
             begin.ranks is None or not set(begin.ranks) <= roster.within(RankState.IDLE)
         ):
-            return messages.Refused(f"The session is broken: {session.why_broken}.\n{explain.survivors(roster)}")
+            advice = explain.survivors(roster, session.plan.request.step_guard)
+            return messages.Refused(f"The session is broken: {session.why_broken}.\n{advice}")
         return None

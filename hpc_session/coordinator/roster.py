@@ -36,6 +36,7 @@ class Rank:
     death: messages.Died | None = None
     trace: messages.Trace | None = None
     traced_at: float = 0
+    holdings: list[messages.Holding] = field(default_factory=list)
     reading: messages.Reading | None = None
     read_at: float = 0
     active_at: float = float("-inf")

@@ -111,6 +111,7 @@ class Layout:
                     identity=f"rank-{rank}-{epoch}",
                     store=store,
                     prefix=f"{secret}/{epoch}",
+                    step_guard=request.step_guard,
                 )
                 orders[agent].specs.append(spec)
                 share, has_gpu = 100 * place.node.cpus / place.size, bool(uuid) or request.backend == "nccl"

@@ -14,6 +14,7 @@ from hpc_session.coordinator import startup
 from hpc_session.coordinator.cells import causes, explain
 from hpc_session.coordinator.cells.cell import Cell
 from hpc_session.coordinator.cells.recovery import Recovery, remarks_in
+from hpc_session.coordinator.drift import Drift
 from hpc_session.coordinator.events import Ending, Release, WriteLog
 from hpc_session.coordinator.journal import JournalKeeper
 from hpc_session.coordinator.launcher import Launcher
@@ -47,7 +48,8 @@ class Supervisor:
         self.notes = list(map(messages.printable, plan.notes))
         self._machine = Machine("session", SessionState.QUEUED, outbox.events)
         self._faulty: set[str] = set()
-        self._cells = 0
+        self._cells = self._broken_by = 0
+        self.drift = Drift()
         self._starting_since = self._beat_at = now
         if not plan.submits:
             self._on_allocation(plan.seconds_left, now)
@@ -143,7 +145,7 @@ class Supervisor:
             self._machine.move(SessionState.RESTARTING)
         self._break_off("The ranks were restarted.", now)
         self.roster, self.journal = Roster(self.launcher.spawn(), self.outbox.events, self.nodes.send), JournalKeeper()
-        self.breakage, self._starting_since, self.lifetime.idle_since = None, now, None
+        self.breakage, self._starting_since, self.lifetime.idle_since, self.drift = None, now, None, Drift()
         self.outbox.log(f"starting {len(self.roster)} ranks on {some(dict.fromkeys(r.host for r in self.roster))}")
 
     def _watch_start(self, now: float) -> None:
@@ -226,7 +228,7 @@ class Supervisor:
         elif not self.cell and (isinstance(event, messages.Died) or (was_sound and self.roster.lost)):
             self.roster.order(None, messages.Cut(0))
             what = explain.death(rank) if rank.is_dead else f"The session is broken: {self.why_broken}."
-            self.notebook.say(f"{what}\n{explain.survivors(self.roster)}")
+            self.notebook.say(f"{what}\n{explain.survivors(self.roster, self.plan.request.step_guard)}")
 
     def _update_roster(self, rank: Rank, event: messages.RankEvent, now: float) -> None:
         match event:
@@ -242,6 +244,8 @@ class Supervisor:
                     rank.note_trace(trace, now)
                 if trace.cuda_error:
                     self.roster.lost.add(rank.rank)
+            case messages.Fingerprints():
+                self.drift.hear(rank.rank, event, now)
             case messages.Answer():
                 self.queries.hear(rank.rank, event)
             case messages.Fault():
@@ -251,6 +255,7 @@ class Supervisor:
                 self.roster.lost.add(rank.rank)
                 self.roster.move([rank.rank], RankState.DEAD)
         if isinstance(event, messages.Finished):
+            rank.holdings = rank.holdings if event.holdings is None else event.holdings
             self.journal.used_cpu_side |= event.used_cpu_side
             self.roster.lost |= {rank.rank} if event.kind == "fatal" else set()
             if rank.state is RankState.STUCK and event.cell == rank.cell:
@@ -269,6 +274,7 @@ class Supervisor:
             self.notebook,
             self.outbox.events,
             stall_timeout=self.plan.request.stall_timeout,
+            is_guarded=self.plan.request.step_guard,
             has_group=has_group,
             now=now,
         )
@@ -293,11 +299,17 @@ class Supervisor:
         if outcome.status == "ok" and now - cell.began > LONG_CELL:
             with self.sparing_the_job():
                 outcome.remarks += filter(None, [explain.usage(self.roster, now - cell.began)])
+        self._tell_drift(now, patience=0)
         self._conclude(cell, outcome)
         if cell.has_group:
+            self._broken_by = cell.number
             self.breakage = cell.recovery.breakage if cell.recovery else None
             self._rest(now)
         self.lifetime.idle_since = now
+
+    def _tell_drift(self, now: float, patience: float) -> None:
+        for text in self.drift.news(now, patience):
+            self.notebook.say(text, lasting=True)
 
     def _conclude(self, cell: Cell, outcome: messages.Outcome) -> None:
         self.cell = None
@@ -342,7 +354,7 @@ class Supervisor:
             self.roster.lost | self.roster.within(RankState.STUCK)
         ):
             self._machine.move(SessionState.RECOVERING)
-            self.recovery = Recovery(self.roster, regroup=True, after_failure=True, now=now)
+            self.recovery = Recovery(self.roster, regroup=True, failed_cell=self._broken_by, may_copy=False, now=now)
             self.breakage = self.lifetime.idle_since = None
 
     # Time
@@ -354,6 +366,7 @@ class Supervisor:
             self._watch_cell(self.cell, now)
         if self.has_started and not self.cell:
             self._watch_late_recovery(now)
+        self._tell_drift(now, patience=0.5 + self.roster.slack)
         self.queries.tick(self.roster, now)
         if now - self._beat_at >= HEARTBEAT:
             self._beat_at = now

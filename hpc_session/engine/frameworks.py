@@ -43,10 +43,10 @@ class _AfterImport:
         return spec
 
 
-def install(on_all_ranks: Callable[[], bool]) -> None:
+def install(on_all_ranks: Callable[[], bool], more: dict[str, Adapter]) -> None:
     on_cpu = dist.get_backend() == "gloo"
     connector = functools.partial(_lightning_connector, on_cpu, on_all_ranks)
-    adapters: dict[str, Adapter] = {"accelerate": functools.partial(_accelerate, on_cpu)}
+    adapters: dict[str, Adapter] = {"accelerate": functools.partial(_accelerate, on_cpu), **more}
     for package in ("lightning.fabric", "lightning_fabric"):
         adapters[f"{package}.connector"] = connector
         adapters[f"{package}.strategies.ddp"] = _lightning_sampler

@@ -19,6 +19,7 @@ from hpc_session.engine.kernel.executor import Executor
 from hpc_session.engine.recovery import rendezvous
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.side_thread import SideThread
+from hpc_session.engine.training import adapters
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
 from hpc_session.schedulers import variables
@@ -86,7 +87,7 @@ def _run(request: messages.Fork, descriptors: list[int]) -> None:
         channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
         time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
     executor.tracer.prove()
-    frameworks.install(executor.is_on_all_ranks)
+    frameworks.install(executor.is_on_all_ranks, adapters.for_modules(executor.observer))
     app.serve(spec, request.controller, executor, lambda: channel.send(messages.Progress("ready")))
 
 

@@ -34,8 +34,10 @@ class SideThread(threading.Thread):
         match order:
             case messages.Probe(closely):
                 self.executor.answer_probe(closely)
-            case messages.Interrupt(cell, only_unstarted):
-                self.executor.interrupt(cell, only_unstarted)
+            case messages.Interrupt():
+                self.executor.interrupt(order)
+            case messages.Land():
+                self.executor.land(order)
             case messages.Cut(cell):
                 self.executor.cut(cell)
             case messages.Recover():

@@ -3,8 +3,6 @@
 import contextlib
 import importlib
 import pickle
-import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -47,12 +45,16 @@ class Recipe:
     members: tuple[int, ...]  # none for the default group
     backend: str
     store: Any
-    create: Callable[[str], Any]  # takes the backend, and returns the group and its store
+    create: Callable[[str, Any], Any]  # takes the backend and the store, and returns the group and its own store
 
     @property
     def is_private(self) -> bool:
-        """With `use_local_synchronization`, only the members make the call, and the name is a hash."""
-        return len(self.name) >= _HASH_LENGTH
+        return is_private_name(self.name)
+
+
+def is_private_name(name: str) -> bool:
+    """With `use_local_synchronization`, only the members make the call, and the name is a hash."""
+    return len(name) >= _HASH_LENGTH
 
 
 def missing(backend: str) -> list[str]:
@@ -71,17 +73,13 @@ def preload() -> None:
 
 def on_group_creation(around: Callable[[Recipe], Any]) -> None:
     def adapt(original: Any, size: int, rank: int, members: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
-        def create(chosen: str) -> Any:
-            return original(size, rank, members, chosen, *args, **kwargs)
+        def create(chosen: str, store: Any) -> Any:
+            return original(size, rank, members, chosen, store, *rest, **kwargs)
 
-        store, name = args[:2]
-        return around(Recipe(name, size, tuple(members), backend, store, create))
+        store, *rest = args
+        return around(Recipe(rest[0], size, tuple(members), backend, store, create))
 
     wrap(c10d, "_new_process_group_helper", adapt)
-
-
-def on_ddp_creation(around: Callable[..., Any]) -> None:
-    wrap(DistributedDataParallel, "_ddp_init_helper", around)  # copies and unpickled models pass through it too
 
 
 def set_default_timeout(timeout: timedelta) -> None:
@@ -127,6 +125,23 @@ def groups() -> list[KnownGroup]:
     return found
 
 
+def count_calls() -> int:
+    """Grows with each collective."""
+    return sum(group.sequence for group in groups())
+
+
+def group_named(name: str) -> Any:
+    return next((group for group, known in c10d._world.pg_names.items() if known == name), None)
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def set_members(group: Any, members: tuple[int, ...]) -> None:
+    c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(members)}
+
+
 def members_of(group: Any) -> tuple[int, ...]:
     return tuple(c10d._world.pg_group_ranks.get(group or dist.group.WORLD, ()))
 
@@ -135,50 +150,12 @@ def has_subgroups() -> bool:
     return len({group.name for group in groups()}) > 1
 
 
-def forget_groups_made() -> None:
-    """Ranks find each other's groups by number, and an init_process_group that failed has used one up."""
-    c10d._world.group_count = 0
+def set_next_group_number(number: int) -> None:
+    """Ranks find each other's groups by number, and a call that failed, or that only some made, has used one up."""
+    c10d._world.group_count = number
 
 
 def flight_dump(backend: str, entries: bool) -> dict[str, Any] | None:
     """Never with stack traces, which take seconds."""
     dump = getattr(_bindings, _RECORDERS[backend], None)
     return pickle.loads(dump(entries, False, False)) if dump else None
-
-
-def rebind(model: Any, group: Any) -> None:
-    """Also forgets a backward pass that was left half done."""
-    model._update_process_group(group)
-
-
-def count_writes(model: Any) -> int:
-    """Grows whenever a parameter is changed in place."""
-    consequence = "After a failure, replicas that you made differ on purpose are made equal too."
-    with faults.guard("watch over the weights", consequence, AttributeError), contextlib.suppress(RuntimeError):
-        return sum(parameter._version for parameter in model._module_parameters)
-    return time.monotonic_ns()  # unknown, so never the same
-
-
-def gradient_marks(model: Any) -> list[tuple[weakref.ref[Any], int]]:
-    """Each gradient, and how often it has been changed in place."""
-    return [(weakref.ref(p.grad), p.grad._version) for p in model.parameters() if p.grad is not None]
-
-
-def bucket_layout(model: Any) -> tuple[bool, str]:
-    """Whether DDP has regrouped its buckets, and their shapes. Those take a copy of the buckets, so may be unknown."""
-    shapes, regrouped = "", False
-    consequence = "After a failure in a model's second step, wrap it in DDP again."
-    with faults.guard("look at DDP's buckets", consequence, AttributeError), contextlib.suppress(RuntimeError):
-        regrouped = model._has_rebuilt_buckets
-        shapes = str([[tuple(p.shape) for p in b.parameters()] for b in model.reducer._get_zeros_like_grad_buckets()])
-    return regrouped, shapes
-
-
-def rebuild_reducer(model: Any) -> None:
-    model._remove_autograd_hooks()
-    model.__setstate__(model.__getstate__())
-
-
-def reset_fsdp(module: Any) -> None:
-    if module._get_fsdp_state()._is_root:
-        module.reset_iter_state()

@@ -6,6 +6,8 @@ Jupyter's own types. Large values go beside a message, as its buffers.
 
 from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
+
 from hpc_session.protocol.messages import Message
 
 REQUEST, EVENT = "hpc_request", "hpc_event"
@@ -78,7 +80,26 @@ class Fabric(Call[float]):
     pass
 
 
-AnyCall = Sees | Take | Unpack | Assign | Discard | Pack | Give | Save | Script | Load | Bandwidth | Fabric
+class Summary(Struct, omit_defaults=True):
+    """One variable on one rank."""
+
+    parts: dict[str, int] = {}  # a checksum for each, by its path
+    text: str = ""  # a short value itself
+    is_sharded: bool = False  # those parts are left out
+    unchecked: list[str] = []
+
+
+class Summarize(Call[dict[str, Summary]]):
+    names: list[str]  # none: the models, the optimizers and the integers
+
+
+class Sync(Call[None]):
+    names: list[str]
+    source: int
+
+
+Transfer = Sees | Take | Unpack | Assign | Discard | Pack | Give | Save
+AnyCall = Transfer | Script | Load | Bandwidth | Fabric | Summarize | Sync
 
 
 # To a rank

@@ -64,6 +64,7 @@ class GroupTrace(Struct, omit_defaults=True):
     gpu_side: str | None = None  # set while the main thread waits on the gloo side of an NCCL group
     sent: dict[int, int] = {}  # on NCCL, how many sends and receives were posted so far, by peer
     received: dict[int, int] = {}
+    in_background: bool = False  # a thread of the user's made the pending call, or else the latest
 
 
 class PeerWait(Struct):
@@ -95,6 +96,40 @@ class Trace(Struct, omit_defaults=True):
     unfinished: bool = False  # whether NCCL work is pending, or was aborted
     spare_cache: int = 0  # bytes of GPU memory that torch holds and has never needed
     cell: int = 0  # the latest that has reached it
+    threads: Literal["none", "busy", "communicating"] = "none"  # the user's, besides the main thread
+
+
+# What a rank knows of its training
+
+
+class Training(Struct, omit_defaults=True):
+    """In one cell."""
+
+    steps: int = 0
+    number: int = 0  # of the latest step, among all that its optimizer has made
+    is_midway: bool = False  # in a forward pass, a backward pass or a step
+    has_landed: bool = False  # the stop button has ended it where an iteration begins
+
+
+class Holding(Struct):
+    """An optimizer that has stepped."""
+
+    name: str
+    steps: int
+    is_whole: bool  # this rank has all of its state and its weights
+    is_torn: bool = False
+
+
+class Fingerprint(Struct):
+    """Of one rank's replica of a DDP model. Those with the same model, series and step must be equal."""
+
+    model: str  # a key that is the same on the members of its group
+    name: str
+    series: str
+    step: int | None  # after so many of the cell's steps; None: at its end
+    weights: int = 0
+    rates: int = 0
+    was_reduced: bool = True
 
 
 # What a rank's side thread can be asked, however busy the rank is. A new question is a class here, and a case in
@@ -138,10 +173,27 @@ class Finished(Message):
     kind: Literal["ok", "error", "secondary", "interrupted", "fatal"] = "ok"
     advice: str = ""
     used_cpu_side: bool = False  # of an NCCL group, which an exported script then needs too
+    training: Training | None = None
+    holdings: list[Holding] | None = None  # None: as before
+
+
+class Landing(Message):
+    """The answer to an interrupt that may wait for a step. Another follows if the rank gives that up."""
+
+    cell: int
+    step: int | None = None  # the earliest of the cell's steps that it can end on; None: it is interrupted now
+    number: int = 0  # what the user calls that step
+    period: float = 0  # seconds for each step
+
+
+class Fingerprints(Message):
+    cell: int
+    fingerprints: list[Fingerprint]
 
 
 class Regrouped(Message):
     aborted_work: bool = False
+    is_guarded: bool = True  # no optimizer can have stepped on its results
 
 
 class Recovered(Message):
@@ -171,7 +223,8 @@ class Died(Message):
     last_output: str
 
 
-RankEvent = Spawned | Progress | Failed | Traced | Finished | Regrouped | Recovered | Answer | Fault | Log | Died
+CellEvent = Traced | Finished | Landing | Fingerprints | Regrouped | Recovered
+RankEvent = Spawned | Progress | Failed | CellEvent | Answer | Fault | Log | Died
 
 
 # To a rank
@@ -184,6 +237,12 @@ class Probe(Message):
 class Interrupt(Message):
     cell: int
     only_unstarted: bool = False
+    on_step: bool = False  # a rank that is training waits for `Land`
+
+
+class Land(Message):
+    cell: int
+    step: int | None  # None: now
 
 
 class Cut(Message):
@@ -194,7 +253,8 @@ class Cut(Message):
 
 class Recover(Message):
     generation: int | None  # None keeps the group
-    compare_replicas: bool
+    cell: int | None = None  # the one that failed, if any
+    may_copy: bool = False  # from one rank to another
 
 
 class Query(Message):
@@ -202,7 +262,7 @@ class Query(Message):
     question: Question
 
 
-Order = Probe | Interrupt | Cut | Recover | Query
+Order = Probe | Interrupt | Land | Cut | Recover | Query
 
 
 # Between an agent and the coordinator
@@ -269,6 +329,7 @@ class EngineSpec(Struct, kw_only=True):
     identity: str
     store: tuple[str, int]
     prefix: str
+    step_guard: bool = True
 
 
 class OpenStore(Message):
@@ -351,7 +412,7 @@ class GetHistory(Message):
 class Deed(Struct):
     """What a user did to the ranks, as far as `export` must know."""
 
-    kind: Literal["code", "push", "script"]
+    kind: Literal["code", "push", "script", "sync"]
     text: str  # the code, the names with spaces between them, or the command
 
 

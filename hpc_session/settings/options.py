@@ -159,6 +159,7 @@ OPTIONS = {
     "auto": Option(_boolean, "", "send plain cells to the ranks"),
     "no_wait": Option(_boolean, "", "return while the job is still queued"),
     "dry_run": Option(_boolean, "", "print the job and the commands, and start nothing"),
+    "step_guard": Option(_boolean, "on|off", "on GPUs, an optimizer steps only once its gradients are reduced (on)"),
     "rehearse": Option(_boolean, "", "turn --gpus N into N CPU ranks on this machine"),
     "max_gpus": Option(_count, "N", "refuse more GPUs than this", "file only"),
     "max_time": Option(_time_limit, "TIME", "refuse a longer time limit than this", "file only"),

@@ -38,6 +38,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stall_timeout: int | None = 600
     start_timeout: int | None = 600
     start_timeout_given: bool = False  # the default leaves ranks less time than nodes, which may pull images
+    step_guard: bool = True
     name: str | None = None
     rehearse: bool = False
     max_gpus: int | None = None

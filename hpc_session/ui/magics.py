@@ -94,6 +94,12 @@ class Magics:
         values = own.require()[1].pull(*names, rank=call.options.get("rank", 0))
         self.shell.user_ns.update(zip(names, values if len(names) > 1 else [values], strict=True))
 
+    def _compare(self, call: Call) -> None:
+        own.require()[1].compare(*_names(call))
+
+    def _sync(self, call: Call) -> None:
+        own.require()[1].sync(*_names(call), source=call.options.get("from", 0))
+
     def _check(self, _: Call) -> None:
         check(own.require()[0])
 

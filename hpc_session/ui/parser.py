@@ -36,6 +36,10 @@ COMMANDS = {
     "auto": Command("on|off", "send plain cells to the ranks; %%local stays in the notebook", "magic", {}, (1, 1)),
     "push": Command("NAME...", "copy variables to every rank", "magic", {}, (1, MAX_LINE)),
     "pull": Command("NAME... [--rank N|all]", "copy variables from rank 0", "magic", {"rank": True}, (1, MAX_LINE)),
+    "compare": Command("[NAME...]", "say whether variables are equal on all ranks", "magic", {}, (0, MAX_LINE)),
+    "sync": Command(
+        "NAME... [--from N]", "copy variables from rank 0 to the others", "magic", {"from": True}, (1, MAX_LINE)
+    ),
     "run": Command("SCRIPT [ARG...]", "run a script written for torchrun on the ranks", "magic", {}, (1, MAX_LINE)),
     "export": Command("FILE.py", "write the rank cells as a script and a batch job", "magic", {}, (1, 1)),
     "interrupt": Command("[NAME]", "interrupt the running cell"),

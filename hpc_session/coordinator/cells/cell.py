@@ -6,8 +6,9 @@ thread is probed for a trace of its collectives, and `deadlock` works out who wa
 
 - RUNNING. Waiting alone is no fault: a rank may be saving a checkpoint. It is announced, and nothing more. The cell
   fails when a rank raises or dies, when a wait is proved endless, or when all ranks have waited for the stall timeout.
-- FAILING, and STOPPING after the stop button. Ranks at their own work may finish it. Ranks that wait in vain are cut:
-  their process group is broken, which makes the collective raise. The errors that follow are secondary, and aren't
+- FAILING, and STOPPING after the stop button. Ranks at their own work may finish it, and a training loop lands on a
+  step. Ranks that wait in vain are cut: their process group is broken, which makes the collective raise.
+  The errors that follow are secondary, and aren't
   shown. No cut is made while GPUs are getting through sound work, since an abort would spoil that. A rank that even a
   cut doesn't free is left behind as stuck, and the cell ends without it.
 - CHECKING. All ranks have finished without an error. Their last traces must agree, or the cell fails after all.
@@ -19,7 +20,7 @@ Every path ends in `_end`, which makes the one outcome.
 from collections.abc import Iterable, Set
 
 from hpc_session.coordinator import queries
-from hpc_session.coordinator.cells import causes, deadlock, explain
+from hpc_session.coordinator.cells import causes, deadlock, explain, landing
 from hpc_session.coordinator.cells.aftermath import Aftermath, count_peer_ops
 from hpc_session.coordinator.cells.cuts import Cuts
 from hpc_session.coordinator.cells.deadlock import STILL, WAITING_AFTER, Wait
@@ -50,6 +51,7 @@ class Cell:
         events: EventLog,
         *,
         stall_timeout: float | None,
+        is_guarded: bool,
         has_group: bool,
         now: float,
     ) -> None:
@@ -66,6 +68,7 @@ class Cell:
         self._postmortem, self._cuts, self._silence = Postmortem(), Cuts(number, roster), Silence(roster, now)
         self._delivery = Delivery(number, notebook, roster.slack, now)
         self._stop: StopButton | None = None
+        self._is_guarded, self._has_mispaired, self._had_background_work = is_guarded, False, False
         self._said: set[str] = set()
         self._lost_before, self._peer_ops_before = set(roster.lost), count_peer_ops(roster)
         events.add(f"cell {number} begins")
@@ -112,6 +115,8 @@ class Cell:
                     self._last_success = now
                 else:
                     self._fail(now)
+            case messages.Landing() if event.cell == self.number and self._stop:
+                self._stop.landing.hear(rank, event)
             case messages.Died():
                 self._postmortem.deaths.append(self._roster[rank])
                 self._fail(now)
@@ -121,11 +126,10 @@ class Cell:
             self.recovery.hear(rank, event)
 
     def interrupt(self, now: float) -> None:
-        self._roster.order(self.running, messages.Interrupt(self.number))
         if self._stop:
-            self._stop.press_again(now)
+            self._stop.press_again(self.running, now)
         elif not self.recovery and (self.running or self._is_draining(self._evidence(now))):
-            self._stop = StopButton(self.number, self._roster, now)
+            self._stop = StopButton(self.number, self._roster, self.running, now)
             self._move(CellState.STOPPING, now)
 
     def break_off(self, reason: str, now: float) -> None:
@@ -142,6 +146,8 @@ class Cell:
             return
         evidence = self._evidence(now)
         self._notice_failures(evidence, now)
+        if self._stop:
+            self._stop.tick(self.running, now)
         if self.state is CellState.RUNNING and not self.running:
             self._move(CellState.CHECKING, now)
         if self.running or not self._settle(evidence, now):
@@ -167,6 +173,8 @@ class Cell:
         all_wait = bool(self.running) and self.running | evidence.computing() <= waiting
         self._watch_stall(all_wait, now)
         doomed = self._doomed(evidence, waits, all_wait, is_draining, now)
+        if doomed:
+            self._look_before_cut(evidence)
         self._cuts.cut(doomed, now)
         self._announce(is_draining, now)
         is_overdue = self._stop and self._stop.is_overdue(self.running, now)
@@ -175,6 +183,12 @@ class Cell:
         ):
             self._roster.move(self.running, RankState.STUCK)
             self._end(now)
+
+    def _look_before_cut(self, evidence: Evidence) -> None:
+        """Afterwards, what has failed looks completed."""
+        if not self._cuts:
+            self._has_mispaired = deadlock.has_mispaired(evidence.traces)
+            self._had_background_work = any(trace.threads == "communicating" for trace in evidence.traces.values())
 
     def _probe(self, now: float) -> None:
         pressed = self._stop.pressed_at if self._stop else None
@@ -207,6 +221,8 @@ class Cell:
         """The ranks to cut."""
         doomed = {rank for wait in waits if wait.is_deadlock or self._postmortem.transport for rank in wait.ranks}
         doomed |= evidence.failures().keys()  # their work looks finished, but their GPUs spin on
+        if self._stop and self._stop.is_patient(self.running, now):
+            return doomed
         if self.is_troubled and all_wait and not is_draining:
             doomed |= self.running
         if self._stop and is_draining:
@@ -257,7 +273,9 @@ class Cell:
             if self._postmortem.has_root_cause:
                 self._say(f"{self._postmortem.root_cause()}\n{explain.still_running(self.running)}", urgent=True)
             if self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
-                if is_draining:
+                if (step := self._stop.landing.number) and self._stop.landing.under_way(self.running):
+                    self._say(explain.finishing(step), urgent=True)
+                elif is_draining:
                     self._say(explain.DRAINING, urgent=True)
                 elif cleaning := self._stop.cleaning_up(self.running):
                     self._say(explain.cleaning_up(cleaning), urgent=True)
@@ -284,15 +302,31 @@ class Cell:
             if not after.has_communicating_thread(self._postmortem.finished):
                 self._diagnose(causes.OutOfStep(after.difference), [], now)
                 return False
-        is_spoilt = self.is_troubled and (after.difference or after.may_have_leftovers(self._peer_ops_before))
+        self._conclude(after, evidence, now)
+        return True
+
+    def _conclude(self, after: Aftermath, evidence: Evidence, now: float) -> None:
+        """Ends the cell, or begins the recovery that it needs. Without damage there is none."""
+        found = self._postmortem
+        step = landing.common_step(found.finished) if self._stop and not self._cuts else None
+        has_failed = self.is_troubled and step is None
+        is_spoilt = self.is_troubled and (
+            after.difference or (has_failed and after.may_have_leftovers(self._peer_ops_before))
+        )
         regroup = bool(is_spoilt or self._cuts or not after.is_intact)
-        if regroup or (self.is_troubled and len(self.targets) == len(self._roster)):
-            self.waits, self.stall, has_failed = [], None, self.is_troubled
+        has_trained = any(end.training for end in found.finished.values())
+        is_on_all = len(self.targets) == len(self._roster)
+        if regroup:
+            self._look_before_cut(evidence)
+        found.remark([explain.landed(step, len(self.targets))] if step is not None else [])
+        found.remark([explain.MISPAIRED] if self._has_mispaired and has_trained else [])
+        found.remark([explain.BACKGROUND_CUT] if self._had_background_work else [])
+        if regroup or (has_failed and has_trained and is_on_all):
+            self.waits, self.stall, failed_cell = [], None, self.number if self.is_troubled else None
             self._move(CellState.RECOVERING, now)
-            self.recovery = Recovery(self._roster, regroup, has_failed, now)
+            self.recovery = Recovery(self._roster, regroup, failed_cell, is_on_all and not self._has_mispaired, now)
         else:
             self._end(now)
-        return True
 
     def _end(self, now: float) -> None:
         found, roster = self._postmortem, self._roster
@@ -301,7 +335,7 @@ class Cell:
         if self.recovery and self.recovery.breakage:
             found.diagnosis = found.diagnosis if found.has_root_cause else causes.NoGroup()
         elif roster.lost - self._lost_before or found.deaths or any(e.kind == "fatal" for e in found.finished.values()):
-            found.remark([explain.survivors(roster)])
+            found.remark([explain.survivors(roster, self._is_guarded)])
         elif stuck:
             found.remark([explain.stuck(stuck)])
         elif self.has_group:

@@ -3,6 +3,7 @@
 A rank is waiting when its group's oldest pending collective has not changed for a while. That alone is no fault.
 A deadlock needs proof: a member finished or died without enqueuing that collective, or enqueued a different one.
 On NCCL a collective may also be *queued* behind other work on its GPU. That rank is computing, and not waiting yet.
+A rank has not finished for good while one of its background threads may yet join the collective.
 """
 
 from collections import defaultdict
@@ -29,6 +30,7 @@ class Wait:
     different: dict[Op, list[int]] = field(default_factory=dict)
     queued: bool = False
     mixes_devices: bool = False
+    in_background: bool = False
 
     @property
     def is_deadlock(self) -> bool:
@@ -50,23 +52,31 @@ def find_waits(
             continue
         for group in groups[rank].values():
             if group.pending and group.pending_for >= after:
-                key: object = (group.name, group.members, group.pending, trace.place, group.queued)
+                key: object = (group.name, group.members, group.pending, trace.place, group.queued, group.in_background)
                 if key not in waits:
                     waits[key] = Wait([], group.pending, trace.place, group.pending_for, queued=group.queued)
-                    _judge(waits[key], group, group.members or range(world_size), groups, done, dead)
+                    gone = {other for other in done if not _may_join(traces.get(other), group)}
+                    _judge(waits[key], group, group.members or range(world_size), groups, gone, dead)
                     if group.gpu_side:
                         _judge_sides(waits[key], groups[rank][group.gpu_side], groups)
                 waits[key].ranks.append(rank)
+                waits[key].in_background = group.in_background
                 waits[key].seconds = min(waits[key].seconds, group.pending_for)
         if (peer := trace.peer_wait) and peer.pending_for >= after:
             wait = Wait([], Op(0, peer.name), trace.place, peer.pending_for, queued=peer.queued)
             if peer.group in groups[rank]:
                 _judge_unmatched(wait, _unmatched_peers(rank, groups[rank][peer.group], groups), done, dead)
             else:
-                _judge_peer(wait, peer, set(range(world_size)) - {rank}, done, dead)
+                gone = {other for other in done if not _may_join(traces.get(other), GroupTrace(""))}
+                _judge_peer(wait, peer, set(range(world_size)) - {rank}, gone, dead)
             key = (peer.name, trace.place, peer.queued, *map(tuple, (wait.absent, wait.finished, wait.dead)))
             waits.setdefault(key, wait).ranks.append(rank)
-    return list(waits.values())
+    return [wait for wait in waits.values() if wait.is_deadlock or not wait.in_background]
+
+
+def _may_join(trace: Trace | None, call: GroupTrace) -> bool:
+    """Whether a thread of that rank may yet make this call. Any thread may answer a thread."""
+    return trace is not None and (trace.threads == "communicating" or (trace.threads == "busy" and call.in_background))
 
 
 def is_draining(traces: Mapping[int, Trace], world_size: int, dead: Set[int]) -> bool:
@@ -166,6 +176,18 @@ def describe(waits: Sequence[Wait]) -> str:
     return "; ".join(parts)
 
 
+def has_mispaired(traces: Mapping[int, Trace]) -> bool:
+    """Whether a collective has completed although the members had called different ones. Its result is garbage."""
+    calls, completed = defaultdict(set), set()
+    for trace in traces.values():
+        for group in trace.groups or []:
+            for op in group.recent:
+                calls[group.name, op.number].add(op)
+                if not group.pending or op.number < group.pending.number:
+                    completed.add((group.name, op.number))
+    return any(len(calls[call]) > 1 for call in completed)
+
+
 def out_of_step(traces: Mapping[int, Trace]) -> str:
     """For ranks that have all finished: how their collectives differ, or nothing. Pending work alone is fine."""
     counts: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -179,14 +201,15 @@ def out_of_step(traces: Mapping[int, Trace]) -> str:
     for ops in calls.values():
         if len(ops) > 1:
             return "; ".join(f"{name_ranks(ranks)} called {_name(op, ops)}" for op, ranks in ops.items())
+    groups = _by_name(traces)
     for name, by_count in counts.items():
-        if len(by_count) > 1:
-            most, least = max(by_count), min(by_count)
+        most, least = max(by_count), min(by_count)
+        latest = groups[by_count[most][0]][name]
+        if not all(_may_join(traces[rank], latest) for count in by_count if count < most for rank in by_count[count]):
             extra = next(iter(calls.get((name, least + 1), ())), None)
             what = extra.name if extra else "new_group" if name == "new_group" else "a collective"
             ahead, behind = name_ranks(by_count[most]), name_ranks(by_count[least])
             return f"{ahead} called {what}; {behind} finished the cell without it"
-    groups = _by_name(traces)
     for rank, own in groups.items():
         for group in own.values():
             for peer, name in _unmatched_peers(rank, group, groups).items():

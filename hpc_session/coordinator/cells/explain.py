@@ -17,9 +17,13 @@ NETWORK_REMEDIES = (
     "Try `--interface NAME` with the network that connects the nodes, `--env NCCL_P2P_DISABLE=1` or "
     "`--env NCCL_NVLS_ENABLE=0`; `--env NCCL_DEBUG=INFO` shows NCCL's own log."
 )
-ABORTED = (
-    "Pending NCCL work was aborted: tensors and files written since it began may be corrupt, weights included. "
-    "If an optimizer stepped meanwhile, load a checkpoint."
+MISPAIRED = (
+    "Collectives that did not match have completed, with wrong results. If an optimizer has stepped since, load a "
+    "checkpoint."
+)
+BACKGROUND_CUT = (
+    "A background thread was using the old process group. Its collectives have failed, so a checkpoint that it was "
+    "saving may be incomplete."
 )
 DRAINING = "The GPUs are finishing work that was already queued. Press stop again to abort it."
 _EVERY_RANK = "Every rank must call the same collectives, in the same order."
@@ -29,6 +33,21 @@ _CAUSES = {
     "SIGABRT": " Compiled code gave up.",
 }
 _GLOO_ABORTS = " gloo does so when ranks pass tensors of different sizes."
+
+
+def aborted(is_guarded: bool) -> str:
+    text = "Pending NCCL work was aborted, so tensors and files written since it began may be corrupt."
+    if is_guarded:
+        return f"{text} No optimizer has stepped on them."
+    return f"{text} The step guard is off, so if an optimizer stepped meanwhile, load a checkpoint."
+
+
+def finishing(step: int) -> str:
+    return f"Finishing step {step}; press again to stop now."
+
+
+def landed(step: int, ranks: int) -> str:
+    return f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there."
 
 
 def agents_ended(statuses: Mapping[str, str]) -> str:
@@ -169,16 +188,43 @@ def stuck(ranks: Sequence[Rank]) -> str:
     )
 
 
-def survivors(ranks: Roster) -> str:
+def survivors(ranks: Roster, is_guarded: bool) -> str:
     unusable = ranks.within(RankState.STUCK) | ranks.within(RankState.DEAD) | ranks.lost
     alive = [rank.rank for rank in ranks if rank.rank not in unusable]
     if not alive:
         return RESTART
     is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
-    return (
+    kept = (
         f"{ranks_do(alive, 'keeps its', 'keep their')} variables: save them in a `%%ddp --ranks {span(alive)}` cell, "
         f"or use `%hpc_ddp pull NAME --rank {alive[0]}`. Then {RESTART}"
-    ) + (f"\n{ABORTED}" if is_spoilt else "")
+    )
+    return "\n".join([kept, *_holdings(ranks.pick(alive)), *([aborted(is_guarded)] if is_spoilt else [])])
+
+
+def _holdings(alive: Sequence[Rank]) -> list[str]:
+    """What the survivors' training state is worth."""
+    by_name: dict[str, dict[tuple[int, bool], list[int]]] = defaultdict(lambda: defaultdict(list))
+    partial = set()
+    for rank in alive:
+        for holding in rank.holdings:
+            by_name[holding.name][holding.steps, holding.is_torn].append(rank.rank)
+            partial |= set() if holding.is_whole else {holding.name}
+    texts = []
+    for name, positions in by_name.items():
+        where = "; ".join(
+            f"{ranks_do(those, 'was', 'were')} broken off in step {steps + 1}, and may be half updated"
+            if is_torn
+            else f"{name_ranks(those)} finished step {steps}"
+            for (steps, is_torn), those in list(positions.items())[:4]
+        )
+        if name in partial:
+            texts.append(
+                f"Of {name} and its weights, each rank holds only its own part ({where}). What the lost ranks held "
+                "is gone, so a sharded model needs an earlier checkpoint."
+            )
+        else:
+            texts.append(f"Of {name} and its weights, each holds a whole replica: {where}.")
+    return texts
 
 
 def usage(ranks: Roster, seconds: float) -> str:

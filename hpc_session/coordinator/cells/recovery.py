@@ -2,9 +2,10 @@
 
 It has two steps, which each rank reports:
 
-1. *Regroup*: the old process group is cut and destroyed, and a new one is made and proved. This is left out where the
-   old one is sound.
-2. *Repair*: DDP and FSDP forget a half-done iteration. After a failure, the replicas are also compared and made equal.
+1. *Regroup*: the old process groups are cut and destroyed, and a new default group is made and proved. This is left out
+   where the old ones are sound.
+2. *Repair*: the subgroups are made again. After a failure, a half-done iteration is dropped, and replicas that have
+   got unequally far are levelled or named. `engine.recovery` has the rules.
 
 Both are collective, so one rank that dies or raises ends the recovery for all, and the session is broken.
 """
@@ -22,21 +23,21 @@ REPAIR_DEADLINE = 600.0  # it may copy a large model
 
 def remarks_in(event: messages.RankEvent) -> list[str]:
     if isinstance(event, messages.Regrouped):
-        return [explain.ABORTED] if event.aborted_work else []
+        return [explain.aborted(event.is_guarded)] if event.aborted_work else []
     return event.notes if isinstance(event, messages.Recovered) else []
 
 
 class Recovery:
-    def __init__(self, roster: Roster, regroup: bool, after_failure: bool, now: float) -> None:
+    def __init__(self, roster: Roster, regroup: bool, failed_cell: int | None, may_copy: bool, now: float) -> None:
         self.is_over = False
         self.breakage: causes.Breakage | None = None
         self._roster, self._began = roster, now
-        self._success = (explain.RENEWED if after_failure else explain.REPLACED) if regroup else ""
+        self._success = (explain.REPLACED if failed_cell is None else explain.RENEWED) if regroup else ""
         self._remarks: dict[str, None] = {}
         self._regrouping = set(range(len(roster)))
         roster.generation += regroup
         roster.move(range(len(roster)), RankState.RECOVERING)
-        roster.order(None, messages.Recover(roster.generation if regroup else None, compare_replicas=after_failure))
+        roster.order(None, messages.Recover(roster.generation if regroup else None, failed_cell, may_copy))
 
     @property
     def remarks(self) -> list[str]:

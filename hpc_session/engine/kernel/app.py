@@ -18,6 +18,7 @@ from hpc_session.engine.kernel.calls import Calls
 from hpc_session.engine.kernel.executor import Executor
 from hpc_session.engine.kernel.relay import Relay
 from hpc_session.engine.kernel.shell import Shell
+from hpc_session.engine.tracing import background
 from hpc_session.protocol import cells, messages
 
 _SETTINGS = {
@@ -40,13 +41,15 @@ class Requests:
         self.loop = asyncio.get_running_loop()
         self.relay = Relay(kernel, executor.output)
         self.shell = Shell(kernel.shell, executor.group)
-        self.calls = Calls(kernel.shell.user_ns, executor.group)
+        self.calls = Calls(kernel.shell.user_ns, executor.group, executor.observer)
         self._cell, self._done = 0, cells.OutputEnd(0)  # the latest, and its ending, in case that must be sent again
         self._result: tuple[cells.Result, list[Any]] | None = None
         kernel.shell_handlers[cells.REQUEST] = self._accept
         for hook in ("pre_handler_hook", "post_handler_hook"):  # they would replace our SIGINT handler
             patches.replace(kernel, hook, lambda: None)
-        executor.variables = kernel.shell.user_ns
+        executor.observer.variables.namespace = kernel.shell.user_ns
+        executor.observer.variables.hidden = set(kernel.shell.user_ns_hidden)
+        background.begin()
         executor.on_main_thread = self.loop.call_soon_threadsafe
         executor.busy = False
 

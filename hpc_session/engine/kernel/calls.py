@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from hpc_session.engine.kernel import frames, measure
 from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.training import inspection
+from hpc_session.engine.training.observer import Observer
 from hpc_session.protocol import cells
 from hpc_session.values import functions, parcel
 
@@ -18,8 +20,8 @@ _BROADCAST = 64 << 20
 
 
 class Calls:
-    def __init__(self, namespace: dict[str, Any], group: Group) -> None:
-        self.namespace, self.group = namespace, group
+    def __init__(self, namespace: dict[str, Any], group: Group, observer: Observer) -> None:
+        self.namespace, self.group, self._observer = namespace, group, observer
         self._incoming = bytearray()
         self._unpacked: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._chunks: Iterator[bytes] = iter(())
@@ -52,6 +54,10 @@ class Calls:
                 return measure.bandwidth(self.group, teams), []
             case cells.Fabric():
                 return measure.fabric(self.group), []
+            case cells.Summarize(names):
+                return inspection.describe(names, self._observer.variables), []
+            case cells.Sync(names, source):
+                inspection.sync(names, source, self._observer.variables, self._observer.steps, self.group)
         return None, []
 
     def _unpack(self, sizes: list[int], path: str, broadcast: bool, buffers: list[Any]) -> None:

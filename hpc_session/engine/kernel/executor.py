@@ -7,7 +7,6 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch.distributed as dist
 
@@ -15,9 +14,10 @@ from hpc_session.engine import faults, nccl_private
 from hpc_session.engine.kernel import frames, memory
 from hpc_session.engine.kernel.capture import Capture, replace_closed_streams
 from hpc_session.engine.kernel.interrupts import Aborted, Interrupts
-from hpc_session.engine.recovery import replicas
 from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.recovery.recoverer import Recoverer
 from hpc_session.engine.tracing.fail_safe import FailSafeTracer
+from hpc_session.engine.training.observer import Observer
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
@@ -36,18 +36,19 @@ _OPEN_BATCH = (
 class Executor:
     def __init__(self, group: Group, output: Capture, channel: Channel) -> None:
         self.group, self.output, self.channel = group, output, channel
-        # These two are set once the engine runs.
+        # Set once the engine runs.
         self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
-        self.variables: dict[str, Any] = {}
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
         self._has_used_cpu_side = False
         self.tracer = FailSafeTracer(group)
-        self.replicas = replicas.Replicas(group, lambda: self.number)
+        self._interrupts = Interrupts(group.is_delicate, is_updating=lambda: self.observer.steps.is_writing)
+        self.observer: Observer = Observer(group, lambda: self.number, self._land)
+        self._recoverer = Recoverer(group, self.observer, channel)
+        self._latest: messages.Finished | None = None
         self._lock = threading.Lock()
         self._reporting = threading.Lock()  # so that no earlier trace arrives after the one that ends a cell
         self._on_all_ranks = True
-        self._interrupts = Interrupts(must_wait=group.is_delicate)
         self._aborted_work = False
         self._pid = os.getpid()
 
@@ -62,12 +63,19 @@ class Executor:
         return trace
 
     def answer_probe(self, closely: bool) -> None:
+        if self.observer.landing.is_overdue:
+            self.land(messages.Land(self.number, None))
         with self._reporting:
             try:
+                self._send_fingerprints()
                 self.channel.send(messages.Traced(self.trace(closely)))
             except Exception:  # the agent sends no other probe until this one is answered
                 self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
                 raise
+
+    def _send_fingerprints(self) -> None:
+        for cell, arrived in self.observer.drift.take_arrived().items():
+            self.channel.send(messages.Fingerprints(cell, arrived))
 
     def run(self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None]) -> None:
         with self._lock:
@@ -87,13 +95,15 @@ class Executor:
             self._interrupts.end_cell()
             self.busy = False
         with self._reporting:
+            self._latest = finished
+            self._send_fingerprints()
             self.channel.send(finished)
 
     def _supervised(self, work: Callable[[], BaseException | None]) -> messages.Finished:
-        with faults.guard("watch over the replicas", "After a failed cell, check that the ranks' weights are equal."):
-            self.replicas.begin_cell()
+        variables = self.observer.variables.namespace
+        self.observer.begin_cell()
         self.tracer.begin_cell()
-        before = {name: id(value) for name, value in list(self.variables.items())} if self.group.on_gpu else {}
+        before = {name: id(value) for name, value in list(variables.items())} if self.group.on_gpu else {}
         cpu_calls = nccl_private.calls_on_cpu() if self.group.on_gpu else 0
         error = self._attempt(work)
         if os.getpid() != self._pid:  # the cell forked, and this is the child
@@ -105,15 +115,16 @@ class Executor:
                 error = self._check_nccl(error, cpu_calls)
         self.output.flush()
         finished = self._ending(error)
+        self.observer.end_cell(finished, self._on_all_ranks)
         if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
             ran_out = memory.ran_out(error)
             del error
             with self._logging_faults():
                 if ran_out:
-                    memory.drop_graphs(self.variables, before)
+                    memory.drop_graphs(variables, before)
             gc.collect()  # a cycle holds the failed frames, and they hold their tensors
             with self._logging_faults():
-                finished.advice = memory.advice(self.variables, self.group.device) if ran_out else ""
+                finished.advice = memory.advice(variables, self.group.device) if ran_out else ""
         return finished
 
     @contextlib.contextmanager
@@ -162,15 +173,32 @@ class Executor:
             finished.kind = "secondary"
         return finished
 
-    def interrupt(self, number: int, only_unstarted: bool = False) -> None:
+    def interrupt(self, order: messages.Interrupt) -> None:
         with self._lock:
-            if number > self.number:
-                self.number = number
-                self.channel.send(messages.Finished(number, self.trace(closely=True), kind="interrupted"))
-            elif number == self.number and self.busy and not only_unstarted:
+            if order.cell > self.number:
+                self.number = order.cell
+                self.channel.send(messages.Finished(order.cell, self.trace(closely=True), kind="interrupted"))
+            elif order.cell == self.number and self.busy and not order.only_unstarted:
+                self.observer.landing.cancel()
+                answer = self.observer.landing.offer(order.cell) if order.on_step else messages.Landing(order.cell)
+                self.channel.send(answer)
+                if answer.step is None:
+                    self._interrupts.request(KeyboardInterrupt)
+
+    def land(self, order: messages.Land) -> None:
+        with self._lock:
+            if order.cell == self.number and order.step is not None:
+                self.observer.landing.aim(order.step)
+            elif order.cell == self.number and self.observer.landing.cancel():
+                self.channel.send(messages.Landing(order.cell))
                 self._interrupts.request(KeyboardInterrupt)
 
+    def _land(self) -> None:
+        self.channel.send(messages.Landing(self.number))
+        self._interrupts.raise_here()
+
     def cut(self, number: int) -> None:
+        self.land(messages.Land(number, None))
         if self.group.on_gpu:
             self._aborted_work = self.trace(closely=True).unfinished
             # NCCL's aborted work looks completed, so the cell would go on with garbage. A cell that has been
@@ -193,10 +221,8 @@ class Executor:
             self.busy = False
 
     def _recover(self, order: messages.Recover) -> list[str]:
-        notes = []
+        has_aborted_work = self._aborted_work
         if order.generation is not None:
-            self._aborted_work = self.group.on_gpu and self.trace(closely=True).unfinished
-            notes += self.replicas.regroup(order.generation)
-        self.channel.send(messages.Regrouped(self._aborted_work))
+            has_aborted_work = self.group.on_gpu and self.trace(closely=True).unfinished
         self._aborted_work = False
-        return notes + self.replicas.repair(order.compare_replicas)
+        return self._recoverer.recover(order, self._latest, has_aborted_work)

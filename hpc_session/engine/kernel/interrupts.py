@@ -3,13 +3,20 @@
 import os
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
+
+from torch.amp import grad_scaler
+from torch.optim import lr_scheduler, swa_utils
 
 from hpc_session.engine.kernel import capture, frames, relay
 from hpc_session.protocol import channel
 
 _SENDERS = {module.__file__ for module in (capture, relay, channel)}  # an exception in these would tear a message
+_UPDATERS = {module.__file__ for module in (grad_scaler, lr_scheduler, swa_utils)}  # and in these, their state
+_LONGEST_UPDATE = 3.0
 
 
 class Aborted(BaseException):
@@ -17,10 +24,10 @@ class Aborted(BaseException):
 
 
 class Interrupts:
-    def __init__(self, must_wait: Callable[[], bool]) -> None:
+    def __init__(self, must_wait: Callable[[], bool], is_updating: Callable[[], bool]) -> None:
         self.is_armed = False  # only while the user's work runs: anywhere else an exception would lose the ending
         self.was_requested = self.was_delivered = False  # in this cell
-        self._must_wait = must_wait
+        self._must_wait, self._is_updating, self._requested_at = must_wait, is_updating, 0.0
         self._due: type[BaseException] | None = None
         self._pid = os.getpid()
 
@@ -32,8 +39,13 @@ class Interrupts:
         self._due = None
 
     def request(self, kind: type[BaseException]) -> None:
-        self.was_requested, self._due = True, kind
+        self.was_requested, self._due, self._requested_at = True, kind, time.monotonic()
         self._signal()
+
+    def raise_here(self) -> None:
+        """From the main thread."""
+        self.was_requested = self.was_delivered = True
+        raise KeyboardInterrupt
 
     def _signal(self) -> None:
         if self._due:
@@ -42,12 +54,22 @@ class Interrupts:
     def _on_signal(self, _number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
             raise KeyboardInterrupt
-        if self.is_armed and _is_in_work(frame) and not self._must_wait():
+        if self.is_armed and _is_in_work(frame) and not self._must_wait() and not self._would_tear(frame):
             kind, self._due = self._due or KeyboardInterrupt, None
             self.was_delivered |= kind is KeyboardInterrupt
             raise kind
         if self._due:
-            threading.Timer(0.02, self._signal).start()
+            retry = threading.Timer(0.02, self._signal)
+            retry.name = "hpc-interrupt"
+            retry.start()
+
+    def _would_tear(self, frame: FrameType | None) -> bool:
+        """An update of the weights, or of a scheduler, gets a moment to finish."""
+        if not self._due or time.monotonic() - self._requested_at > _LONGEST_UPDATE:
+            return False
+        return self._is_updating() or any(
+            each.f_code.co_filename in _UPDATERS for each, _ in traceback.walk_stack(frame)
+        )
 
 
 def _is_in_work(frame: FrameType | None) -> bool:

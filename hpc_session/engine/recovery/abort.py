@@ -27,7 +27,7 @@ class Abort(threading.Thread):
     def run(self) -> None:
         # All at once: an abort waits for the whole GPU, and so also for another group's stuck collective.
         try:
-            with ThreadPoolExecutor(len(self._communicators) or 1) as pool:
+            with ThreadPoolExecutor(len(self._communicators) or 1, "hpc-abort") as pool:
                 aborts = pool.map(self._abort, self._communicators)
                 if self._graphs.hold_collectives:  # an abort also waits until those are gone
                     time.sleep(_LEAVE_REPLAY)

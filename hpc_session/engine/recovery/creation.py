@@ -3,10 +3,13 @@
 Nothing can free a rank that waits inside NCCL's start for a rank that never comes. So on GPUs the members first meet in
 the store, whose connection can be cut, and enter NCCL only once all are there. No group is split from another, since a
 split also waits for the ranks outside it, and crashes torch 2.13 and older after a recovery.
+
+Each subgroup's recipe is kept, so that a recovery can make it again under the same name.
 """
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +36,26 @@ class Creation:
         self.made = 0  # by calls that every rank must make, the default group's included
         self.made_privately: set[str] = set()
         self.sockets: set[Descriptor] = set()  # gloo's sockets
+        self._journal: dict[str, Recipe] = {}  # of the subgroups that this rank is a member of
         torch_private.on_group_creation(self._create)
         if device.type == "cuda":
             nccl_private.replace_splits(_split_by_new_group)
 
     def forget(self) -> None:
-        self.made, self.made_privately, self.sockets = 0, set(), set()
+        self.made, self.made_privately, self.sockets, self._journal = 0, set(), set(), {}
+
+    def subgroups(self) -> list[Recipe]:
+        """Those that the user has not destroyed."""
+        self._journal = {name: recipe for name, recipe in self._journal.items() if torch_private.group_named(name)}
+        return list(self._journal.values())
+
+    def make_again(self, recipe: Recipe) -> Any:
+        """All members must, but unlike with `new_group`, no one else."""
+        recipe = self._journal[recipe.name] = replace(recipe, store=torch_private.default_store())
+        _meet(recipe)  # or a short timeout of the group's could end while a member makes another group
+        group, _ = self._connect(recipe)
+        torch_private.set_members(group, recipe.members)
+        return group
 
     def _create(self, recipe: Recipe) -> Any:
         if recipe.is_private:
@@ -46,22 +63,27 @@ class Creation:
         else:
             self.made += 1
         if recipe.members and self._rank not in recipe.members:
-            return recipe.create(recipe.backend)
+            return recipe.create(recipe.backend, recipe.store)
         self.underway = Underway(recipe.members or None, recipe.name if recipe.is_private else None, time.monotonic())
         try:
-            return self._connect(recipe)
+            if self._uses_nccl(recipe):
+                if recipe.members and recipe.size > 1:
+                    memory.make_room_for_communicator(self._device)
+                _meet(recipe)
+            made = self._connect(recipe)
         finally:
             self.underway = None
+        if recipe.members and made[0].group_name == recipe.name:  # a tag may have found a group that exists
+            self._journal[recipe.name] = recipe
+        return made
+
+    def _uses_nccl(self, recipe: Recipe) -> bool:
+        return self._device.type == "cuda" and ("nccl" in recipe.backend or recipe.backend == "undefined")
 
     def _connect(self, recipe: Recipe) -> Any:
-        backend = recipe.backend
-        if self._device.type == "cuda" and ("nccl" in backend or backend == "undefined"):
-            if recipe.members and recipe.size > 1:
-                memory.make_room_for_communicator(self._device)
-            _meet(recipe)
-            backend = backends.extended(backend, recipe.size)
+        backend = backends.extended(recipe.backend, recipe.size) if self._uses_nccl(recipe) else recipe.backend
         before = gloo_sockets.open_sockets()
-        group, store = made = recipe.create(backend)
+        group, store = made = recipe.create(backend, recipe.store)
         if backend != recipe.backend:
             nccl_private.rename_backend(group, recipe.backend)
         if store is not None and ("gloo" in backend or backend == "undefined"):

@@ -4,6 +4,7 @@ import inspect
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
@@ -22,7 +23,9 @@ from hpc_session.protocol import messages
 
 # The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
 PATIENCE = timedelta(days=20)
-_SUBGROUPS_LOST = "Subgroups could not be kept: call new_group or init_device_mesh again, and rewrap their models."
+_SUBGROUPS_LOST = (
+    "Changing the backend has ended the subgroups: call new_group or init_device_mesh again, and rewrap their models."
+)
 _BACK_ON_NCCL = "The backend that the cell asked for lasted until its end. The next cells use nccl again."
 
 
@@ -31,6 +34,7 @@ class Group:
         self.spec, self.on_gpu = spec, spec.backend == "nccl"
         self.device = torch.device("cuda", spec.local_rank) if self.on_gpu else torch.device("cpu")
         self.world: Any = None  # the group that `form` made
+        self.worlds: weakref.WeakSet[Any] = weakref.WeakSet()  # every default group that is still held somewhere
         self.turn = 0  # how often user code has made a default group since then
         self.is_cut = self._had_subgroups = False
         self.is_damaged = False  # by an error that leaves NCCL unusable on this rank
@@ -102,7 +106,7 @@ class Group:
         spec = self.spec
         self.before_forming()
         self.creation.forget()
-        torch_private.forget_groups_made()
+        torch_private.set_next_group_number(0)
         self.is_cut, self.is_damaged, self._abort, self._backend = False, False, None, backend
         before = gloo_sockets.open_sockets()
         store = rendezvous.connect(spec.store, PATIENCE)
@@ -118,6 +122,7 @@ class Group:
             timeout=PATIENCE,
             device_id=self.device if "nccl" in backend else None,
         )
+        self.worlds.add(dist.group.WORLD)
 
     def _init_by_user(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Code written for torchrun gets the session's group, or one like it with the backend that it asks for."""
@@ -166,7 +171,6 @@ class Group:
     def cut(self) -> None:
         """Called from a side thread. Every pending and later collective fails."""
         self.is_cut = True
-        self._had_subgroups |= torch_private.has_subgroups()
         gloo_sockets.shut_down(self.creation.sockets | self._store_sockets)
         if self.on_gpu and self._abort is None:
             self._abort = Abort(self.device, self.graphs)

@@ -51,6 +51,7 @@ class Summary:
     peer_op: Pending | None = None  # the oldest send or receive
     recent: list[Op] = field(default_factory=list)
     failed: bool = False
+    thread: str = ""  # the one that made the pending collective, or else the latest
 
 
 def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_torch: bool = False) -> Summary:
@@ -66,7 +67,7 @@ def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_
         summary.failed = any(entry["retired"] and entry["state"] != "completed" for entry in entries)
     collectives = [entry for entry in entries if not _is_peer_op(entry)]
     if collectives:
-        summary.enqueued = collectives[-1]["collective_seq_id"]
+        summary.enqueued, summary.thread = collectives[-1]["collective_seq_id"], collectives[-1].get("thread_id", "")
         summary.recent = list({op.number: op for op in map(_op, collectives[-RECENT:])}.values())
     if on_gpu:
         is_behind = bool(status and status["last_enqueued_collective"] != status["last_completed_collective"])
@@ -78,7 +79,7 @@ def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_
         if _is_peer_op(entry):
             summary.peer_op = pending
         else:
-            summary.pending = pending
+            summary.pending, summary.thread = pending, entry.get("thread_id", "")
     return summary
 
 

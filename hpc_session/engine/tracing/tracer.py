@@ -22,7 +22,7 @@ from hpc_session.engine.kernel import frames, memory
 from hpc_session.engine.recovery import gloo_sockets
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.torch_private import KnownGroup
-from hpc_session.engine.tracing import flight_recorder
+from hpc_session.engine.tracing import background, flight_recorder
 from hpc_session.engine.tracing.from_stacks import Unrecorded
 from hpc_session.protocol import messages
 
@@ -108,6 +108,7 @@ class Tracer:
         self._read(groups, statuses, now)
         if before - self._pending():  # NCCL's counters lag behind its entries
             self._progressed, trace.still = now, 0
+        trace.threads = background.activity()
         trace.groups = [self._describe(group, trace) for group in groups]
         self._note_blocked_side(groups, trace.groups)
         live = {group.name for group in trace.groups}
@@ -184,6 +185,7 @@ class Tracer:
             summary = self._unrecorded.summarize(group)
         result = self._outline(group)
         result.recent = summary.recent
+        result.in_background = trace.threads != "none" and summary.thread in background.identities()
         if summary.enqueued is not None:
             self._counted[group.key] = summary.enqueued, group.sequence
         # Where the recorder has dropped a group's entries, its sequence number still bounds their count.

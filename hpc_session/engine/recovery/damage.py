@@ -1,0 +1,90 @@
+"""Decides, from where each rank stands after a failure, which half-done work must be dropped. Pure.
+
+No damage, no action: ranks that all failed at the same point, between two calls of torch's, are as a plain kernel would
+have left them. They may hold a forward pass that waits for its backward pass, or gradients that accumulate.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+Key = str
+
+
+@dataclass
+class Model:
+    """A DDP model on one rank."""
+
+    is_active: bool  # in this cell
+    is_reducing: bool
+    is_learning_graph: bool
+    layout: tuple[bool, str]  # whether its buckets have been regrouped, and their shapes if known
+    will_send_buffers: bool
+
+
+@dataclass
+class Position:
+    """One rank's."""
+
+    counts: tuple[int, int, int] = (0, 0, 0)  # steps, backward passes and forward passes, in this cell
+    ending: str | None = ""  # None: by an interrupt, which strikes each rank somewhere else
+    is_midway: bool = False  # in a forward pass, a backward pass or a step
+    is_accumulating: bool = False  # a backward pass has followed the latest step
+    has_aborted_work: bool = False
+    optimizers: list[Key] = field(default_factory=list)  # those that began a step
+    scalers: dict[Key, Key] = field(default_factory=dict)  # by optimizer
+    written: list[Key] = field(default_factory=list)  # the models and optimizers whose gradients changed
+    counters: set[str] = field(default_factory=set)
+    models: dict[Key, Model] = field(default_factory=dict)
+
+
+@dataclass
+class Damage:
+    is_broken_off: bool  # an iteration can't be finished
+    is_uneven: bool  # the ranks may have got unequally far
+    is_accumulating: bool
+    has_aborted_work: bool
+    optimizers: list[Key]
+    scalers: dict[Key, Key]
+    counters: set[str]
+    gradients_to_clear: set[Key]
+    models_to_reset: set[Key]
+    reducers_to_rebuild: set[Key]
+    models_to_send_buffers: set[Key]
+
+
+def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
+    counts, endings = {each.counts for each in positions}, {each.ending for each in positions}
+    is_active = counts != {(0, 0, 0)}
+    is_broken_off = any(each.is_midway for each in positions) or len(counts) > 1 or (was_cut and is_active)
+    is_uneven = is_broken_off or (is_active and (len(endings) > 1 or None in endings))
+    is_accumulating = any(each.is_accumulating for each in positions)
+    has_backward = any(backwards for _, backwards, _ in counts)
+    # Gradients that a step has used are of no more use, and some ranks may have cleared them already.
+    clears = has_backward and (is_broken_off or (is_uneven and not is_accumulating))
+    models: dict[Key, list[Model]] = {}
+    for position in positions:
+        for key, model in position.models.items():
+            models.setdefault(key, []).append(model)
+    to_reset = {
+        key for key, sides in models.items() if is_broken_off and any(m.is_active or m.is_reducing for m in sides)
+    }
+    return Damage(
+        is_broken_off=is_broken_off,
+        is_uneven=is_uneven,
+        is_accumulating=is_accumulating,
+        has_aborted_work=any(each.has_aborted_work for each in positions),
+        optimizers=list(dict.fromkeys(key for each in positions for key in each.optimizers)),
+        scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
+        counters={name for each in positions for name in each.counters},
+        gradients_to_clear={key for each in positions for key in each.written} if clears else set(),
+        models_to_reset=to_reset,
+        reducers_to_rebuild={key for key in to_reset if _needs_new_reducer(models[key])},
+        models_to_send_buffers={key for key, sides in models.items() if any(m.will_send_buffers for m in sides)},
+    )
+
+
+def _needs_new_reducer(sides: Sequence[Model]) -> bool:
+    """DDP regroups its gradients in its second iteration, and a failure there can leave the ranks disagreeing."""
+    regrouped, shapes = ({model.layout[index] for model in sides} for index in (0, 1))
+    is_learning = any(model.is_learning_graph for model in sides)
+    return is_learning or len(shapes - {""}) > 1 or ("" in shapes and len(regrouped) > 1)

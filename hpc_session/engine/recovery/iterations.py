@@ -1,0 +1,109 @@
+"""Finds and drops what a failed cell has left of an iteration: in DDP, FSDP2, DeepSpeed, scalers and gradients."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine import training_private
+from hpc_session.engine.recovery import damage
+from hpc_session.engine.recovery.damage import Damage
+from hpc_session.engine.training import census
+from hpc_session.engine.training.census import Census, Key
+from hpc_session.engine.training.steps import Listener, Steps
+from hpc_session.engine.training_private import FSDPState
+
+_OLD_FSDP = "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint."
+_DEEPSPEED = "This DeepSpeed engine can't be reset in the middle of a step. Make it again, and load a checkpoint."
+
+
+class Iterations(Listener):
+    def __init__(self, known: Census, steps: Steps) -> None:
+        self._census, self._steps = known, steps
+        self._knows_graph: set[int] = set()  # the reducers that did when the cell began
+        self.engines: type | None = None  # DeepSpeed's class, once that is imported
+        self._marks = WeakIdKeyDictionary()  # of each model's and optimizer's gradients, when the cell began
+
+    def begin_cell(self) -> None:
+        self._marks.clear()
+        models = self._census.all(DistributedDataParallel)
+        self._knows_graph = {id(model.reducer) for model in models if not training_private.has_graph_to_learn(model)}
+        for owner in (*models, *self._census.all(Optimizer)):
+            self._marks[owner] = training_private.gradient_marks(_parameters(owner))
+
+    def owners(self) -> dict[Key, Any]:
+        """What holds gradients."""
+        return self._census.keyed(DistributedDataParallel) | self._census.keyed(Optimizer)
+
+    def has_written(self, owner: Any) -> bool:
+        before, after = self._marks.get(owner, []), training_private.gradient_marks(_parameters(owner))
+        return [(id(ref()), writes) for ref, writes in before] != [(id(ref()), writes) for ref, writes in after]
+
+    def is_midway(self) -> bool:
+        return (
+            self._steps.backwards != self._steps.whole_backwards
+            or any(tally.is_torn for tally in self._steps.tallies.values())
+            or any(map(training_private.is_reducing, self._census.all(DistributedDataParallel)))
+            or any(map(training_private.is_fsdp_midway, self._census.all(FSDPState)))
+        )
+
+    def describe(self, model: Any) -> damage.Model:
+        forwards = self._steps.forwards[id(model.reducer)]
+        return damage.Model(
+            bool(forwards or self.has_written(model)),
+            training_private.is_reducing(model),
+            bool(model.static_graph) and id(model.reducer) not in self._knows_graph and forwards < 2,
+            training_private.bucket_layout(model),
+            model.require_forward_param_sync,
+        )
+
+    def drop(self, found: Damage, was_cut: bool) -> list[str]:
+        """Returns what the user must know of it."""
+        notes = []
+        for key, model in self._census.keyed(DistributedDataParallel).items():
+            model.require_forward_param_sync = key in found.models_to_send_buffers
+            if key in found.models_to_reset and census.members(model):
+                notes += _reset(model, key in found.reducers_to_rebuild)
+        for state in self._census.all(FSDPState) if found.is_broken_off or was_cut else ():
+            if training_private.is_fsdp_midway(state) and not training_private.can_reset_fsdp():
+                notes.append(_OLD_FSDP)
+            training_private.reset_fsdp(state)
+        if found.is_broken_off or (found.is_uneven and not found.is_accumulating):
+            self._settle_scalers()
+        if found.is_broken_off and found.is_accumulating:
+            engines = self._census.all(self.engines) if self.engines else []
+            notes += [_DEEPSPEED for engine in engines if not training_private.reset_deepspeed(engine)]
+        self._clear_gradients(found)
+        return notes
+
+    def _settle_scalers(self) -> None:
+        for scaler in self._census.all(torch.amp.GradScaler):
+            training_private.settle_scaler(scaler)
+        for optimizer in self._steps.scalers:  # a scaler lends these to a fused optimizer, for one step
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+
+    def _clear_gradients(self, found: Damage) -> None:
+        for key, owner in self.owners().items():
+            for parameter in _parameters(owner) if key in found.gradients_to_clear else ():
+                parameter.grad = None
+        if found.is_broken_off and found.is_accumulating:
+            for state in self._census.all(FSDPState):
+                training_private.drop_unreduced_gradients(state)
+
+
+def _reset(model: Any, needs_new_reducer: bool) -> list[str]:
+    training_private.forget_iteration(model)
+    try:
+        if needs_new_reducer:
+            training_private.rebuild_reducer(model)
+    except torch.OutOfMemoryError:
+        name = type(model.module).__name__
+        return [f"There was not enough GPU memory to repair {name}. Free some, and wrap it in DDP again."]
+    return []
+
+
+def _parameters(owner: Any) -> list[Any]:
+    return census.parameters_of(owner) if isinstance(owner, Optimizer) else list(owner.parameters())

@@ -1,0 +1,54 @@
+"""The threads that the user's code has started, such as that of `async_save`. They may outlive their cell."""
+
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Literal
+
+import torch.distributed as dist
+
+from hpc_session.engine.kernel import frames
+
+_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+_COLLECTIVES = ("all_", "barrier", "broadcast", "reduce", "gather", "scatter", "send", "recv", "isend", "irecv")
+_NEVER_COMMUNICATE = ("TMonitor", "_DummyThread")  # tqdm's; and autograd's, which works for the main thread
+_ours: set[threading.Thread] = set()
+
+
+def begin() -> None:
+    """All threads that exist now are the engine's."""
+    _ours.update(threading.enumerate())
+
+
+def _stacks() -> dict[int, list[FrameType]]:
+    """Innermost first, by each thread's id."""
+    current, found = sys._current_frames(), {}
+    for thread in threading.enumerate() if _ours else ():
+        is_own = thread in _ours or thread.name.startswith("hpc-") or type(thread).__name__ in _NEVER_COMMUNICATE
+        if not is_own and thread.ident in current:
+            stack = [frame for frame, _ in traceback.walk_stack(current[thread.ident])]
+            if stack[0].f_code.co_name != "_worker":  # a pool's, with nothing to do
+                found[thread.ident] = stack
+    return found
+
+
+def identities() -> set[str]:
+    """As the flight recorder writes them."""
+    return set(map(str, _stacks()))
+
+
+def activity() -> Literal["none", "busy", "communicating"]:
+    """Communicating: one is inside torch.distributed, or in a function of the user's that names a collective."""
+    stacks = _stacks().values()
+    if any(_may_communicate(frame) for stack in stacks for frame in stack):
+        return "communicating"
+    return "busy" if stacks else "none"
+
+
+def _may_communicate(frame: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_filename in frames.user_files:
+        return any(name.startswith(_COLLECTIVES) and hasattr(dist, name) for name in code.co_names)
+    return code.co_filename.startswith(_DISTRIBUTED)

@@ -1,0 +1,30 @@
+"""Tells the observer of the steps and iterations of libraries that have their own: pipelines and DeepSpeed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hpc_session.engine import patches, training_private
+from hpc_session.engine.training.observer import Observer
+
+
+def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
+    """Each is applied when the user imports its module."""
+
+    def begin_pipeline_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.landing.begin_iteration()  # a later stage would wait for its input before any forward pass
+        training_private.forget_losses(schedule)
+        return original(schedule, *args, **kwargs)
+
+    def pipelines(module: Any) -> None:
+        for kind in (module.PipelineScheduleSingle, module.PipelineScheduleMulti):
+            patches.wrap(kind, "step", begin_pipeline_step)
+
+    def zero_step(original: Any, zero: Any, *args: Any, **kwargs: Any) -> Any:
+        return observer.steps.run_step(zero.optimizer, lambda: original(zero, *args, **kwargs))
+
+    def deepspeed(module: Any) -> None:
+        patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
+        observer.census.watch(module.DeepSpeedEngine, proof="micro_steps")
+        observer.iterations.engines = module.DeepSpeedEngine
+
+    return {"torch.distributed.pipelining.schedules": pipelines, "deepspeed.runtime.engine": deepspeed}

@@ -1,0 +1,115 @@
+"""Sends fingerprints of DDP's replicas to the coordinator, which says when they have drifted apart."""
+
+import contextlib
+import threading
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine import faults, training_private
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.training.census import Census
+from hpc_session.engine.training.evidence import Evidence
+from hpc_session.engine.training.fingerprints import Fingerprint
+from hpc_session.engine.training.steps import Listener, Steps
+from hpc_session.engine.training.variables import Variables
+from hpc_session.protocol import messages
+
+SWITCH = "hpc_ddp_watch"
+# Ranks are probed at slightly different moments. So that some steps are sent by all, however short a step is, each
+# keeps the latest few of every step, of every 16th, and so on.
+_EVERY = (4096, 256, 16, 1)
+_FIRST = 2  # steps of a cell, which show the cause best
+
+
+class DriftWatch(Listener):
+    def __init__(
+        self,
+        group: Group,
+        known: Census,
+        steps: Steps,
+        evidence: Evidence,
+        variables: Variables,
+        cell: Callable[[], int],
+    ) -> None:
+        self._group, self._census, self._steps, self._evidence = group, known, steps, evidence
+        self._variables, self._cell = variables, cell
+        self._lock = threading.Lock()
+        self._unsent: dict[tuple[int, str, str, int], deque[tuple[messages.Fingerprint, Fingerprint]]] = defaultdict(
+            lambda: deque(maxlen=3)
+        )
+        self._labels = WeakIdKeyDictionary()  # each model's key and name
+        self._turns = WeakIdKeyDictionary()  # tells a model's optimizers apart
+
+    def begin_cell(self) -> None:
+        self._labels.clear()
+        self._turns.clear()
+
+    def after_step(self, optimizer: Any) -> None:
+        with _guarded():
+            history, steps = self._evidence.of(optimizer), self._steps.tally(optimizer).steps
+            if not (models := history.live_models) or not all(map(is_watched, models)):
+                return
+            key, name = self._label(models[0])
+            if optimizer not in self._turns:
+                self._turns[optimizer] = key, sum(other == key for other, _ in self._turns.values())
+            series = f"optimizer {self._turns[optimizer][1]}"
+            rates = [group.get("lr") for group in optimizer.param_groups]
+            checksum = zlib.crc32(repr([rate for rate in rates if isinstance(rate, float | int)]).encode())
+            for step in (0, 1) if steps == 1 else (steps,):
+                if fingerprint := history.fingerprints.get(step):
+                    label = messages.Fingerprint(key, name, series, step, 0, checksum, history.was_reduced)
+                    every = 0 if step <= _FIRST else next(every for every in _EVERY if step % every == 0)
+                    with self._lock:
+                        self._unsent[self._cell(), key, series, every].append((label, fingerprint))
+
+    def after_cell(self) -> None:
+        """For weights that are updated by hand. Only after a cell that went well, on all ranks."""
+        with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
+            stepped = {id(model) for each in self._steps.tallies for model in self._evidence.of(each).live_models}
+            for model in self._census.all(DistributedDataParallel) if self._steps.backwards else ():
+                if is_watched(model) and id(model) not in stepped and not self._group.graphs.is_capturing:
+                    key, name = self._label(model)
+                    fingerprint = Fingerprint(training_private.reduced_parameters(model), 0)
+                    was_reduced = bool(self._steps.forwards[id(model.reducer)])
+                    with self._lock:
+                        label = messages.Fingerprint(key, name, "end", None, was_reduced=was_reduced)
+                        self._unsent[self._cell(), key, "end", 0].append((label, fingerprint))
+
+    def _label(self, model: Any) -> tuple[str, str]:
+        if model not in self._labels:
+            key = next(key for key, item in self._census.keyed(DistributedDataParallel).items() if item is model)
+            self._labels[model] = key, self._variables.name_of(model) or ""
+        label: tuple[str, str] = self._labels[model]
+        return label
+
+    def take_arrived(self) -> dict[int, list[messages.Fingerprint]]:
+        """By cell, from any thread. Those that are still on their way from the GPU are left for the next time."""
+        arrived = defaultdict(list)
+        with self._lock, self._group.graphs.lock, contextlib.suppress(RuntimeError):  # a broken context is reported
+            for key, queue in [] if self._group.graphs.is_capturing else list(self._unsent.items()):
+                while queue and queue[0][1].has_arrived:
+                    label, fingerprint = queue.popleft()
+                    label.weights = fingerprint.read()
+                    arrived[key[0]].append(label)
+                if not queue:
+                    del self._unsent[key]
+        return {} if self._group.is_cut else arrived
+
+    def forget(self) -> None:
+        with self._lock:
+            self._unsent.clear()
+
+
+def is_watched(model: Any) -> bool:
+    is_silenced = any(not getattr(module, SWITCH, True) for module in (model, model.module))
+    return not is_silenced and not training_private.differs_by_design(model)
+
+
+def _guarded() -> contextlib.AbstractContextManager[None]:
+    return faults.guard("watch over the replicas", "Replicas that drift apart are no longer reported.")

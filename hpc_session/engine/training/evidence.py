@@ -1,0 +1,94 @@
+"""Notes, step by step, what a repair and the drift watch must know of each optimizer's replicas."""
+
+import contextlib
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine import faults, torch_private
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.tracing import background
+from hpc_session.engine.training import census
+from hpc_session.engine.training.census import Census
+from hpc_session.engine.training.fingerprints import Fingerprint
+from hpc_session.engine.training.steps import Listener, Steps
+
+_KEPT = 3  # fingerprints: a rank that can be repaired is at most one step behind
+
+
+@dataclass
+class History:
+    """One optimizer's, in this cell."""
+
+    models: list[weakref.ref[Any]]
+    weights: list[Any]  # those that DDP replicates
+    fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # after so many steps
+    was_reduced: bool = False  # this and the next are about its latest step
+    backwards: int = 0  # how many had begun before it
+    epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=2))  # its schedulers', by their ids
+    forwards: list[int] = field(default_factory=list)  # for each model
+
+    @property
+    def live_models(self) -> list[Any]:
+        return [model for reference in self.models if (model := reference()) is not None]
+
+
+class Evidence(Listener):
+    def __init__(self, group: Group, known: Census, steps: Steps) -> None:
+        self._group, self._census, self._steps = group, known, steps
+        self._histories = WeakIdKeyDictionary()
+        self._communicating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._calls = 0
+
+    def begin_cell(self) -> None:
+        self._histories.clear()
+
+    def of(self, optimizer: Any) -> History:
+        if optimizer not in self._histories:
+            replicas = self._census.replicas_in(optimizer)
+            models, weights = [weakref.ref(model) for model, _ in replicas], [p for _, own in replicas for p in own]
+            self._histories[optimizer] = History(models, weights, forwards=[0] * len(models))
+        history: History = self._histories[optimizer]
+        return history
+
+    def is_sharded(self, optimizer: Any) -> bool:
+        """One that calls collectives in its step shares the work out among the ranks."""
+        return optimizer in self._communicating or type(optimizer).__module__.startswith("torch.distributed")
+
+    def before_writing(self, optimizer: Any) -> None:
+        with _guarded():
+            if not self._steps.tally(optimizer).steps and not self.of(optimizer).fingerprints:
+                self.take_fingerprint(optimizer)
+            self._calls = torch_private.count_calls()
+
+    def after_step(self, optimizer: Any) -> None:
+        with _guarded():
+            history = self.of(optimizer)
+            forwards = [self._steps.forwards[id(model.reducer)] for model in history.live_models]
+            history.was_reduced = all(now > before for now, before in zip(forwards, history.forwards, strict=False))
+            if torch_private.count_calls() != self._calls and background.activity() != "communicating":
+                self._communicating.add(optimizer)
+            history.forwards, history.backwards = forwards, self._steps.backwards
+            schedulers = [item for item in self._census.all(LRScheduler) if census.drives(item, optimizer)]
+            history.epochs.append({id(item): epoch_of(item) for item in schedulers})
+            self.take_fingerprint(optimizer)
+
+    def take_fingerprint(self, optimizer: Any) -> None:
+        history, steps = self.of(optimizer), self._steps.tally(optimizer).steps
+        history.fingerprints.pop(steps - _KEPT, None)
+        if history.weights and self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
+            with contextlib.suppress(torch.OutOfMemoryError):  # without it, a repair copies nothing
+                history.fingerprints[steps] = Fingerprint(history.weights, steps)
+
+
+def epoch_of(scheduler: Any) -> int:
+    return int(getattr(scheduler, "last_epoch", 0))
+
+
+def _guarded() -> contextlib.AbstractContextManager[None]:
+    return faults.guard("watch over the replicas", "After a failed cell, use `%hpc_ddp compare`.")

@@ -1,0 +1,101 @@
+"""A rank's side of `compare` and `sync`."""
+
+import functools
+import types
+from typing import Any
+
+import numpy
+import torch
+from torch.distributed.tensor import DTensor
+
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.training import checksums, copying, state
+from hpc_session.engine.training.steps import Steps
+from hpc_session.engine.training.variables import PER_RANK, TRAINING_KINDS, Variables
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cells, messages
+
+_MOST_PARTS = 2000  # of more, only one checksum is sent
+_SHARDING = ("ZeroRedundancyOptimizer", "FullyShardedDataParallel")
+
+
+def describe(names: list[str], variables: Variables) -> dict[str, cells.Summary]:
+    """Without names: the models, the optimizers with their helpers, and the integers."""
+    usual = [
+        name
+        for name, value in variables.top_level()
+        if issubclass(type(value), TRAINING_KINDS) or (type(value) is int and name not in (*PER_RANK, "world_size"))
+    ]
+    found = {}
+    for name in names or usual:
+        try:
+            value = variables.look_up(name)
+        except HpcSessionError:  # the client sees which ranks lack it
+            continue
+        found[name] = _summarize(value)
+    return found
+
+
+def _summarize(value: Any) -> cells.Summary:
+    # These keep their shards in plain tensors.
+    is_zero = type(value).__name__ == "DeepSpeedEngine" and bool(value.zero_optimization())
+    summary = cells.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
+    if isinstance(value, int | float | str | None):
+        summary.text = messages.printable(f"{value!r:.40}")
+    if not summary.is_sharded:
+        _add(summary, value, "", {})
+    if len(summary.parts) > _MOST_PARTS:
+        summary.parts = {"": checksums.of_text(repr(sorted(summary.parts.items())))}
+    return summary
+
+
+def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
+    for inner, leaf in state.leaves(state.of_variable(value, lambda _: None).tree).items():
+        path = messages.printable(".".join(filter(None, [prefix, inner])))
+        if isinstance(leaf, DTensor) and not all(placement.is_replicate() for placement in leaf.placements):
+            summary.is_sharded = True
+        elif isinstance(leaf, torch.Tensor):
+            summary.parts[path] = checksums.of_tensor(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
+        elif isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
+            summary.parts[path] = checksums.of_text(repr((leaf.shape, leaf.dtype)).encode() + leaf.tobytes())
+        elif isinstance(leaf, int | float | complex | str | bytes | None):
+            summary.parts[path] = checksums.of_text(repr(leaf))
+        elif isinstance(leaf, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+            summary.parts[path] = checksums.of_text(leaf.__name__)
+        elif id(leaf) not in seen:
+            seen[id(leaf)] = leaf
+            try:
+                _add(summary, _opened(leaf), path, seen)
+            except Exception:  # whatever its own pickling raises
+                summary.unchecked.append(path)
+
+
+def _opened(leaf: Any) -> Any:
+    """What pickle would store. The pickle itself differs by its tensors' addresses, and by the order of a set."""
+    if isinstance(leaf, TRAINING_KINDS):
+        return leaf
+    if isinstance(leaf, set | frozenset):
+        return sorted(leaf, key=repr)
+    if isinstance(reduced := leaf.__reduce_ex__(4), str):
+        return reduced
+    _, arguments, attributes, items, entries = (*reduced, None, None, None)[:5]
+    found = {"": attributes} if not isinstance(attributes, dict) else dict(attributes)
+    return found | dict(entries or ()) | {"__class__": arguments, "items()": list(items or ())}
+
+
+def sync(names: list[str], source: int, variables: Variables, steps: Steps, group: Group) -> None:
+    """The client has checked that the source has them all, and that none is sharded."""
+    states, optimizers = {}, []
+    for name in names:
+        try:
+            value = variables.look_up(name)
+        except HpcSessionError:
+            value = None
+        states[name] = state.of_variable(value, functools.partial(variables.assign, name))
+        optimizers += [value] if isinstance(value, torch.optim.Optimizer) else []
+    try:
+        copying.copy(states, source, group)
+    except copying.Refused as refusal:
+        raise HpcSessionError(f"Nothing was copied: {refusal}.") from None
+    for optimizer in optimizers:
+        steps.totals[optimizer] = group.reduce(steps.totals.get(optimizer, 0) * (group.spec.rank == source), 0)[0]

@@ -1,0 +1,69 @@
+"""Puts together all that watches a rank's training."""
+
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+
+from hpc_session.engine import faults
+from hpc_session.engine.recovery.group import Group
+from hpc_session.engine.recovery.iterations import Iterations
+from hpc_session.engine.training import census
+from hpc_session.engine.training.census import Census
+from hpc_session.engine.training.drift import DriftWatch
+from hpc_session.engine.training.evidence import Evidence
+from hpc_session.engine.training.guard import StepGuard
+from hpc_session.engine.training.landing import Landing
+from hpc_session.engine.training.steps import Steps
+from hpc_session.engine.training.variables import Variables
+from hpc_session.protocol import messages
+
+_PART, _CONSEQUENCE = "watch over the training", "After a failed cell, use `%hpc_ddp compare`."
+
+
+class Observer:
+    def __init__(self, group: Group, cell: Callable[[], int], interrupt: Callable[[], None]) -> None:
+        self.census, self.steps, self.variables = Census(cell), Steps(), Variables()
+        self.evidence = Evidence(group, self.census, self.steps)
+        self.iterations = Iterations(self.census, self.steps)
+        self.landing = Landing(self.steps, self.census, interrupt)
+        self.drift = DriftWatch(group, self.census, self.steps, self.evidence, self.variables, cell)
+        # The landing may raise before a backward pass, and the guard before a step, so nothing must be noted before.
+        guards = [StepGuard(group)] if group.on_gpu and group.spec.step_guard and group.spec.world_size > 1 else []
+        self.steps.listeners = [self.landing, *guards, self.variables, self.iterations, self.evidence, self.drift]
+
+    def begin_cell(self) -> None:
+        with faults.guard(_PART, _CONSEQUENCE):
+            self.steps.begin_cell()
+
+    def end_cell(self, finished: messages.Finished, on_all_ranks: bool) -> None:
+        """Adds to the ending what the coordinator must know of the cell's training."""
+        steps = self.steps
+        steps.end_cell()
+        self.landing.end_cell()
+        finished.training = messages.Training(is_midway=True)  # in case that it can't be found out
+        with faults.guard(_PART, _CONSEQUENCE):
+            is_midway = finished.kind != "ok" and self.iterations.is_midway()
+            training = messages.Training(steps.done, steps.number, is_midway, self.landing.has_landed)
+            finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
+            finished.holdings = self._holdings() if steps.tallies else None
+        if finished.kind == "ok" and on_all_ranks:
+            self.drift.after_cell()
+
+    def _holdings(self) -> list[messages.Holding]:
+        """The optimizers that have ever stepped, and whether this rank has all that they train."""
+        found = []
+        for optimizer in self.census.all(Optimizer):
+            if total := self.steps.totals.get(optimizer):
+                history = self.evidence.of(optimizer)
+                trained = [parameter for parameter in census.parameters_of(optimizer) if parameter.requires_grad]
+                is_whole = len(history.weights) == len(trained) and not self.evidence.is_sharded(optimizer)
+                is_whole &= all(map(census.is_on_all_ranks, history.live_models))
+                name = self.variables.name_of(optimizer) or "the optimizer"
+                found.append(messages.Holding(name, total, is_whole, self.steps.tally(optimizer).is_torn))
+        return found[-4:]
+
+    def describe_ending(self, ending: messages.Finished | None) -> str | None:
+        """The same on ranks that have left the cell at the same point of its code."""
+        if ending is None or self.landing.has_landed:
+            return ""
+        return None if ending.kind in ("interrupted", "secondary") else ending.summary

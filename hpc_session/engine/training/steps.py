@@ -1,0 +1,203 @@
+"""Follows a cell's forward passes, backward passes and optimizer steps, as they happen on the main thread.
+
+Theory of operation. A *step* is the outermost of the calls that update weights: `GradScaler.step`, which may skip the
+optimizer, or an optimizer's `step`, which may call others. A step first only prepares, which with a closure
+includes the whole forward and backward pass, and then *writes*. One that is left while it writes is *torn*.
+
+Everything is counted from the cell's start, since only those counts are the same on all ranks, whatever some of them
+did alone before. Listeners decide what follows from a step; this file only notices it.
+"""
+
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine import patches, training_private
+
+# Inside a compiled function, torch.compile would otherwise trace our bookkeeping, and compile again at each step.
+uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+
+@dataclass
+class Tally:
+    """One optimizer's part in the cell."""
+
+    steps: int = 0
+    is_torn: bool = False
+
+
+@dataclass
+class _Open:
+    optimizer: Any
+    frame: FrameType | None  # on the stack for as long as the step lasts
+    depth: int = 1
+    is_writing: bool = False
+
+
+class Listener:
+    def begin_cell(self) -> None:
+        pass
+
+    def before_backward(self) -> None:
+        pass
+
+    def before_writing(self, optimizer: Any) -> None:
+        pass
+
+    def after_step(self, optimizer: Any) -> None:
+        pass
+
+
+class Steps:
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.totals = WeakIdKeyDictionary()  # each optimizer's steps since it was made
+        self.scalers = WeakIdKeyDictionary()  # by the optimizer that each has stepped
+        self._open: _Open | None = None
+        self.begin_cell()
+        register_optimizer_step_pre_hook(self._before_optimizer)
+        register_optimizer_step_post_hook(self._leave)
+        patches.wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        patches.wrap(torch.autograd, "backward", self._backward)
+        training_private.on_reducing_forward(self._note_forward)
+
+    def begin_cell(self) -> None:
+        self.tallies = WeakIdKeyDictionary()  # in the order of their first steps
+        self.forwards = Counter[int]()  # those that DDP will reduce, by the id of its reducer
+        self.done = self.backwards = self.whole_backwards = 0
+        self.backwards_at_step = 0  # how many had begun when the latest step ended
+        self.in_backward = False
+        self.number = 0  # the total of the optimizer that stepped last
+        for listener in self.listeners:
+            listener.begin_cell()
+
+    def end_cell(self) -> None:
+        self._abandon()
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._open and self._open.is_writing)
+
+    def tally(self, optimizer: Any) -> Tally:
+        tally: Tally = self.tallies.get(optimizer) or Tally()
+        return tally
+
+    # Forward and backward
+
+    @uncompiled
+    def _note_forward(self, reducer: Any) -> None:
+        self.forwards[id(reducer)] += 1
+
+    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        is_outermost, has_returned = self._enter_backward(), False
+        try:
+            original(*args, **kwargs)
+            has_returned = True
+        finally:
+            if is_outermost:
+                self._leave_backward(has_returned)
+
+    @uncompiled
+    def _enter_backward(self) -> bool:
+        """False for one inside another, as with activation checkpointing."""
+        if self.in_backward or not is_main_thread():
+            return False
+        for listener in self.listeners:
+            listener.before_backward()
+        self.backwards += 1
+        self.in_backward = True
+        return True
+
+    @uncompiled
+    def _leave_backward(self, has_returned: bool) -> None:
+        self.in_backward = False
+        self.whole_backwards += has_returned
+
+    # Steps
+
+    def _scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kwargs)
+        return self.run_step(optimizer, lambda: original(scaler, optimizer, *args, **kwargs), scaler)
+
+    def run_step(self, optimizer: Any, step: Callable[[], Any], scaler: Any = None) -> Any:
+        """For a wrapped method that steps this optimizer any number of times, or not at all."""
+        self._enter(optimizer, scaler)
+        result = step()
+        self._leave()
+        return result
+
+    @uncompiled
+    def _before_optimizer(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._enter(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._then_writing(kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._then_writing(args[1])), kwargs
+        self._begin_writing()
+        return None
+
+    @uncompiled
+    def _enter(self, optimizer: Any, scaler: Any = None) -> None:
+        if not is_main_thread():
+            return
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        if self._open and self._open.frame not in stack:  # it raised, and the user's code has caught that
+            self._abandon()
+        if self._open:
+            self._open.depth += 1
+            return
+        # torch has wrapped an optimizer's `step`, and `patches` the others.
+        self._open = _Open(optimizer, next((frame for frame in stack if frame.f_code.co_name == "wrapper"), None))
+        self.tallies.setdefault(optimizer, Tally())
+        if scaler:
+            self.scalers[optimizer] = scaler
+
+    def _then_writing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            loss = closure()
+            self._begin_writing()
+            return loss
+
+        return run
+
+    @uncompiled
+    def _begin_writing(self) -> None:
+        if (step := self._open) and is_main_thread():
+            for listener in self.listeners:
+                listener.before_writing(step.optimizer)
+            step.is_writing = True
+
+    @uncompiled
+    def _leave(self, *_: Any) -> None:
+        if not (step := self._open) or not is_main_thread():
+            return
+        step.depth -= 1
+        if step.depth:
+            return
+        if not step.is_writing:  # a step that was skipped counts too
+            self._begin_writing()
+        self.tally(step.optimizer).steps += 1
+        self.number = self.totals[step.optimizer] = self.totals.get(step.optimizer, 0) + 1
+        self.done, self.backwards_at_step = self.done + 1, self.backwards
+        for listener in self.listeners:
+            listener.after_step(step.optimizer)
+        self._open = None
+
+    def _abandon(self) -> None:
+        if self._open:
+            self.tally(self._open.optimizer).is_torn |= self._open.is_writing
+        self._open = None
+
+
+def is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -1,0 +1,109 @@
+"""The user's variables, as messages name them. A dotted name reaches one attribute, or one entry of a dict."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from hpc_session.engine.training.steps import Listener
+from hpc_session.errors import HpcSessionError, nearest
+
+TRAINING_KINDS = (torch.nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
+PER_RANK = ("rank", "local_rank")
+_NOT_LOOKED_INTO = (types.ModuleType, type, types.FunctionType, LRScheduler, Optimizer)
+_LARGEST_HOLDER = 200
+
+
+class Variables(Listener):
+    """Goes by `type` and `__dict__`, since `isinstance` and `getattr` would run the user's code."""
+
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {}
+        self.hidden: set[str] = set()  # IPython's own
+        self._before: dict[str, int] = {}
+        self._has_trained = False
+
+    def top_level(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in _public(self.namespace) if name not in self.hidden]
+
+    def _reachable(self) -> Iterator[tuple[str, Any]]:
+        top = self.top_level()
+        yield from top
+        for name, value in top:
+            if not issubclass(type(value), _NOT_LOOKED_INTO) and len(inside := _inside(value)) <= _LARGEST_HOLDER:
+                yield from ((f"{name}.{key}", item) for key, item in _public(inside))
+
+    def name_of(self, wanted: Any) -> str | None:
+        """A DDP model also goes by the name of what it wraps, or of the compiled module that wraps it."""
+        reachable = list(self._reachable())
+        for candidate in (wanted, wanted.module) if isinstance(wanted, DistributedDataParallel) else (wanted,):
+            for name, value in reachable:
+                children = _inside(value).get("_modules", {}) if issubclass(type(value), torch.nn.Module) else {}
+                if value is candidate or children.get("_orig_mod") is candidate:
+                    return name
+        return None
+
+    def integers(self) -> dict[str, int]:
+        return {name: value for name, value in self._reachable() if type(value) is int and name not in PER_RANK}
+
+    def modules(self) -> dict[str, Any]:
+        """Not one whose constructor has failed."""
+        top = self.top_level()
+        return {
+            name: item for name, item in top if issubclass(type(item), torch.nn.Module) and "_modules" in vars(item)
+        }
+
+    # A counter is an integer that the cell has changed, and not only set before its training began.
+
+    def begin_cell(self) -> None:
+        self._before, self._has_trained = self.integers(), False
+
+    def before_backward(self) -> None:
+        if not self._has_trained:
+            self._before, self._has_trained = self.integers() | self._before, True
+
+    def counters(self) -> set[str]:
+        now = self.integers()
+        before = self._before if self._has_trained else now | self._before
+        return {name for name, value in now.items() if before.get(name) != value}
+
+    # By the name that the user gives
+
+    def look_up(self, name: str) -> Any:
+        holder, last = self._holder(name)
+        if isinstance(holder, dict) and last in holder:
+            return holder[last]
+        if holder is not self.namespace and hasattr(holder, last):
+            return getattr(holder, last)
+        raise HpcSessionError(f"There is no variable {name}.{nearest(name, dict(self._reachable()))}")
+
+    def assign(self, name: str, value: Any) -> None:
+        holder, last = self._holder(name)
+        if isinstance(holder, dict):
+            holder[last] = value
+        else:
+            setattr(holder, last, value)
+
+    def _holder(self, name: str) -> tuple[Any, str]:
+        path, _, last = name.rpartition(".")
+        return self.look_up(path) if path else self.namespace, last
+
+
+def _inside(value: Any) -> dict[Any, Any]:
+    if issubclass(type(value), dict):
+        return dict(dict.items(value)) if dict.__len__(value) <= _LARGEST_HOLDER else {}
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def _public(entries: dict[Any, Any]) -> list[tuple[str, Any]]:
+    return [
+        (key, item) for key, item in list(entries.items()) if type(key) is str and key.isidentifier() and key[0] != "_"
+    ]

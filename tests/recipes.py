@@ -1,0 +1,447 @@
+"""Seeded training as users write it, each as the cells that build it.
+
+A recipe's cell makes `iteration(n)`, a generator that trains step n and yields at each point between two calls;
+`position()`, the number of steps that its own state has seen; and `kept`, the names of what the oracle checks.
+"""
+
+from dataclasses import dataclass
+
+COMMON = """%%ddp
+import contextlib, hashlib, time
+from torch import nn
+from torch.distributed.tensor import DTensor, init_device_mesh
+schedulers = torch.optim.lr_scheduler
+_fault = {}
+
+class Leave(BaseException):
+    pass
+
+def strike(point):
+    if _fault.get("kind") == "stop":
+        if (point, _fault["now"]) == ("begin", _fault["step"] + 1):
+            print("begun", flush=True)
+        return time.sleep(0.001 if _fault["now"] < _fault["step"] + 20 else 0.03)
+    if (_fault.get("rank"), _fault.get("point"), _fault.get("step")) != (rank, point, _fault.get("now")):
+        return
+    kind = _fault.pop("kind", None)
+    if kind:
+        print("struck", time.time(), flush=True)
+    if kind == "error":
+        raise ValueError("on purpose")
+    if kind == "out of memory":
+        torch.empty(1 << 50, device=device)
+    if kind == "skipped collective":
+        raise Leave
+    if kind == "other collective":
+        dist.broadcast(torch.ones(1, device=device), rank ^ 1)
+
+class Trap(nn.Module):
+    def forward(self, x):
+        strike("forward")
+        if x.requires_grad:
+            x.register_hook(lambda _: strike("backward"))
+        return x.relu()
+
+def net(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), *middle, Trap(), nn.Linear(16, 8)).to(device)
+
+def ddp(module, **options):
+    return DDP(module, bucket_cap_mb=0.0002, **options)  # several buckets
+
+def trapped(optimizer):
+    optimizer.register_step_post_hook(lambda *_: strike("in step"))
+    return optimizer
+
+def batch(n, part=0, reader=rank):
+    generator = torch.Generator().manual_seed(n * 1000 + part * 100 + reader)
+    return torch.randn(4, 8, generator=generator).to(device)
+
+def counted(optimizer):
+    return max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=0)
+
+def position():
+    return counted(optimizer)
+
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+
+def points(steps):
+    for n in range(position(), position() + steps):
+        _fault["now"] = n
+        yield "begin"
+        yield from iteration(n)
+
+def train(steps):
+    with contextlib.suppress(Leave):
+        for point in points(steps):
+            strike(point)
+
+def describe(value):
+    if isinstance(value, nn.Module):  # buffers follow each rank's own data
+        return describe([*value.parameters(), getattr(value, "n_averaged", 0)])
+    if hasattr(value, "state_dict"):
+        return describe(getattr(value, "optim", value).state_dict())
+    if isinstance(value, torch.Tensor):
+        return (value.to_local() if isinstance(value, DTensor) else value).detach().cpu().tolist()
+    if isinstance(value, dict):
+        return sorted((str(key), describe(item)) for key, item in value.items())
+    return [describe(item) for item in value] if isinstance(value, list | tuple) else repr(value)
+
+def trail(steps):
+    '''The position, and what is kept, now and after each of so many more steps.'''
+    _fault.clear()
+    found = []
+    for index in range(steps + 1):
+        train(1) if index else None
+        sums = {name: hashlib.sha1(repr(describe(eval(name))).encode()).hexdigest() for name in kept}
+        found.append([position(), sums])
+    return found
+
+kept = ["model", "optimizer"]
+"""
+
+_SCHEDULED = """
+kept = ["model", "optimizer", "scheduler"]
+def position():
+    return scheduler.last_epoch
+"""
+_TRAINER_DATA = """
+class Batches(torch.utils.data.IterableDataset):
+    def __init__(self, steps):
+        self.steps = range(position(), position() + steps)
+    def __iter__(self):
+        for n in self.steps:
+            yield {"x": batch(n)}
+"""
+POINTS = ("begin", "forward", "loss", "backward", "reduced", "in step", "stepped")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    build: str
+    once: str = ""
+    is_replicated: bool = True
+    packages: tuple[str, ...] = ()
+    points: tuple[str, ...] = POINTS
+    can_pause: bool = True
+    pushed: str = ""  # a cell of the notebook's that makes objects and pushes them
+
+
+RECIPES = {
+    "fused AdamW": Recipe("""
+model = ddp(net())
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01, fused=True))
+"""),
+    "chained schedulers": Recipe(
+        _SCHEDULED
+        + """
+model = ddp(net())
+optimizer = trapped(torch.optim.SGD(model.parameters(), 0.05, momentum=0.9))
+warm_up = schedulers.LinearLR(optimizer, 0.1, total_iters=6)
+scheduler = schedulers.SequentialLR(optimizer, [warm_up, schedulers.CosineAnnealingLR(optimizer, 90)], [6])
+def iteration(n):
+    loss = model(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    scheduler.step()
+    yield "scheduled"
+    optimizer.zero_grad()
+""",
+        points=(*POINTS, "scheduled"),
+    ),
+    "scaler": Recipe(
+        _SCHEDULED
+        + """
+kept.append("scaler")
+model = ddp(net())
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01, fused=device.type == "cuda"))
+scheduler = schedulers.ExponentialLR(optimizer, 0.99)
+scaler = torch.amp.GradScaler(device.type, growth_interval=3)
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model(batch(n)).pow(2).mean() * (float("inf") if (n % 5, rank) == (4, 0) else 1)
+    yield "loss"
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    yield "reduced"
+    scaler.step(optimizer)
+    yield "stepped"
+    scaler.update()
+    scheduler.step()
+"""
+    ),
+    "accumulation": Recipe(
+        """
+model = ddp(net(), gradient_as_bucket_view=True)
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
+def iteration(n):
+    for part in range(2):
+        with model.no_sync():
+            model(batch(n, part)).pow(2).mean().backward()
+        yield "accumulated"
+    loss = model(batch(n, 2)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    optimizer.zero_grad()
+""",
+        points=(*POINTS, "accumulated"),
+    ),
+    "BatchNorm": Recipe("""
+model = ddp(net(nn.BatchNorm1d(16)))
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model.train()(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    with torch.no_grad():
+        model.eval()(batch(n, 1)) if n % 2 else None
+"""),
+    "averaged model": Recipe("""
+kept = ["model", "optimizer", "average"]
+model = ddp(net())
+optimizer = trapped(torch.optim.RMSprop(model.parameters(), 0.001))
+average = torch.optim.swa_utils.AveragedModel(model.module, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    average.update_parameters(model.module)
+"""),
+    "static_graph": Recipe("""
+model = ddp(net(), static_graph=True)
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
+"""),
+    "comm hook": Recipe("""
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+model = ddp(net())
+model.register_comm_hook(dist.group.WORLD, fp16_compress_hook)
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
+"""),
+    "pushed": Recipe(
+        _SCHEDULED
+        + """
+module.insert(1, Trap())
+model, optimizer = ddp(module.to(device)), trapped(optimizer)
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    scheduler.step()
+""",
+        pushed="""import torch
+torch.manual_seed(0)
+module = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 8))
+optimizer = torch.optim.AdamW(module.parameters(), 0.01)
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=200)
+%hpc_ddp push module optimizer scheduler""",
+    ),
+    "step counter": Recipe("""
+kept = ["model", "optimizer", "done"]
+model, done = ddp(net()), 0
+optimizer = trapped(torch.optim.SGD(model.parameters(), 1, momentum=0.9))
+def position():
+    return done
+def iteration(n):
+    global done
+    optimizer.zero_grad()
+    loss = model(batch(n)).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.param_groups[0]["lr"] = 0.1 / (1 + done)
+    optimizer.step()
+    yield "stepped"
+    done += 1
+"""),
+    "ZeroRedundancyOptimizer": Recipe(
+        """
+from torch.distributed.optim import ZeroRedundancyOptimizer
+model = ddp(net())
+optimizer = trapped(ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01))
+def position():
+    return counted(optimizer.optim)
+""",
+        is_replicated=False,
+    ),
+    "FSDP2": Recipe(
+        _SCHEDULED
+        + """
+from torch.distributed.fsdp import fully_shard
+model = net()
+for part in (model[0], model):
+    fully_shard(part, mesh=mesh)
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
+scheduler = schedulers.StepLR(optimizer, 2, 0.9)
+def iteration(n):
+    for part in range(2):
+        model.set_requires_gradient_sync(part == 1)
+        loss = model(batch(n, part)).pow(2).mean()
+        yield "loss"
+        loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    scheduler.step()
+    optimizer.zero_grad()
+""",
+        once="mesh = init_device_mesh(device.type, (world_size,))",
+        is_replicated=False,
+    ),
+    "FSDP2 x tensor parallel": Recipe(
+        """
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+model = parallelize_module(net(), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+fully_shard(model, mesh=mesh["dp"])
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
+def iteration(n):
+    optimizer.zero_grad()
+    loss = model(batch(n, reader=mesh["dp"].get_local_rank())).pow(2).mean()
+    yield "loss"
+    loss.backward()
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+""",
+        once="mesh = init_device_mesh(device.type, (world_size // 2, 2), mesh_dim_names=('dp', 'tp'))",
+        is_replicated=False,
+    ),
+    "pipeline": Recipe(
+        """
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+model = net()
+stage = PipelineStage(model, rank, world_size, device, group=ring)
+schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
+def iteration(n):
+    inputs = [batch(n)] if rank == 0 else []
+    schedule.step(*inputs, **({"target": batch(n, 1), "losses": []} if rank == world_size - 1 else {}))
+    yield "reduced"
+    optimizer.step()
+    yield "stepped"
+    optimizer.zero_grad()
+""",
+        once="ring = dist.new_group()",
+        is_replicated=False,
+        points=tuple(point for point in POINTS if point != "loss"),
+    ),
+    "DeepSpeed ZeRO-2": Recipe(
+        """
+kept = ["model", "optimizer.state_dict()['state']", "engine.global_steps"]
+model = net()
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
+zero = {"stage": 2, "reduce_bucket_size": 150}
+config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2, "zero_optimization": zero}
+engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+def iteration(n):
+    for part in range(2):
+        loss = engine(batch(n, part)).pow(2).mean()
+        yield "loss"
+        engine.backward(loss)
+        yield "reduced" if part else "accumulated"
+        engine.step()
+    yield "stepped"
+""",
+        once="import deepspeed",
+        is_replicated=False,
+        packages=("deepspeed",),
+        points=(*POINTS, "accumulated"),
+    ),
+    "Lightning": Recipe(
+        _SCHEDULED
+        + _TRAINER_DATA
+        + """
+class Learner(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = net()
+    def configure_optimizers(self):
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+    def on_train_batch_start(self, *_):
+        _fault["now"] = position()
+        strike("begin")
+    def training_step(self, data, _):
+        return self.net(data["x"]).pow(2).mean()
+    def on_before_backward(self, _):
+        strike("loss")
+    def on_after_backward(self):
+        strike("reduced")
+    def on_train_batch_end(self, *_):
+        strike("stepped")
+model = Learner()
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
+scheduler = schedulers.ExponentialLR(optimizer, 0.99)
+def train(steps):
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    with contextlib.suppress(Leave):
+        lightning.Trainer(max_epochs=1, **quiet).fit(model, torch.utils.data.DataLoader(Batches(steps), None))
+""",
+        once="import lightning, logging; logging.disable(logging.INFO)",
+        packages=("lightning",),
+        can_pause=False,
+    ),
+    "Hugging Face Trainer": Recipe(
+        _SCHEDULED
+        + _TRAINER_DATA
+        + """
+class Learner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = net()
+    def forward(self, x):
+        loss = self.net(x).pow(2).mean()
+        strike("loss")
+        return {"loss": loss}
+class Traps(transformers.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        _fault["now"] = position()
+        strike("begin")
+    def on_pre_optimizer_step(self, *_, **__):
+        strike("reduced")
+    def on_optimizer_step(self, *_, **__):
+        strike("stepped")
+class Trainer(transformers.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, None)
+model = Learner()
+optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01, fused=True))
+scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 3, 200)
+def train(steps):
+    global trainer
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
+    arguments = transformers.TrainingArguments("out", max_steps=steps, use_cpu=device.type == "cpu", **quiet)
+    trainer = Trainer(model, arguments, None, Batches(steps), optimizers=(optimizer, scheduler), callbacks=[Traps()])
+    with contextlib.suppress(Leave):
+        trainer.train()
+""",
+        once="import transformers",
+        packages=("transformers", "accelerate"),
+        can_pause=False,
+    ),
+}
