@@ -11,9 +11,8 @@ AFTERWARDS = 10
 # DDP regroups its gradients in its first steps, and that changes the order in which three or more ranks' are added.
 _WARM_UP = 3
 _LONGEST_STOP = 100
-_ALARM = re.compile(r"Nothing was copied|nothing was copied|was broken off|has not (yet|got)|can't be reset|did not match")
-# Ranks that wait for each other in different groups prove no deadlock. The cell says so, and the user presses stop.
-_RING = re.compile(r"waits? for rank.*; .*waits? for rank")
+_BEYOND_SYNC = re.compile(r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a")
+_PATIENCE = 8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop
 _ADVICE = re.compile(r"`(%hpc_ddp sync [^`]+)`")
 
 
@@ -66,13 +65,10 @@ class Trial:
         message, seconds = self._run(fault)
         if self.nb.status()["state"] != "ready":
             return Finding("wrong", message, seconds, "the session is broken")
-        advice = _ADVICE.findall(message)
-        if _ALARM.search(message) and not advice:
+        if _BEYOND_SYNC.search(message):
             return Finding("named", message, seconds)
-        for command in advice:
+        for command in (advice := _ADVICE.findall(message)):
             self.nb.ok(command)
-        if advice and re.search("has not yet", message):
-            return Finding("named", message, seconds)
         if (result := self.nb.run(f"%%ddp\n_trail = trail({AFTERWARDS})")).status != "ok" or "drifted" in result.text:
             return Finding("wrong", message, seconds, result.text)
         if detail := self._mismatch(self.nb.each("_trail"), message, fault):
@@ -110,9 +106,12 @@ class Trial:
             nb.interrupt()
             return nb.wait().error, time.time() - struck
         nb.send(f"{plan}\ntrain({fault.after + 3})")
-        nb.wait(lambda result: result.error or _RING.search(result.text), may_end=True)
-        if not nb.result.status and not nb.result.error:
+        result = nb.wait(lambda result: time.time() - _struck(result, time.time()) > _PATIENCE, may_end=True)
+        if not result.status:
             nb.interrupt()
-        result = nb.result if nb.result.status else nb.wait()
-        struck = [float(line.split()[-1]) for line in result.lines if "struck" in line]
-        return result.error, time.time() - struck[0] if struck and result.error else None
+            nb.wait()
+        return result.error, time.time() - _struck(result, 0) if result.error and _struck(result, 0) else None
+
+
+def _struck(result, otherwise):
+    return next((float(line.split()[-1]) for line in result.lines if re.search(r"struck [\d.]+$", line)), otherwise)

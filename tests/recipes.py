@@ -400,7 +400,9 @@ scheduler = schedulers.ExponentialLR(optimizer, 0.99)
 def train(steps):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     with contextlib.suppress(Leave):
-        lightning.Trainer(max_epochs=1, **quiet).fit(model, torch.utils.data.DataLoader(Batches(steps), None))
+        # Each fit wraps the model anew. This strategy never regroups its gradients, so all fits round alike.
+        trainer = lightning.Trainer(max_epochs=1, strategy="ddp_find_unused_parameters_true", **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader(Batches(steps), None))
 """,
         once="import lightning, logging; logging.disable(logging.INFO)",
         packages=("lightning",),

@@ -10,6 +10,7 @@ import functools
 import gc
 import sys
 import types
+from itertools import compress, filterfalse
 from typing import Any
 
 Replacements = dict[int, Any]  # by the id of the old object, which the caller keeps alive
@@ -18,38 +19,35 @@ _DEEPEST = 4  # tuples within tuples
 
 def replace_everywhere(pairs: list[tuple[Any, Any]]) -> None:
     """Each pair is an old object and its replacement."""
-    candidates = _containers() if pairs else []
+    unlisted = _unlisted() if pairs else []
     for _ in range(_DEEPEST):
         if not pairs:
             return
-        new = {id(old): replacement for old, replacement in pairs}
-        own = {id(pairs), *map(id, pairs)}
-        holders = [item for item in _holders(candidates, new) if id(item) not in own]
-        # A class caches its attributes, so it must hear of a change before its dict is changed.
-        for kind in [item for item in candidates if issubclass(type(item), type)]:
-            for name, value in list(vars(kind).items()):
-                if id(value) in new:
-                    type.__setattr__(kind, name, new[id(value)])
+        new, olds = {id(old): replacement for old, replacement in pairs}, tuple(old for old, _ in pairs)
+        own = {id(pairs), id(olds), *map(id, pairs)}
+        holders = [item for item in gc.get_referrers(*olds) + _holders(unlisted, new) if id(item) not in own]
         # A tuple can't be changed, so it is itself replaced in the next round.
-        tuples = [(item, _tuple_with(item, new)) for item in holders if issubclass(type(item), tuple)]
+        pairs = [(item, _tuple_with(item, new)) for item in holders if issubclass(type(item), tuple)]
         for holder in holders:
+            _replace_in_class(holder, new)
             _replace_in(holder, new)
-        pairs = tuples
+        holders.clear()
 
 
-def _containers() -> list[Any]:
+def _unlisted() -> list[Any]:
     """The collector lists neither what existed before the fork, nor dicts and tuples that hold only simple things."""
-    found = gc.get_objects()
-    found += [vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType]
-    latest = found
+    found = [vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    latest = gc.get_objects() + found
     for _ in range(_DEEPEST):
-        latest = [item for item in gc.get_referents(*latest) if type(item) in (dict, tuple) and not gc.is_tracked(item)]
+        # Without a loop in Python, since a large library brings millions of references.
+        untracked = list(filterfalse(gc.is_tracked, gc.get_referents(*latest)))
+        latest = list(compress(untracked, map({dict, tuple}.__contains__, map(type, untracked))))
         found += latest
     return found
 
 
 def _holders(candidates: list[Any], new: Replacements) -> list[Any]:
-    """Halves the list where it refers to any, which leaves nearly all of the work to compiled code."""
+    """Divides the list wherever it refers to any of them."""
     if new.keys().isdisjoint(map(id, gc.get_referents(*candidates))):
         return []
     if len(candidates) == 1:
@@ -57,6 +55,15 @@ def _holders(candidates: list[Any], new: Replacements) -> list[Any]:
     size = max(1, len(candidates) // 256)
     parts = (candidates[start : start + size] for start in range(0, len(candidates), size))
     return [holder for part in parts for holder in _holders(part, new)]
+
+
+def _replace_in_class(holder: Any, new: Replacements) -> None:
+    """A class caches its attributes, so it must hear of a change to its dict."""
+    if type(holder) is dict and "__module__" in holder:
+        for kind in [item for item in gc.get_referrers(holder) if issubclass(type(item), type)]:
+            for name, value in list(vars(kind).items()):
+                if id(value) in new:
+                    type.__setattr__(kind, name, new[id(value)])
 
 
 def _tuple_with(old: Any, new: Replacements) -> Any:

@@ -64,8 +64,7 @@ class Repair:
 
     def _position(self, ending: messages.Finished | None, has_aborted_work: bool) -> Position:
         steps, iterations = self._steps, self._observer.iterations
-        if self._order.generation is not None:
-            gc.collect()  # so that all ranks have dropped the same dead models
+        gc.collect()  # so that all ranks have dropped the same dead models
         optimizers, scalers = self._census.keyed(Optimizer), self._census.keyed(torch.amp.GradScaler)
         models = self._census.keyed(DistributedDataParallel)
         return Position(
@@ -106,7 +105,10 @@ class Repair:
                 self._steps.totals[optimizers[key]] = verdict.total
             notes += verdict.notes
         name_differences = functools.partial(provenance.differing_variables, counters=found.counters, source=furthest)
-        return notes + self._exchange.decide(self._own_variables(found), name_differences)
+        own = {name: value for name, value in self._variables.integers().items() if name in found.counters}
+        if all(report.is_replicated for report in reports.values()):  # shards belong to models in their own ways
+            own |= self._untrained_models()
+        return notes + self._exchange.decide(own, name_differences)
 
     def _schedulers(self, optimizer: Any) -> dict[Key, tuple[Part, state.State]]:
         """Only the outermost: a chain's state includes its links."""
@@ -130,8 +132,9 @@ class Repair:
         """What a step of this optimizer changes, as far as it is replicated."""
         history, name_of = self._observer.evidence.of(optimizer), self._variables.name_of
         found = {}
-        if models := history.live_models:
-            names = [name_of(model) for model in models]
+        models = history.live_models
+        if history.weights:
+            names = [name_of(model() or module()) for model, module in zip(history.models, history.modules, strict=True)]
             variable = " ".join(filter(None, names)) if all(names) else None
             found[WEIGHTS] = Part(variable, "the model"), state.State(history.weights)
         found[OPTIMIZER] = Part(name_of(optimizer), "the optimizer"), state.of_optimizer(optimizer, history.weights)
@@ -154,9 +157,7 @@ class Repair:
         self, optimizer: Any, states: dict[str, tuple[Part, state.State]], found: Damage, has_raised: bool
     ) -> Report:
         report, history = self._outline(optimizer, states, has_raised), self._observer.evidence.of(optimizer)
-        models = history.live_models
-        is_sharded = self._observer.evidence.is_sharded(optimizer)
-        report.is_replicated = bool(models) and all(map(census.is_on_all_ranks, models)) and not is_sharded
+        report.is_replicated = self._observer.evidence.is_replicated(optimizer)
         if not report.is_replicated:
             return report
         for key, (part, content) in states.items():
@@ -178,9 +179,9 @@ class Repair:
         report.fingerprints = {step: checksums.of_text(f"{value} {rates}") for step, value in prints.items()}
         return report
 
-    def _own_variables(self, found: Damage) -> dict[str, int]:
-        """Besides counters, these are such models as an average that the user's own code keeps."""
-        values = {name: value for name, value in self._variables.integers().items() if name in found.counters}
+    def _untrained_models(self) -> dict[str, int]:
+        """A checksum of each that no optimizer trains, such as an average that the user's own code keeps."""
+        values = {}
         trained = {id(p) for optimizer in self._census.all(Optimizer) for p in census.parameters_of(optimizer)}
         for name, module in self._variables.modules().items():
             weights = [p for p in module.parameters() if type(p.data) is torch.Tensor and not p.is_meta]

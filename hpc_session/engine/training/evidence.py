@@ -26,7 +26,9 @@ class History:
     """One optimizer's, in this cell."""
 
     models: list[weakref.ref[Any]]
+    modules: list[weakref.ref[Any]]  # what they wrap. Lightning drops its DDP model when training ends
     weights: list[Any]  # those that DDP replicates
+    is_on_all_ranks: bool
     fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # this and the next are about its latest step
     backwards: int = 0  # how many had begun before it
@@ -52,11 +54,22 @@ class Evidence(Listener):
         if optimizer not in self._histories:
             replicas = self._census.replicas_in(optimizer)
             models, weights = [weakref.ref(model) for model, _ in replicas], [p for _, own in replicas for p in own]
-            self._histories[optimizer] = History(models, weights, forwards=[0] * len(models))
+            modules = [weakref.ref(model.module) for model, _ in replicas]
+            is_on_all_ranks = bool(replicas) and all(census.is_on_all_ranks(model) for model, _ in replicas)
+            self._histories[optimizer] = History(models, modules, weights, is_on_all_ranks, forwards=[0] * len(models))
         history: History = self._histories[optimizer]
         return history
 
-    def is_sharded(self, optimizer: Any) -> bool:
+    def before_backward(self) -> None:
+        with _guarded():
+            for optimizer in () if self._steps.backwards else self._census.all(torch.optim.Optimizer):
+                if self._census.replicas_in(optimizer):  # a rank that fails before its step needs this too
+                    self.of(optimizer)
+
+    def is_replicated(self, optimizer: Any) -> bool:
+        return self.of(optimizer).is_on_all_ranks and not self._is_sharded(optimizer)
+
+    def _is_sharded(self, optimizer: Any) -> bool:
         """One that calls collectives in its step shares the work out among the ranks."""
         return optimizer in self._communicating or type(optimizer).__module__.startswith("torch.distributed")
 

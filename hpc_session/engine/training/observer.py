@@ -56,8 +56,7 @@ class Observer:
             if total := self.steps.totals.get(optimizer):
                 history = self.evidence.of(optimizer)
                 trained = [parameter for parameter in census.parameters_of(optimizer) if parameter.requires_grad]
-                is_whole = len(history.weights) == len(trained) and not self.evidence.is_sharded(optimizer)
-                is_whole &= all(map(census.is_on_all_ranks, history.live_models))
+                is_whole = len(history.weights) == len(trained) and self.evidence.is_replicated(optimizer)
                 name = self.variables.name_of(optimizer) or "the optimizer"
                 found.append(messages.Holding(name, total, is_whole, self.steps.tally(optimizer).is_torn))
         return found[-4:]

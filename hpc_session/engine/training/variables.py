@@ -39,7 +39,7 @@ class Variables(Listener):
 
     def name_of(self, wanted: Any) -> str | None:
         """A DDP model also goes by the name of what it wraps, or of the compiled module that wraps it."""
-        reachable = list(self._reachable())
+        reachable = list(self._reachable()) if wanted is not None else []
         for candidate in (wanted, wanted.module) if isinstance(wanted, DistributedDataParallel) else (wanted,):
             for name, value in reachable:
                 children = _inside(value).get("_modules", {}) if issubclass(type(value), torch.nn.Module) else {}
