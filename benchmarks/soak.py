@@ -31,7 +31,9 @@ def _strike(name, faults, chance):
             fault = oracle.draw(chance, recipe, size)
             found.append((fault, finding := trial.strike(fault)))
             if finding.verdict == "wrong" or (finding.verdict != "right" and os.environ.get("SOAK_VERBOSE")):
-                print(name, fault, finding.verdict, finding.message[-900:], finding.detail, "", sep="\n", file=sys.stderr)
+                print(
+                    name, fault, finding.verdict, finding.message[-900:], finding.detail, "", sep="\n", file=sys.stderr
+                )
             if finding.verdict == "wrong":
                 kernel.ok("%hpc_ddp restart")
                 trial = oracle.Trial(kernel, recipe)

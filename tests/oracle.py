@@ -11,8 +11,12 @@ AFTERWARDS = 10
 # DDP regroups its gradients in its first steps, and that changes the order in which three or more ranks' are added.
 _WARM_UP = 3
 _LONGEST_STOP = 100
-_BEYOND_SYNC = re.compile(r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a")
-_PATIENCE = 8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop
+_BEYOND_SYNC = re.compile(
+    r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a"
+)
+_PATIENCE = (
+    8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop
+)
 _ADVICE = re.compile(r"`(%hpc_ddp sync [^`]+)`")
 
 

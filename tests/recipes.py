@@ -262,7 +262,7 @@ scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=200
 %hpc_ddp push module optimizer scheduler""",
     ),
     "step counter": Recipe("""
-kept = ["model", "optimizer", "done"]
+kept = ["model", "list(optimizer.state.values())", "done"]  # the rate may already be the next step's
 model, done = ddp(net()), 0
 optimizer = trapped(torch.optim.SGD(model.parameters(), 1, momentum=0.9))
 def position():

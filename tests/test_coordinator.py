@@ -217,7 +217,7 @@ def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
 def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
     for kind, expected in (("fatal", "CUDA context"), ("error", "lacks abort")):
         simulation = running(1, 2)
-        simulation.tell(0, messages.Finished(1, messages.Trace([]), "", "boom", kind))
+        simulation.tell(0, messages.Finished(1, messages.Trace([]), "", "boom", kind, training=messages.Training()))
         simulation.tell(1, messages.Finished(1, messages.Trace([])))
         simulation.run(0.25)
         simulation.tell(0, messages.Failed("torch lacks abort"))

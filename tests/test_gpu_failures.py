@@ -39,10 +39,13 @@ def model(nb):
 def test_ranks_are_freed_wherever_they_wait_for_one_that_raised(nb, body):
     nb.ok("%%ddp\nidle, pair, on_cpu = dist.new_group(), dist.new_group(), dist.new_group(backend='gloo')")
     nb.ok("%%ddp\ntorch.save(x, f'x{rank}.pt')\nfrom torch.distributed.tensor import DTensor, init_device_mesh")
+    before = nb.each("weights()")
     shown = recovers(nb, f"%%ddp\nassert rank != 1\n{body}")
     assert "rank 1: AssertionError at line 2" in shown
     assert ("may be corrupt" in shown) == ("on_cpu" not in body)
+    assert nb.each("weights()") == before
     assert_trains(nb)
+    nb.ok("%%ddp\ndist.destroy_process_group()")  # or each later recovery makes the subgroups again
 
 
 def test_an_aborted_cell_stops_before_it_uses_the_garbage_and_runs_no_handler_for_the_stop_button(nb):
@@ -61,17 +64,18 @@ def test_sound_work_that_is_queued_finishes_as_in_a_run_without_faults(nb, endin
     nb.ok("%%ddp\nfor _ in range(2): step()")
     expected = nb.each("weights()")
     nb.ok(MODEL)
-    queue = "%%ddp\nkeep_gpu_busy(5)\nfor _ in range(2): loss = step()"
+    queue = "%%ddp\nfor _ in range(2): loss = step()\nkeep_gpu_busy(4); dist.all_reduce(x.fill_(1))"
     if ending == "stop":
         shown = nb.stop(f"{queue}\nprint('begun'); loss.item()").text
-        assert "Press stop again to abort it" in shown
+        assert "Press stop again to abort it" in str(nb.result.of("display_data", "update_display_data"))
     elif ending == "new group":
         shown = nb.ok(f"{queue}\ndist.destroy_process_group()").text
     else:
         nb.ok(queue)
-        shown = recovers(nb, "%%ddp\nassert rank != world_size - 1\ndist.all_reduce(x)")
+        shown = recovers(nb, "%%ddp\nassert rank != world_size - 1\ndist.all_reduce(x.clone())")
     assert "could not" not in shown
     assert nb.each("weights()") == expected
+    assert nb.each("x.item()")[0] == len(expected)
     assert_trains(nb)
 
 
@@ -169,7 +173,7 @@ def test_a_network_that_stays_down_breaks_the_session_until_a_restart(nb, shared
 def test_a_network_error_during_a_recovery_is_no_hang(nb, shared_place):
     nb.ok("%%ddp\ntorch.cuda.synchronize()")
     shared_place.gpus.network_error(2).touch()
-    error = nb.fails("%%ddp\n1 / (rank - 1)", 60)
+    error = nb.fails("%%ddp\n1 / (rank - 1); dist.all_reduce(torch.ones(1))", 60)
     assert all(text in error for text in ("ZeroDivisionError", "network error", "%hpc_ddp restart")), error
 
 

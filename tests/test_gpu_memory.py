@@ -73,7 +73,7 @@ def test_replicas_are_repaired_on_a_full_gpu(nb):
     nb.ok("%%ddp\nkept = []")
     cell = "%%ddp\nmodel(x.expand(32)).sum().backward()\nif rank == 1: fill(kept)\noptimizer.step()"
     shown = recovers(nb, cell)
-    assert "were copied from rank 0 to rank 1" in shown
+    assert "were copied from rank 0, which had finished step 12, to rank 1" in shown
     nb.ok("%%ddp\ndel kept")
     assert_trains(nb)
 

@@ -141,7 +141,7 @@ def test_ranks_are_freed_from_setting_up_and_the_next_attempt_works(nb, call):
     assert "your variables are kept" in result.error
     assert not re.search(r"\.cpp|could not be freed", result.text), result.text
     assert "corrupt" not in result.text or "DDP" in call
-    nb.ok(f"%%ddp\n{before}\n{call};")
+    nb.ok(f"%%ddp\n{before}\n{call};\ndist.destroy_process_group()")  # or each later recovery makes its groups again
     nb.assert_sums()
 
 
@@ -179,13 +179,10 @@ if rank < 2: time.sleep(2.5 * rank); dist.all_reduce(x, group=pairs[0])
 """)
     assert result.text == ""
     assert nb.each("x.item()") == [8, 8, 4, 4]
-    is_rebuilt = "Subgroups" in nb.fails("%%ddp\nmisspelt")
-    if nb.each("torch.__version__ < '2.8' and device.type == 'cpu'")[0]:
-        assert is_rebuilt  # with no recorder, nothing shows that every send was matched
-        return
-    assert not is_rebuilt
-    nb.ok("%%ddp\ndist.barrier(pairs[rank // 2])")
-    assert "Subgroups could not be kept" in nb.fails("%%ddp\nassert rank\ndist.barrier()")
+    is_rebuilt = "group is new" in nb.fails("%%ddp\nmisspelt")
+    # With no recorder, nothing shows that every send was matched.
+    assert is_rebuilt == nb.each("torch.__version__ < '2.8' and device.type == 'cpu'")[0]
+    nb.ok("%%ddp\ndist.barrier(pairs[rank // 2]); dist.destroy_process_group(pairs[rank // 2])")
 
 
 @two
@@ -202,8 +199,8 @@ if rank == 1: dist.recv(x, 0); time.sleep(0.5)
 
 def test_a_monitored_barrier_that_all_call_leaves_them_in_step(nb):
     assert "in step" in nb.fails("%%ddp\nassert rank\ndist.barrier()")  # a new group has seen no sends
-    assert nb.ok("%%ddp\ndist.monitored_barrier(dist.new_group(backend='gloo'))").text == ""
-    assert "Subgroups" in nb.fails("%%ddp\nassert rank\ndist.barrier()")  # leaves none for the next test
+    assert nb.ok("%%ddp\ndist.monitored_barrier(watched := dist.new_group(backend='gloo'))").text == ""
+    nb.ok("%%ddp\ndist.destroy_process_group(watched)")
 
 
 @one
@@ -238,7 +235,7 @@ def test_a_failure_in_any_early_iteration_leaves_the_model_trainable(nb, iterati
 def test_replicas_that_differ_are_copied_from_one_rank(nb):
     nb.ok(MODEL)
     error = nb.fails("%%ddp\nstep(); backward()\nassert rank != 0\noptimizer.step()")
-    assert "parameters and optimizer state were copied from rank 1 to rank 0" in error
+    assert "model and optimizer were copied from rank 1, which had finished step 2, to rank 0" in error
     assert nb.each("[int(state['step']) for state in optimizer.state.values()][0]") == [2] * 4
     assert_trains(nb)
 
@@ -246,7 +243,8 @@ def test_replicas_that_differ_are_copied_from_one_rank(nb):
 def test_an_unrelated_error_keeps_weights_that_one_rank_loaded(nb):
     nb.ok(MODEL)
     nb.ok("%%ddp --ranks 0\ntorch.nn.init.constant_(model.module[2].bias, 7);")
-    assert "differ, but not through this cell" in nb.fails("%%ddp\ntypo")
+    nb.fails("%%ddp\ntypo")
+    nb.fails("%%ddp\nassert rank\ndist.barrier()")
     assert nb.each("model.module[2].bias.item()")[0] == 7
 
 
@@ -260,7 +258,7 @@ try:
 except KeyboardInterrupt:
     time.sleep(5.5)  # longer than a rank gets that doesn't react
     saved = True""")
-    assert "handling the interrupt" in result.text
+    assert "handling the interrupt" in str(result.of("display_data", "update_display_data"))
     assert "could not" not in result.error
     assert nb.each("globals().pop('saved', False)")[0]
     assert_trains(nb)

@@ -138,13 +138,17 @@ def accumulate():
 accumulate()""")
     assert "cleared" not in nb.fails("%%ddp\nmodle")
     assert nb.each("model.module.weight.grad[0, 0].item()")[:2] == [1, 2]
-    assert "cleared" in nb.fails("%%ddp\naccumulate(); modle")
+    assert "cleared" not in nb.fails("%%ddp\naccumulate(); modle")
+    assert nb.each("model.module.weight.grad[0, 0].item()")[:2] == [2, 4]
+    assert "cleared" in nb.fails("%%ddp\nassert rank; accumulate()")
+    assert nb.each("model.module.weight.grad")[:2] == [None, None]
     nb.ok("%%ddp\ndel model")
 
 
-def test_a_late_recovery_says_what_it_changed(nb, shared_place):
+def test_a_late_recovery_says_what_it_found(nb, shared_place):
     nb.ok("%%ddp\nimport signal, time; model = DDP(torch.nn.Linear(4, 1))")
     stuck = """%%ddp
+model(torch.ones(4)).sum().backward()
 with torch.no_grad(): model.module.weight += rank == 1
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] if rank == 1 else [])
 dist.barrier(); print('begun')
@@ -153,8 +157,8 @@ signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])"""
     assert "could not be freed" in nb.stop(stuck).error
     (shared_place.folder / "free").touch()
     until(lambda: shared_place.status()["state"] == "ready")
-    assert nb.ok("%%ddp\ndel model").text.count("copied from rank 0 to rank 1") == 1
-    assert "copied" not in nb.ok("%%ddp\npass").text
+    assert nb.ok("%%ddp\ndel model").text.count("these differ: model.") == 1
+    assert "differ" not in nb.ok("%%ddp\npass").text
     assert "ranks 0-3: running -> idle" in nb.ok("%hpc_ddp logs").text
     (events,) = shared_place.home.glob("sessions/*/events.log")
     until(lambda: "session: broken -> recovering" in events.read_text())

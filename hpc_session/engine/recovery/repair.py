@@ -9,7 +9,6 @@ decides on all the reports, and every rank acts on that decision.
 3. The user's own counters, and models that no optimizer trains, are compared. They are only ever named.
 """
 
-import contextlib
 import functools
 import gc
 from dataclasses import replace
@@ -134,7 +133,9 @@ class Repair:
         found = {}
         models = history.live_models
         if history.weights:
-            names = [name_of(model() or module()) for model, module in zip(history.models, history.modules, strict=True)]
+            names = [
+                name_of(model() or module()) for model, module in zip(history.models, history.modules, strict=True)
+            ]
             variable = " ".join(filter(None, names)) if all(names) else None
             found[WEIGHTS] = Part(variable, "the model"), state.State(history.weights)
         found[OPTIMIZER] = Part(name_of(optimizer), "the optimizer"), state.of_optimizer(optimizer, history.weights)
@@ -166,10 +167,9 @@ class Repair:
         report.has_own_weights = len(trained) > len(history.weights)
         report.non_finite = checksums.count_non_finite(history.weights)
         report.backwards, report.backwards_at_step = self._steps.backwards, history.backwards
-        prints, now = {step: each.read() for step, each in history.fingerprints.items()}, None
-        with contextlib.suppress(torch.OutOfMemoryError):
-            now = Fingerprint(history.weights, report.steps).read()
-        if not report.steps and not report.is_torn and now is not None:
+        prints = {step: each.read() for step, each in history.fingerprints.items()}
+        now = Fingerprint(history.weights, report.steps, may_wait=True).read()
+        if not report.steps and not report.is_torn:
             prints[0] = now
         report.is_sound = history.was_reduced and not (found.has_aborted_work and prints.get(report.steps) != now)
         # A schedule that began at another rate on each rank is meant to differ.

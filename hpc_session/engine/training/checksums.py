@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from hpc_session.engine.training.state import leaves
 
+T = TypeVar("T")
 _PART = 1 << 20  # elements; a part takes temporaries of 24 bytes for each
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
@@ -29,12 +31,16 @@ def of_tree(tree: Any) -> int:
 
 
 def of_tensor(tensor: Any) -> int:
-    """The same on a GPU and on the CPU, which does the work if the GPU is full."""
+    """The same on a GPU and on the CPU."""
+    return of_text(repr((tuple(tensor.shape), tensor.dtype, _measure(_weighted_sums, tensor))))
+
+
+def _measure(of_whole: Callable[[Any], T], tensor: Any) -> T:
+    """On the CPU if the GPU is full."""
     try:
-        sums = _weighted_sums(tensor.detach())
+        return of_whole(tensor.detach())
     except torch.OutOfMemoryError:
-        sums = _weighted_sums(tensor.detach().cpu())
-    return of_text(repr((tuple(tensor.shape), tensor.dtype, sums)))
+        return of_whole(tensor.detach().cpu())
 
 
 def _weighted_sums(tensor: Any) -> list[int]:
@@ -55,7 +61,10 @@ def _weights() -> Any:
 
 
 def count_non_finite(tensors: list[Any]) -> int:
-    """NaN and infinity survive a sum, so most tensors need no closer look. One byte for each element may not fit."""
-    floats = [tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1]
-    doubtful = [tensor for tensor in floats if not tensor.sum().isfinite()]
-    return sum(int((~part.isfinite()).sum()) for tensor in doubtful for part in tensor.reshape(-1).split(_PART))
+    return sum(_measure(_count_non_finite, tensor) for tensor in tensors if tensor.element_size() > 1)
+
+
+def _count_non_finite(tensor: Any) -> int:
+    if tensor.sum().isfinite():  # NaN and infinity survive a sum, so most tensors need no closer look
+        return 0
+    return sum(int((~part.isfinite()).sum()) for part in tensor.reshape(-1).split(_PART))

@@ -12,13 +12,14 @@ _STRIDE = 1_000_003  # a prime, so that the turns wander over the whole of a par
 
 
 class Fingerprint:
-    def __init__(self, parameters: list[Any], turn: int) -> None:
-        """Equal parameters give equal fingerprints in the same turn."""
+    def __init__(self, parameters: list[Any], turn: int, may_wait: bool = False) -> None:
+        """Equal parameters give equal fingerprints in the same turn. One that may wait needs no GPU memory."""
         shares = len(parameters) // _MOST_PARAMETERS + 1
         pieces = defaultdict(list)
         with torch.no_grad():
             for parameter in parameters[turn % shares :: shares]:
-                pieces[parameter.dtype, parameter.device].append(_piece(parameter, turn))
+                piece = _piece(parameter, turn)
+                pieces[parameter.dtype, parameter.device].append(piece.cpu() if may_wait else piece)
             self._copies = [torch.cat(alike).to("cpu", non_blocking=True) for alike in pieces.values()]
         gpus = {device for _, device in pieces if device.type == "cuda"}
         self._events = [torch.cuda.current_stream(device).record_event() for device in gpus]
