@@ -21,7 +21,7 @@ _ONE_RANKS = ("error", "out of memory")
 
 
 def _strike(name, faults, chance):
-    """In a session of its own. Returns each fault with its finding, and how the session grew after the first quarter."""
+    """In a session of its own. Returns each fault with its finding, and the growth after the first quarter."""
     recipe, on_gpus = RECIPES[name], machine().backend == "nccl" and machine().ranks > 1
     with new_place() as place:
         kernel = place.kernel()

@@ -29,6 +29,7 @@ class Rank:
     is_deaf: bool = False  # as in a long call into C
     is_dead: bool = False
     recovers: str = "well"
+    steps: int | None = None  # in this cell, if it trains
 
 
 class World(Simulation):
@@ -88,7 +89,7 @@ class World(Simulation):
         for number in () if self.loses_cells else numbers:
             rank, epoch = self.ranks[number], self.epochs[self.hosts[2 * number // SIZE].encode()]
             if cell > rank.cell and not rank.is_dead and epoch == self.targets[cell].epoch:
-                rank.cell, rank.is_busy = cell, True
+                rank.cell, rank.is_busy, rank.steps = cell, True, None
 
     def _trace(self, rank):
         group, still = messages.GroupTrace("0", enqueued=rank.collectives), 5.0
@@ -101,8 +102,9 @@ class World(Simulation):
         rank = self.ranks[number]
         if rank.is_busy and not rank.is_dead:
             rank.is_busy, rank.waits_since, rank.is_deaf = False, None, False
+            training = None if rank.steps is None else messages.Training(rank.steps)
             self.ended_well[rank.cell] |= {number} if kind == "ok" else set()
-            self.tell(number, messages.Finished(rank.cell, self._trace(rank), "", kind, kind))
+            self.tell(number, messages.Finished(rank.cell, self._trace(rank), "", kind, kind, training=training))
 
     def _obey(self, number, rank, order):
         match order:
@@ -111,6 +113,12 @@ class World(Simulation):
             case messages.Interrupt(cell) if cell > rank.cell:
                 rank.cell, rank.is_busy = cell, True
                 self.finish(number, "interrupted")
+            case messages.Interrupt(rank.cell, on_step=True) if rank.is_busy and rank.steps is not None:
+                self.tell(number, messages.Landing(rank.cell, rank.steps + 1, rank.steps + 1))
+            case messages.Land(rank.cell, step) if rank.is_busy:
+                assert step is None or step > rank.steps, "a rank can't go back to an earlier step"
+                self.tell(number, messages.Landing(rank.cell))  # it has landed, or given that up
+                self._obey(number, rank, messages.Interrupt(rank.cell))
             case messages.Interrupt(rank.cell, only_unstarted=False) if not rank.is_deaf and rank.waits_since is None:
                 self.finish(number, "interrupted")
             case messages.Cut():
@@ -175,6 +183,13 @@ class Supervision(RuleBasedStateMachine):
     def stuck_ranks_return(self):
         for number in list(self.world.session.roster.within(RankState.STUCK)):
             self.world.finish(number, "interrupted")
+
+    @precondition(lambda self: self.world.session.cell and not self.world.session.cell.is_troubled)
+    @rule(steps=st.lists(st.sampled_from([None, 3, 4, 500]), min_size=SIZE, max_size=SIZE))
+    def press_stop_while_ranks_train(self, steps):
+        for rank, done in zip(self.world.ranks, steps, strict=True):
+            rank.steps = done if rank.steps is None else rank.steps
+        self.press_stop(1)
 
     @precondition(lambda self: self.world.session.cell)
     @rule(seconds=st.sampled_from([0, 6]))

@@ -112,7 +112,7 @@ DDP._set_params_and_buffers_to_ignore_for_model(module, ["mask", "tiny", "seen"]
 model, head = DDP(module), nn.Linear(1, 3).to(device)
 optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 0.01)
 def loss(): return head(model(torch.randn(2, 4, device=device))).pow(2).mean()
-def own(): return weights(head), optimizer.state[head.bias]["exp_avg"].tolist(), str(module.mask), str(module.tiny), module.seen.item()
+def own(): return str([weights(head), optimizer.state[head.bias], module.mask, module.tiny, module.seen])
 step()""")
     error = nb.fails(
         "%%ddp\noptimizer.zero_grad(); loss().backward()\nif rank == 1: before = own(); 1 / 0\noptimizer.step()"
@@ -280,7 +280,8 @@ if rank == 0: lonely = 1""")
         "optimizer is equal on all ranks.",
         "epoch differs: 0 on rank 0, 1 on rank 1.",
         "lonely differs: rank 1 has no such variable.",
-        "normed has equal parameters. Its buffers differ on every rank, in running_mean, as running statistics usually do.",
+        "normed has equal parameters. Its buffers differ on every rank, in running_mean, as running statistics "
+        "usually do.",
     } <= set(usual), usual
     assert not any(line.startswith("rank ") for line in usual)
     nb.ok("import hpc_session; found = hpc_session.current().compare('swapped', 'nested', 'odd', 'lock', 'odd.a')")
@@ -293,7 +294,8 @@ def test_sync_copies_in_place_or_changes_nothing(nb):
     nb.ok("""%%ddp
 model.hpc_ddp_watch = False
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-for _ in range(rank * 2): model.module(torch.ones(4, device=device)).sum().backward(); optimizer.step(); scheduler.step()
+for _ in range(rank * 2):
+    model.module(torch.ones(4, device=device)).sum().backward(); optimizer.step(); scheduler.step()
 table = alias = torch.full([2, 3], float(rank), device=device).t()
 history, wide, lock = [rank] * (1 + rank), nn.Linear(1, 1 + rank), threading.Lock()
 if rank == 1: only = {"x": torch.ones(40, device=device)}""")
