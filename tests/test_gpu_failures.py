@@ -58,6 +58,24 @@ except (Exception, KeyboardInterrupt): seen.append('handled')"""
     assert not any(nb.each("seen"))
 
 
+def test_the_step_guard_raises_once_and_without_it_the_message_asks_for_a_checkpoint(nb, place, backend):
+    cell = """%%ddp
+scaler, ended = torch.amp.GradScaler(), []
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+assert rank != 1
+try: scaler.scale(model(x.expand(32)).sum()).backward(); scaler.step(optimizer)
+finally: time.sleep(0.5); ended.append(rank)"""
+    assert "No call of an optimizer's step() has used them" in recovers(nb, cell)
+    assert nb.each("ended")[0] == [0]
+    unguarded = place.kernel()
+    unguarded.ok(f"{backend.start(2)} --step-guard off")
+    unguarded.ok(MODEL)
+    clean = unguarded.each("weights()")[1]
+    shown = recovers(unguarded, "%%ddp\nassert rank != 1\nstep().item()")
+    assert all(text in shown for text in ("The step guard is off", "Nothing was copied", "--from 1")), shown
+    assert unguarded.each("weights()")[1] == clean
+
+
 @one
 @pytest.mark.parametrize("ending", ["stop", "error in the next cell", "new group"])
 def test_sound_work_that_is_queued_finishes_as_in_a_run_without_faults(nb, ending):

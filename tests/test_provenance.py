@@ -14,7 +14,12 @@ from hpc_session.protocol.messages import GroupTrace, Op, Trace
 
 def report(steps, state, is_torn=False, has_raised=False, **more):
     parts = {WEIGHTS: Part("model", "", state), OPTIMIZER: Part("optimizer", "", state)}
-    facts = {"is_replicated": True, "is_sound": True, "fingerprints": {step: step for step in range(steps + 1)}}
+    facts = {
+        "is_replicated": True,
+        "is_unchanged": True,
+        "was_reduced": True,
+        "fingerprints": {step: step for step in range(steps + 1)},
+    }
     return Report(parts, steps, steps, is_torn, has_raised, **facts | more)
 
 
@@ -35,7 +40,7 @@ ranks = st.builds(
     state=st.integers(0, 2),
     is_torn=st.booleans(),
     has_raised=st.booleans(),
-    is_sound=st.booleans(),
+    was_reduced=st.booleans(),
     non_finite=st.sampled_from([0, 0, 0, 1]),
 )
 
@@ -49,7 +54,7 @@ def test_a_source_has_finished_the_latest_step_and_every_difference_is_mended_or
         source = reports[verdict.source]
         assert may_copy
         assert not source.is_torn
-        assert all(source.steps - each.steps in ((0, 1) if source.is_sound else (0,)) for each in reports)
+        assert all(source.steps - each.steps in ((0, 1) if source.was_reduced else (0,)) for each in reports)
         assert source.non_finite == min(each.non_finite for each in reports)
 
 

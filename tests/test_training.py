@@ -91,6 +91,19 @@ both(); frames = counts["total"]""")
     assert nb.each("(steps() - steps(second), counts['total'] - frames)") == [[2, 0]] * 2
 
 
+def test_watching_the_steps_keeps_no_tensor_alive(nb):
+    nb.ok("""%%ddp
+import gc, weakref
+def step_with_output():
+    output = model(torch.ones(2, 4, device=device)); output.sum().backward(); optimizer.step()
+    time.sleep(1.5 * (len(outputs) == 1))  # long enough for the side thread to look closely
+    return weakref.ref(output)
+gc.disable(); outputs = []
+for _ in range(3): outputs.append(step_with_output())
+alive = [output() is not None for output in outputs]; gc.enable()""")
+    assert nb.each("alive") == [[False] * 3] * 2
+
+
 # Repair
 
 
@@ -129,9 +142,10 @@ step()""")
         ("with model.no_sync(): step(); loss().backward()\nassert rank != 1\noptimizer.step()", "differ on purpose", 0),
         ("with model.no_sync(): loss().backward()\nassert rank != 1\noptimizer.step()", "no rank is known", 0),
         ("(loss() * float('nan') if rank else loss()).backward()\nassert rank != 1\noptimizer.step()", "NaN", 1),
+        ("loss().backward()\nassert rank != 1\noptimizer.step(); model.module[0].bias.data += 1", "no rank is", 0),
         ("loss().backward()\nif rank == 0: model.module[0].weight.data.zero_(); 1 / 0\noptimizer.step()", "purpose", 1),
     ],
-    ids=["local steps", "unreduced", "only the failed rank is finite", "updated by hand"],
+    ids=["local steps", "unreduced", "only the failed rank is finite", "changed since", "updated by hand"],
 )
 def test_nothing_is_copied_from_a_rank_that_is_not_known_to_be_right(nb, cell, reason, source):
     error = nb.fails(f"%%ddp\ntry:\n    {cell.replace(chr(10), chr(10) + '    ')}\nfinally: left = weights()")
@@ -141,6 +155,27 @@ def test_nothing_is_copied_from_a_rank_that_is_not_known_to_be_right(nb, cell, r
     assert command == f"%hpc_ddp sync model optimizer --from {source}"
     nb.ok("%%ddp\nstep()")
     assert same(nb, "weights()")
+
+
+def test_a_first_step_is_copied_with_its_layout_past_an_average_of_one_rank_and_a_lazy_module(nb):
+    nb.ok("""%%ddp
+model, lazy = DDP(nn.Conv2d(3, 2, 3).to(device, memory_format=torch.channels_last)), nn.LazyLinear(3)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+average = torch.optim.swa_utils.AveragedModel(model.module)
+for _ in range(5 * (rank == 0)): average.update_parameters(model.module)
+def loss(): return model(torch.randn(2, 3, 4, 4, device=device)).pow(2).mean()""")
+    error = nb.fails("%%ddp\nloss().backward()\nassert rank\noptimizer.step()")
+    assert "model and optimizer were copied from rank 1" in error
+    assert "could not" not in error
+    assert nb.each("int(average.n_averaged)") == [5, 0]
+    nb.ok("%%ddp\nstep(); step()")
+    assert same(nb, "weights(), optimizer.state[model.module.weight]['exp_avg'].stride()")
+
+
+def test_weights_that_are_updated_by_hand_never_take_in_an_aborted_gradient(nb):
+    nb.ok("%%ddp\nmodel = DDP(net())\nfor _ in range(12): loss().backward()\nbefore = weights()")
+    nb.fails("%%ddp\nwaiting = loss(); assert rank; waiting.backward()\nfor p in model.parameters(): p.data -= p.grad")
+    assert nb.each("weights() == before") == [True, True]
 
 
 def test_counters_and_a_hand_made_average_are_named_and_left(nb):
@@ -227,7 +262,7 @@ def test_a_thread_may_answer_a_collective_but_an_unrelated_one_hides_no_deadlock
     nb.ok("""%%ddp
 def later(): time.sleep(3); dist.all_reduce(torch.ones(1))
 threading.Thread(target=later).start() if rank else dist.all_reduce(torch.ones(1))""")
-    nb.ok("%%ddp\nend = threading.Event(); threading.Thread(target=end.wait).start()")
+    nb.ok("%%ddp\nend = threading.Event(); threading.Thread(target=lambda: end.wait() or end.recv()).start()")
     assert "rank 1 finished the cell without it" in nb.fails("%%ddp\nif rank == 0: dist.barrier()")
     nb.ok("%%ddp\nend.set()")
 
@@ -298,11 +333,12 @@ for _ in range(rank * 2):
     model.module(torch.ones(4, device=device)).sum().backward(); optimizer.step(); scheduler.step()
 table = alias = torch.full([2, 3], float(rank), device=device).t()
 history, wide, lock = [rank] * (1 + rank), nn.Linear(1, 1 + rank), threading.Lock()
-if rank == 1: only = {"x": torch.ones(40, device=device)}""")
+if rank == 1: only, best = {"x": torch.ones(40, device=device)}, net()""")
     expected = nb.each("weights(), steps(), optimizer.param_groups[0]['lr'], scheduler.last_epoch")[1]
     for words, problem in [
         ("history wide --from 1", "Nothing was copied: on rank 0, wide is built differently"),
         ("history lock --from 1", "Nothing was copied: on rank 1, it can't be pickled"),
+        ("best --from 1", "best is missing, or of another kind, on rank 0"),
         ("only", "Rank 0 has no variable only"),
         ("rank", "Each rank has its own rank"),
         ("table --from 0-1", "takes one rank"),

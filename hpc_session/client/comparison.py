@@ -31,10 +31,15 @@ def sync(attachment: Attachment, names: Sequence[str], source: Ranks) -> str:
     if own := [name for name in ("rank", "local_rank", "device") if name in names]:
         raise HpcSessionError(f"Each rank has its own {own[0]}, so it can't be copied.")
     for name, summaries in _summarize(attachment, names).items():
-        if summaries[sources[0]] is None:
+        if (original := summaries[sources[0]]) is None:
             raise HpcSessionError(f"Rank {sources[0]} has no variable {name}. Choose another with --from.")
         if any(summary and summary.is_sharded for summary in summaries.values()):
             raise HpcSessionError(f"{name} is sharded, so no rank has a copy for the others. Load a checkpoint.")
+        if unlike := [rank for rank, each in summaries.items() if (each.kind if each else "") != original.kind]:
+            raise HpcSessionError(
+                f"{name} is missing, or of another kind, on {name_ranks(unlike)}. A model, an optimizer or the like "
+                "is copied in place, so make it on every rank first."
+            )
     deed = messages.Deed("sync", f"{' '.join(names)} --from {sources[0]}")
     attachment.call(cells.Sync(list(names), sources[0]), deed=deed)
     return f"Copied {some(names)} from rank {sources[0]} to the others."

@@ -20,13 +20,17 @@ def connect(send: Callable[[messages.Message], None]) -> None:
         send(message)
 
 
+def log(text: str) -> None:
+    _send(messages.Log(messages.printable(text)))
+
+
 def report(part: str, consequence: str, error: BaseException | None = None) -> None:
     if part in _reported:
         return
     _reported.add(part)
     cause = f" ({error!r:.200})" if error is not None else ""
     if error is not None:
-        _send(messages.Log(messages.printable("".join(traceback.format_exception(error)))))
+        log("".join(traceback.format_exception(error)))
     text = f"hpc_session's {part} failed{cause}. {consequence} If a library here is very new, upgrade hpc_session."
     _send(messages.Fault(part, messages.printable(text)))
 

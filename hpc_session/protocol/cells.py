@@ -85,6 +85,7 @@ class Summary(Struct, omit_defaults=True):
 
     parts: dict[str, int] = {}  # a checksum for each, by its path
     text: str = ""  # a short value itself
+    kind: str = ""  # set for what `Sync` can only fill, and not make
     is_sharded: bool = False  # those parts are left out
     unchecked: list[str] = []
 

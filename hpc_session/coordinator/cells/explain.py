@@ -38,7 +38,7 @@ _GLOO_ABORTS = " gloo does so when ranks pass tensors of different sizes."
 def aborted(is_guarded: bool) -> str:
     text = "Pending NCCL work was aborted, so tensors and files written since it began may be corrupt."
     if is_guarded:
-        return f"{text} No optimizer has stepped on them."
+        return f"{text} No call of an optimizer's step() has used them."
     return f"{text} The step guard is off, so if an optimizer stepped meanwhile, load a checkpoint."
 
 

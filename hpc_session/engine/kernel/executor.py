@@ -43,7 +43,7 @@ class Executor:
         self._has_used_cpu_side = False
         self.tracer = FailSafeTracer(group)
         self._interrupts = Interrupts(group.is_delicate, is_updating=lambda: self.observer.steps.is_writing)
-        self.observer: Observer = Observer(group, lambda: self.number, self._land)
+        self.observer: Observer = Observer(group, lambda: self.number, self._land, self._abort)
         self._recoverer = Recoverer(group, self.observer, channel)
         self._latest: messages.Finished | None = None
         self._lock = threading.Lock()
@@ -195,7 +195,10 @@ class Executor:
 
     def _land(self) -> None:
         self.channel.send(messages.Landing(self.number))
-        self._interrupts.raise_here()
+        self._interrupts.raise_here(KeyboardInterrupt)
+
+    def _abort(self) -> None:
+        self._interrupts.raise_here(Aborted)
 
     def cut(self, number: int) -> None:
         self.land(messages.Land(number, None))

@@ -15,7 +15,11 @@ from hpc_session.engine.kernel import capture, frames, relay
 from hpc_session.protocol import channel
 
 _SENDERS = {module.__file__ for module in (capture, relay, channel)}  # an exception in these would tear a message
-_UPDATERS = {module.__file__ for module in (grad_scaler, lr_scheduler, swa_utils)}  # and in these, their state
+_UPDATERS = {  # and in these, their state
+    (grad_scaler.__file__, "update"),
+    (lr_scheduler.__file__, "step"),
+    (swa_utils.__file__, "update_parameters"),
+}
 _LONGEST_UPDATE = 3.0
 
 
@@ -42,10 +46,11 @@ class Interrupts:
         self.was_requested, self._due, self._requested_at = True, kind, time.monotonic()
         self._signal()
 
-    def raise_here(self) -> None:
-        """From the main thread."""
-        self.was_requested = self.was_delivered = True
-        raise KeyboardInterrupt
+    def raise_here(self, otherwise: type[BaseException]) -> None:
+        """From the main thread. It takes the place of one that is due, so that only one arrives."""
+        kind, self._due, self.was_requested = self._due or otherwise, None, True
+        self.was_delivered |= kind is KeyboardInterrupt
+        raise kind
 
     def _signal(self) -> None:
         if self._due:
@@ -67,9 +72,8 @@ class Interrupts:
         """An update of the weights, or of a scheduler, gets a moment to finish."""
         if not self._due or time.monotonic() - self._requested_at > _LONGEST_UPDATE:
             return False
-        return self._is_updating() or any(
-            each.f_code.co_filename in _UPDATERS for each, _ in traceback.walk_stack(frame)
-        )
+        callers = {(each.f_code.co_filename, each.f_code.co_name) for each, _ in traceback.walk_stack(frame)}
+        return self._is_updating() or not callers.isdisjoint(_UPDATERS)
 
 
 def _is_in_work(frame: FrameType | None) -> bool:

@@ -42,7 +42,7 @@ class Damage:
     is_broken_off: bool  # an iteration can't be finished
     is_uneven: bool  # the ranks may have got unequally far
     is_accumulating: bool
-    has_aborted_work: bool
+    aborted: set[int]  # the ranks whose GPU work was
     optimizers: list[Key]
     scalers: dict[Key, Key]
     counters: set[str]
@@ -72,10 +72,10 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         is_broken_off=is_broken_off,
         is_uneven=is_uneven,
         is_accumulating=is_accumulating,
-        has_aborted_work=any(each.has_aborted_work for each in positions),
+        aborted={rank for rank, each in enumerate(positions) if each.has_aborted_work},
         optimizers=list(dict.fromkeys(key for each in positions for key in each.optimizers)),
         scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
-        counters={name for each in positions for name in each.counters},
+        counters={name for each in positions for name in each.counters if is_uneven},
         gradients_to_clear={key for each in positions for key in each.written} if clears else set(),
         models_to_reset=to_reset,
         reducers_to_rebuild={key for key in to_reset if _needs_new_reducer(models[key])},

@@ -13,7 +13,7 @@ Anything else is left alone, and named.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpc_session.wording import join, name_ranks, ranks_do
 
@@ -28,6 +28,7 @@ class Part:
     kind: str  # what to call it if it has no variable
     checksum: int = 0
     ticks: int = 0  # how far a helper has got
+    is_optional: bool = False  # an average, which is often kept on one rank only
     has_missed_step: bool = False  # a scheduler that has followed each step but the latest
 
     @property
@@ -47,10 +48,16 @@ class Report:
     is_replicated: bool = False
     has_own_weights: bool = False  # besides the replicated ones
     fingerprints: dict[int, int] = field(default_factory=dict)  # after so many steps
-    is_sound: bool = False  # its latest step was reduced, and nothing has spoilt its weights since
-    backwards: int = 0  # begun in this cell
+    was_reduced: bool = False  # its latest step
+    is_unchanged: bool = False  # its weights are as that step left them
+    backwards: int = 0  # those of this cell that are known to have sent their gradients
     backwards_at_step: int = 0
     non_finite: int = 0
+    may_hold_garbage: bool = False  # it has stepped without the guard, on work that was aborted
+
+    @property
+    def doubts(self) -> tuple[bool, int, bool]:
+        return self.may_hold_garbage, self.non_finite, self.is_torn
 
     @property
     def progress(self) -> tuple[int, bool, int]:
@@ -75,6 +82,7 @@ def leaders(reports: Mapping[int, Report]) -> list[int]:
 
 def judge(reports: Mapping[int, Report], size: int, may_copy: bool) -> Verdict:
     """A rank that lacks this optimizer has no report."""
+    reports = _without_own_averages(reports)
     source = leaders(reports)[0]
     lead = reports[source]
     if len(reports) < size or not all(report.is_replicated for report in reports.values()):
@@ -91,7 +99,7 @@ def judge(reports: Mapping[int, Report], size: int, may_copy: bool) -> Verdict:
         return Verdict(missed_steps(lead), total=lead.total)
     names = [lead.parts[key] for key in differing]
     if obstacle := _obstacle(reports, differing, may_copy):
-        cleanest = min(reports, key=lambda rank: (reports[rank].non_finite, reports[rank].is_torn, rank != source))
+        cleanest = min(reports, key=lambda rank: (reports[rank].doubts, rank != source))
         return Verdict([_left_alone(reports, names, obstacle, cleanest)])
     behind = {rank for ranks in differing.values() for rank in ranks}
     notes = [
@@ -108,6 +116,20 @@ def judge(reports: Mapping[int, Report], size: int, may_copy: bool) -> Verdict:
     )
 
 
+def _without_own_averages(reports: Mapping[int, Report]) -> dict[int, Report]:
+    """An average is shared if no rank has updated it more often than its steps explain."""
+    most_steps, own = max(report.steps for report in reports.values()), set()
+    for key in {key for report in reports.values() for key, part in report.parts.items() if part.is_optional}:
+        ticks = {rank: report.parts[key].ticks if key in report.parts else 0 for rank, report in reports.items()}
+        furthest = max(count for rank, count in ticks.items() if reports[rank].steps == most_steps)
+        if not all(count in (furthest - 1, furthest) for count in ticks.values()):
+            own.add(key)
+    return {
+        rank: replace(report, parts={key: part for key, part in report.parts.items() if key not in own})
+        for rank, report in reports.items()
+    }
+
+
 def _obstacle(reports: Mapping[int, Report], differing: Mapping[str, list[int]], may_copy: bool) -> str:
     """Why no rank is known to be right, or nothing."""
     lead, base = reports[leaders(reports)[0]], min(report.steps for report in reports.values())
@@ -118,9 +140,10 @@ def _obstacle(reports: Mapping[int, Report], differing: Mapping[str, list[int]],
     if lead.non_finite > min(report.non_finite for report in reports.values()):
         return f"step {lead.total} made weights infinite or NaN"
     has_agreement = not set(leaders(reports)).intersection(differing.get(OPTIMIZER, ()))
-    is_joint = lead.is_sound and all(report.backwards >= lead.backwards_at_step for report in reports.values())
+    is_joint = lead.was_reduced and all(report.backwards >= lead.backwards_at_step for report in reports.values())
     is_near = lead.steps == base or (lead.steps == base + 1 and is_joint)
-    if not (may_copy and has_agreement and is_near) or None in known:
+    is_intact = lead.is_unchanged or WEIGHTS not in differing
+    if not (may_copy and has_agreement and is_near and is_intact) or None in known:
         return "no rank is known to be right"
     return ""
 
@@ -207,6 +230,6 @@ def differing_variables(reports: Sequence[Mapping[str, int]], counters: set[str]
         return []
     return [
         f"Your own variables were left as they are, and these differ: {'; '.join(shown[:8])}"
-        f"{', and more' if shown[8:] else ''}. If training depends on them, run `%hpc_ddp sync {' '.join(names)} "
+        f"{', and more' if shown[8:] else ''}. If they should be equal, run `%hpc_ddp sync {' '.join(names)} "
         f"--from {source}`."
     ]

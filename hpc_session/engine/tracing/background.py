@@ -25,6 +25,7 @@ def begin() -> None:
 def _stacks() -> dict[int, list[FrameType]]:
     """Innermost first, by each thread's id."""
     current, found = sys._current_frames(), {}
+    del current[threading.get_ident()]  # or a cycle would keep all frames, and their tensors, alive
     for thread in threading.enumerate() if _ours else ():
         is_own = thread in _ours or thread.name.startswith("hpc-") or type(thread).__name__ in _NEVER_COMMUNICATE
         if not is_own and thread.ident in current:
@@ -50,5 +51,7 @@ def activity() -> Literal["none", "busy", "communicating"]:
 def _may_communicate(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_filename in frames.user_files:
-        return any(name.startswith(_COLLECTIVES) and hasattr(dist, name) for name in code.co_names)
+        named = [frame.f_globals.get(name) for name in code.co_names]
+        calls = [vars(dist)[name] for name in code.co_names if name.startswith(_COLLECTIVES) and name in vars(dist)]
+        return any("distributed" in code.co_names or each is dist or each is call for each in named for call in calls)
     return code.co_filename.startswith(_DISTRIBUTED)

@@ -20,7 +20,11 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
             patches.wrap(kind, "step", begin_pipeline_step)
 
     def zero_step(original: Any, zero: Any, *args: Any, **kwargs: Any) -> Any:
-        return observer.steps.run_step(zero.optimizer, lambda: original(zero, *args, **kwargs))
+        groups = zero.optimizer.param_groups
+        try:
+            return observer.steps.run_step(zero.optimizer, lambda: original(zero, *args, **kwargs))
+        finally:
+            zero.optimizer.param_groups = groups  # it steps one at a time, and an error would lose the others
 
     def deepspeed(module: Any) -> None:
         patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)

@@ -25,6 +25,7 @@ class _Slot:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    strides: tuple[int, ...]  # a fused optimizer needs its state laid out as the weights are
     on_gpu: bool
     content: Any = None
 
@@ -45,6 +46,7 @@ def copy(states: dict[str, State], source: int, group: Group) -> None:
     try:
         outlines = _unpack(box[0], group.device) if box[0] else {}
         trees = {name: _prepare(name, outline, states[name], group.device) for name, outline in outlines.items()}
+        _try_staging(trees, group.device)
     except torch.OutOfMemoryError:
         problem = "there is not enough GPU memory"
     except Exception as error:  # the others must hear of it
@@ -63,7 +65,8 @@ def _slot(_: str, leaf: Any) -> Any:
     if not _is_dense(leaf):
         return leaf
     is_small = leaf.numel() <= _SMALL and leaf.device.type == "cpu"
-    return _Slot(tuple(leaf.shape), leaf.dtype, leaf.is_cuda, leaf.detach().clone() if is_small else None)
+    strides = torch.empty_like(leaf, device="meta").stride()
+    return _Slot(tuple(leaf.shape), leaf.dtype, strides, leaf.is_cuda, leaf.detach().clone() if is_small else None)
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -95,10 +98,20 @@ def _prepare(name: str, outline: Any, state: State, device: torch.device) -> Any
         if not state.write:
             raise ValueError(f"{name} is built differently, or has a tensor that is not dense, at {path}")
         if isinstance(slot, _Slot):
-            return torch.empty(slot.shape, dtype=slot.dtype, device=device if slot.on_gpu else "cpu")
+            return torch.empty_strided(
+                slot.shape, slot.strides, dtype=slot.dtype, device=device if slot.on_gpu else "cpu"
+            )
         return slot
 
     return transform(outline, tensor_for)
+
+
+def _try_staging(trees: dict[str, Any], device: torch.device) -> None:
+    """Takes the most memory that `_fill` will, which then stays in torch's cache."""
+    tensors = [leaf for leaf in leaves(trees).values() if _is_dense(leaf)]
+    needs = [min(each.nbytes, _PART) for each in tensors if each.device != device and each.numel() > _SMALL]
+    needs += [each.nbytes for each in tensors if each.device == device and not each.is_contiguous()]
+    torch.empty(max(needs, default=0), dtype=torch.uint8, device=device)
 
 
 def _agree(problem: str, group: Group) -> None:

@@ -93,8 +93,8 @@ class Evidence(Listener):
 
     def take_fingerprint(self, optimizer: Any) -> None:
         history, steps = self.of(optimizer), self._steps.tally(optimizer).steps
-        history.fingerprints.pop(steps - _KEPT, None)
         if history.weights and self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
+            history.fingerprints.pop(steps - _KEPT, None)  # even that records an event, for its pinned memory
             with contextlib.suppress(torch.OutOfMemoryError):  # without it, a repair copies nothing
                 history.fingerprints[steps] = Fingerprint(history.weights, steps)
 

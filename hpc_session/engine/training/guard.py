@@ -5,28 +5,45 @@ aborted, the GPU goes on to apply garbage to the weights. So the host waits here
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine import torch_private
-from hpc_session.engine.kernel.interrupts import Aborted
 from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.training.steps import Listener
+from hpc_session.engine.training.census import Census
+from hpc_session.engine.training.steps import Listener, Steps
 
 _POLL = 20e-6  # a wait inside CUDA couldn't be interrupted
 
 
 class StepGuard(Listener):
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._was_cut = False
+    def __init__(self, group: Group, known: Census, steps: Steps, give_up: Callable[[], None]) -> None:
+        """`give_up` raises."""
+        self._group, self._census, self._steps, self._give_up = group, known, steps, give_up
         self._waited_at: object = None
+        self.begin_cell()
 
     def begin_cell(self) -> None:
         self._was_cut = self._group.is_cut  # the survivors of a death may train on their own
+        self._updates_by_hand: bool | None = None
 
     def before_writing(self, optimizer: Any) -> None:
+        self._wait()
+
+    def after_backward(self) -> None:
+        """A DDP model without an optimizer has no step to wait in."""
+        if self._updates_by_hand is None and self._steps.forwards:
+            optimizers, models = self._census.all(torch.optim.Optimizer), self._census.all(DistributedDataParallel)
+            trained = {id(model) for optimizer in optimizers for model, _ in self._census.replicas_in(optimizer)}
+            active = {id(model) for model in models if self._steps.forwards[id(model.reducer)]}
+            self._updates_by_hand = bool(active - trained)
+        if self._updates_by_hand:
+            self._wait()
+
+    def _wait(self) -> None:
         if self._group.graphs.is_capturing or self._was_cut:
             return
         calls = id(self._group.world), torch_private.count_calls() + self._group.peers.calls
@@ -36,4 +53,4 @@ class StepGuard(Listener):
                 time.sleep(_POLL)
             self._waited_at = calls
         if self._group.is_cut:
-            raise Aborted
+            self._give_up()

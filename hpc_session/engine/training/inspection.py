@@ -40,6 +40,8 @@ def _summarize(value: Any) -> cells.Summary:
     # These keep their shards in plain tensors.
     is_zero = type(value).__name__ == "DeepSpeedEngine" and bool(value.zero_optimization())
     summary = cells.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
+    summary.kind = next((kind.__name__ for kind in TRAINING_KINDS if isinstance(value, kind)), "")
+    summary.kind = summary.kind or (type(value).__name__ if state.has_state_dict(value) else "")
     if isinstance(value, int | float | str | None):
         summary.text = messages.printable(f"{value!r:.40}")
     if not summary.is_sharded:
@@ -52,7 +54,9 @@ def _summarize(value: Any) -> cells.Summary:
 def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
     for inner, leaf in state.leaves(state.of_variable(value, lambda _: None).tree).items():
         path = messages.printable(".".join(filter(None, [prefix, inner])))
-        if isinstance(leaf, DTensor) and not all(placement.is_replicate() for placement in leaf.placements):
+        if torch.nn.parameter.is_lazy(leaf):
+            summary.parts[path] = 0  # it has no values yet
+        elif isinstance(leaf, DTensor) and not all(placement.is_replicate() for placement in leaf.placements):
             summary.is_sharded = True
         elif isinstance(leaf, torch.Tensor):
             summary.parts[path] = checksums.of_tensor(leaf.to_local() if isinstance(leaf, DTensor) else leaf)

@@ -21,14 +21,18 @@ _PART, _CONSEQUENCE = "watch over the training", "After a failed cell, use `%hpc
 
 
 class Observer:
-    def __init__(self, group: Group, cell: Callable[[], int], interrupt: Callable[[], None]) -> None:
+    def __init__(
+        self, group: Group, cell: Callable[[], int], interrupt: Callable[[], None], abort: Callable[[], None]
+    ) -> None:
+        """`interrupt` and `abort` raise in the main thread, to end its cell."""
         self.census, self.steps, self.variables = Census(cell), Steps(), Variables()
         self.evidence = Evidence(group, self.census, self.steps)
         self.iterations = Iterations(self.census, self.steps)
         self.landing = Landing(self.steps, self.census, interrupt)
         self.drift = DriftWatch(group, self.census, self.steps, self.evidence, self.variables, cell)
         # The landing may raise before a backward pass, and the guard before a step, so nothing must be noted before.
-        guards = [StepGuard(group)] if group.on_gpu and group.spec.step_guard and group.spec.world_size > 1 else []
+        is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
+        guards = [StepGuard(group, self.census, self.steps, abort)] if is_guarded else []
         self.steps.listeners = [self.landing, *guards, self.variables, self.iterations, self.evidence, self.drift]
 
     def begin_cell(self) -> None:

@@ -112,6 +112,10 @@ def _plain_attributes(item: Any) -> dict[str, Any]:
     }
 
 
+def has_state_dict(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
 def of_variable(value: Any, assign: Callable[[Any], None]) -> State:
     """Whatever the user names. Others may hold the same object, so it is changed in place where it can be."""
     if isinstance(value, torch.nn.Module):
@@ -122,7 +126,7 @@ def of_variable(value: Any, assign: Callable[[Any], None]) -> State:
         return of_scheduler_with_rates(value)
     if isinstance(value, torch.amp.GradScaler):
         return of_scaler(value)
-    if not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if has_state_dict(value):
         return State(dict(value.state_dict()), value.load_state_dict)
 
     def write(new: Any) -> None:

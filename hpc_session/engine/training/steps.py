@@ -50,6 +50,9 @@ class Listener:
     def before_backward(self) -> None:
         pass
 
+    def after_backward(self) -> None:
+        pass
+
     def before_writing(self, optimizer: Any) -> None:
         pass
 
@@ -121,6 +124,8 @@ class Steps:
     def _leave_backward(self, has_returned: bool) -> None:
         self.in_backward = False
         self.whole_backwards += has_returned
+        for listener in self.listeners if has_returned else ():
+            listener.after_backward()
 
     # Steps
 
@@ -150,7 +155,8 @@ class Steps:
     def _enter(self, optimizer: Any, scaler: Any = None) -> None:
         if not is_main_thread():
             return
-        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        # Without this frame, or a cycle would keep all of the callers' tensors alive.
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         if self._open and self._open.frame not in stack:  # it raised, and the user's code has caught that
             self._abandon()
         if self._open:
