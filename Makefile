@@ -5,8 +5,8 @@ LOWEST_BIN := .venv-lowest/bin
 CONSTRAINTS ?= constraints.txt
 # For a driver that is too old for the pinned CUDA build, name a file that pins another.
 CUDA_CONSTRAINTS ?= constraints-cuda.txt
-# Two workers: the cluster's tests mostly wait, so the others run beside them.
-WORKERS := --numprocesses 2 --dist loadgroup
+# More workers than CI has cores: the cluster's tests, and those of deadlocks, mostly wait.
+WORKERS := --numprocesses 3 --dist loadgroup
 
 .PHONY: demo test test-fast test-nccl test-gpu test-lowest lint bench
 

@@ -24,12 +24,12 @@ def report(steps, state, is_torn=False, has_raised=False, **more):
 
 
 def test_one_rank_that_finished_the_step_outweighs_any_number_that_did_not():
-    verdict = provenance.judge({0: report(4, 40), 1: report(4, 40), 2: report(5, 50)}, 3, may_copy=True)
+    verdict = provenance.judge({0: report(4, 40), 1: report(4, 40), 2: report(5, 50)}, may_copy=True)
     assert (verdict.source, verdict.total) == (2, 5)
 
 
 def test_ranks_that_got_equally_far_and_disagree_are_not_put_to_a_vote():
-    verdict = provenance.judge({0: report(5, 50), 1: report(5, 50), 2: report(5, 51)}, 3, may_copy=True)
+    verdict = provenance.judge({0: report(5, 50), 1: report(5, 50), 2: report(5, 51)}, may_copy=True)
     assert verdict.source is None
     assert "model and optimizer differ" in verdict.notes[0]
 
@@ -47,7 +47,7 @@ ranks = st.builds(
 
 @given(st.lists(ranks, min_size=2, max_size=3), st.sampled_from([True, True, False]))
 def test_a_source_has_finished_the_latest_step_and_every_difference_is_mended_or_named(reports, may_copy):
-    verdict = provenance.judge(dict(enumerate(reports)), len(reports), may_copy)
+    verdict = provenance.judge(dict(enumerate(reports)), may_copy)
     if len({each.parts[WEIGHTS].checksum for each in reports}) > 1:
         assert "optimizer" in verdict.notes[0]
     if verdict.source is not None:

@@ -91,6 +91,23 @@ both(); frames = counts["total"]""")
     assert nb.each("(steps() - steps(second), counts['total'] - frames)") == [[2, 0]] * 2
 
 
+@pytest.mark.packages("accelerate")
+def test_a_stop_waits_for_the_scheduler_and_keeps_accelerates_batches_whole(nb):
+    nb.ok("%%ddp\nscheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)")
+    nb.stop("%%ddp\nwhile True: step(); loss().item(); scheduler.step(); steps() == 5 and print('begun')")
+    assert nb.each("steps() - scheduler.last_epoch") == [2, 2]
+    nb.ok("""%%ddp
+accelerator = __import__("accelerate").Accelerator(gradient_accumulation_steps=3)
+model = net()
+model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+def batch():
+    with accelerator.accumulate(model): accelerator.backward(loss()); optimizer.step(); optimizer.zero_grad()""")
+    nb.stop("%%ddp\nbatch(); print('begun')\nwhile True: batch()")
+    assert nb.each("accelerator.step - 3 * steps()") == [0, 0]
+    nb.fails("%%ddp\nbatch(); assert rank; batch(); batch()")
+    assert nb.each("accelerator.step % 3") == [0, 0]
+
+
 def test_watching_the_steps_keeps_no_tensor_alive(nb):
     nb.ok("""%%ddp
 import gc, weakref
@@ -192,6 +209,56 @@ while True:
     assert same(nb, "done, progress, weights(average), weights()")
 
 
+def test_a_rate_a_teacher_and_an_average_in_a_dict_are_named_but_no_loss_or_idle_model(nb):
+    error = nb.fails("""%%ddp
+student, teacher, idle, rate, total = net(), net().requires_grad_(False), net(), 0.5, 0.0
+student[1].teacher = teacher
+model = DDP(student); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+average = {name: weight.clone() for name, weight in student.state_dict().items()}
+del student, teacher
+for turn in "abcd":
+    (last := loss()).backward(); total += last.item()
+    assert (rank, turn) != (1, "c")
+    optimizer.step(); rate /= 2
+    for mean in (*average.values(), *model.module[1].teacher.parameters()): mean.data += 1""")
+    assert sorted(re.search("`%hpc_ddp sync (.*) --from 0`", error)[1].split()) == ["average", "model", "rate"]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "last", "expected"),
+    [
+        ("DDP", 9, "were copied from rank 0"),
+        ("DDP", 2, "rank 0 finished step 3; rank 1 finished step 2.*\n.*sync model --from 0"),
+        pytest.param("shard", 9, "not on the same step", marks=needs_fsdp2),
+        pytest.param("shard", 2, "not on the same step", marks=needs_fsdp2),
+    ],
+)
+def test_an_optimizer_inside_a_function_is_repaired_or_named(nb, wrap, last, expected):
+    error = nb.fails(f"""%%ddp
+def shard(module):
+    from torch.distributed.fsdp import fully_shard
+    return fully_shard(module, mesh=torch.distributed.init_device_mesh(device.type, (2,)))
+model = {wrap}(net())
+def train():
+    own = torch.optim.Adam(model.parameters())
+    for turn in range({last} + 1): loss().backward(); assert (rank, turn) != (1, 2); own.step()
+train()""")
+    assert re.search(expected, error), error
+
+
+def test_state_that_a_copy_would_miss_is_named(nb):
+    nb.ok("""%%ddp
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+model = DDP(net())
+model.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=50), power.powerSGD_hook)
+optimizer = torch.optim.Adam(model.parameters())
+optimizer.slow = [weight.detach().clone() for weight in model.parameters()]""")
+    error = nb.fails("%%ddp\nstep(); loss().backward(); assert rank != 1; optimizer.step(); step()")
+    assert "Nothing was copied, since the optimizer keeps state of its own kind. Load a checkpoint." in error
+    assert "hook of the DDP model around Sequential has seen more iterations" in error
+    assert "which sync can't copy" in nb.fails("%hpc_ddp sync optimizer")
+
+
 def test_a_scheduler_that_all_ranks_have_left_behind_is_named(nb):
     nb.ok("%%ddp\nscheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
     error = nb.fails("%%ddp\nfor i in range(9): step(); assert i != 3; scheduler.step()")
@@ -287,6 +354,19 @@ def test_drift_is_told_once_with_its_cause(nb, cell, cause):
     assert cause in shown
 
 
+def test_a_sweep_and_a_join_are_no_drift_and_the_watch_goes_on_afterwards(nb):
+    result = nb.ok("""%%ddp
+for trial in range(4):
+    model = DDP(net())
+    for rate in (0.1, 0.01):
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        for _ in range(3): step(); time.sleep(0.02)
+with model.join():
+    for _ in range(2 + 2 * rank): step()""")
+    assert result.text + nb.ok("%%ddp\ntime.sleep(0.3); step()").text == ""
+    assert "drifted" in nb.ok("%%ddp\nmodel.module[0].bias.data += rank; step(); time.sleep(0.3)").text
+
+
 def test_drift_is_told_while_the_cell_runs_unless_it_is_silenced(nb):
     loop = "%%ddp\noptimizer.param_groups[0]['lr'] = 0.01 * (1 + rank)\n"
     assert nb.ok(f"{loop}model.hpc_ddp_watch = False\nfor _ in range(20): step()").text == ""
@@ -308,6 +388,7 @@ model.module[2].bias.data += rank
 nested = types.SimpleNamespace(a={"b", "c"}, d=collections.OrderedDict(e=numpy.ones(3), f=torch.ones(2, device=device)))
 odd, lock = copy.deepcopy(nested), threading.Lock()
 odd.d["f"][1] = rank
+keys, empty = {1: rank, "1": 0}, {"a": []} if rank else {}
 if rank == 0: lonely = 1""")
     usual = nb.ok("%hpc_ddp compare").lines
     assert {
@@ -322,6 +403,7 @@ if rank == 0: lonely = 1""")
     nb.ok("import hpc_session; found = hpc_session.current().compare('swapped', 'nested', 'odd', 'lock', 'odd.a')")
     assert "odd differs on every rank, in d.f." in nb.result.lines
     assert nb.value("found") == {"swapped": False, "nested": True, "odd": False, "lock": None, "odd.a": True}
+    assert all("differs" in line for line in nb.ok("%hpc_ddp compare keys empty").lines)
     assert "No rank has a variable modle" in nb.fails("%hpc_ddp compare modle")
 
 
@@ -332,6 +414,7 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 for _ in range(rank * 2):
     model.module(torch.ones(4, device=device)).sum().backward(); optimizer.step(); scheduler.step()
 table = alias = torch.full([2, 3], float(rank), device=device).t()
+nets, spread = {"a": model}, torch.full([1], 1.0 + rank, device=device).expand(40)
 history, wide, lock = [rank] * (1 + rank), nn.Linear(1, 1 + rank), threading.Lock()
 if rank == 1: only, best = {"x": torch.ones(40, device=device)}, net()""")
     expected = nb.each("weights(), steps(), optimizer.param_groups[0]['lr'], scheduler.last_epoch")[1]
@@ -339,13 +422,15 @@ if rank == 1: only, best = {"x": torch.ones(40, device=device)}, net()""")
         ("history wide --from 1", "Nothing was copied: on rank 0, wide is built differently"),
         ("history lock --from 1", "Nothing was copied: on rank 1, it can't be pickled"),
         ("best --from 1", "best is missing, or of another kind, on rank 0"),
+        ("nets", "nets holds a model, an optimizer or the like, at a"),
         ("only", "Rank 0 has no variable only"),
         ("rank", "Each rank has its own rank"),
         ("table --from 0-1", "takes one rank"),
     ]:
         assert problem in nb.fails(f"%hpc_ddp sync {words}")
     assert nb.each("history") == [[0], [1, 1]]
-    nb.ok("%hpc_ddp sync model optimizer scheduler table history only --from 1")
+    nb.ok("%hpc_ddp sync model optimizer scheduler table history only spread --from 1")
+    assert nb.each("spread.sum().item()") == [80, 80]
     assert nb.each("weights(), steps(), optimizer.param_groups[0]['lr'], scheduler.last_epoch") == [expected] * 2
     assert (
         nb.each("alias.sum().item(), history, only['x'].sum().item(), only['x'].device == device")

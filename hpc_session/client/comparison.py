@@ -40,6 +40,16 @@ def sync(attachment: Attachment, names: Sequence[str], source: Ranks) -> str:
                 f"{name} is missing, or of another kind, on {name_ranks(unlike)}. A model, an optimizer or the like "
                 "is copied in place, so make it on every rank first."
             )
+        if original.hidden:
+            raise HpcSessionError(
+                f"{name} keeps state of its own kind, in {some(original.hidden, 3)}, which sync can't copy. Save its "
+                "state_dict on one rank, and load it on all."
+            )
+        if inner := [each.holds for rank, each in summaries.items() if each and each.holds and rank != sources[0]]:
+            raise HpcSessionError(
+                f"{name} holds a model, an optimizer or the like, at {inner[0]}. A copy would cut that off from "
+                "whatever uses it, so sync it by a name of its own."
+            )
     deed = messages.Deed("sync", f"{' '.join(names)} --from {sources[0]}")
     attachment.call(cells.Sync(list(names), sources[0]), deed=deed)
     return f"Copied {some(names)} from rank {sources[0]} to the others."
@@ -73,7 +83,7 @@ def judge(name: str, summaries: Summaries) -> Comparison:
     if any(summary.is_sharded for summary in present.values()):
         rest = " The rest of it is equal on all ranks." if first.parts else ""
         return Comparison(None, f"{name} is sharded, and shards can't be compared.{rest}")
-    if unchecked := sorted({path for summary in present.values() for path in summary.unchecked}):
+    if unchecked := sorted({path for summary in present.values() for path in summary.unchecked + summary.hidden}):
         rest = " The rest of it is equal on all ranks." if first.parts else ""
         return Comparison(
             None, f"{some([f'{name}.{path}'.rstrip('.') for path in unchecked], 3)} can't be compared.{rest}"

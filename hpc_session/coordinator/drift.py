@@ -20,9 +20,9 @@ class Drift:
         for each in event.fingerprints:
             if each.model not in self._told:
                 ranks = self._moments.setdefault(moment := (event.cell, each.model, each.series, each.step), {})
-                if next(iter(ranks.values()), each).weights != each.weights:
+                if rank not in ranks and next(iter(ranks.values()), each).weights != each.weights:
                     self._suspect.setdefault(moment, now)
-                ranks[rank] = each
+                ranks.setdefault(rank, each)
         for moment in list(self._moments)[:-_KEPT]:
             if moment not in self._suspect:
                 del self._moments[moment]

@@ -126,8 +126,12 @@ def groups() -> list[KnownGroup]:
 
 
 def count_calls() -> int:
-    """Grows with each collective."""
-    return sum(group.sequence for group in groups())
+    """Grows with each collective, but not with those on the gloo side of an NCCL group. Quick enough for each step."""
+    total = 0
+    for group in list(c10d._world.pg_names):
+        with contextlib.suppress(RuntimeError):  # another backend, which doesn't count
+            total += group._get_sequence_number_for_group()
+    return total
 
 
 def group_named(name: str) -> Any:

@@ -50,10 +50,18 @@ def reduced_parameters(model: Any) -> list[Any]:
     return [p for p in model._module_parameters if p.requires_grad and type(p.data) is torch.Tensor]
 
 
-def differs_by_design(model: Any) -> bool:
-    """Under Join a rank stops stepping early, and local SGD reduces only within subgroups."""
-    is_local = any(type(state).__name__ == "PostLocalSGDState" for _, state in model._comm_hooks)
-    return bool(model._join_config.enable) or is_local
+def latest_join(model: Any) -> object:
+    """Another object for each Join, and None before the first. It stays when the Join has ended."""
+    return model._join_config if model._join_config.enable else None
+
+
+def uses_local_sgd(model: Any) -> bool:
+    return any(type(state).__name__ == "PostLocalSGDState" for _, state in model._comm_hooks)
+
+
+def hook_iterations(model: Any) -> list[object]:
+    """PowerSGD and local SGD count their iterations, and change their collectives after so many."""
+    return [getattr(state, "iter", None) for _, state in model._comm_hooks]
 
 
 def is_reducing(model: Any) -> bool:

@@ -88,6 +88,8 @@ class Summary(Struct, omit_defaults=True):
     kind: str = ""  # set for what `Sync` can only fill, and not make
     is_sharded: bool = False  # those parts are left out
     unchecked: list[str] = []
+    hidden: list[str] = []  # the parts of a model or an optimizer that can be neither compared nor copied
+    holds: str = ""  # the path of a model or the like inside it, which `Sync` would replace
 
 
 class Summarize(Call[dict[str, Summary]]):

@@ -318,7 +318,10 @@ class Cell:
         is_on_all = len(self.targets) == len(self._roster)
         if regroup:
             self._look_before_cut(evidence)
-        found.remark([explain.landed(step, len(self.targets))] if step is not None else [])
+        if step is not None:
+            found.remark([explain.landed(step, len(self.targets))])
+        elif self._stop and (last := landing.last_step(found.finished)):
+            found.remark([explain.not_landed(last)])
         found.remark([explain.MISPAIRED] if self._has_mispaired and has_trained else [])
         found.remark([explain.BACKGROUND_CUT] if self._had_background_work else [])
         if regroup or (has_failed and has_trained and is_on_all):

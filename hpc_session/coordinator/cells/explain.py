@@ -50,6 +50,10 @@ def landed(step: int, ranks: int) -> str:
     return f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there."
 
 
+def not_landed(step: int) -> str:
+    return f"The last step that every rank finished is {step}. The interrupt came in the middle of the code after it."
+
+
 def agents_ended(statuses: Mapping[str, str]) -> str:
     return f"the agent on {some(statuses)} ended with status {next(iter(statuses.values()))}"
 

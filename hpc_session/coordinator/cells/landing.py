@@ -58,9 +58,13 @@ def _can_reach(offer: messages.Landing, target: int) -> bool:
     return gap <= _IN_LOCKSTEP or gap * offer.period <= _TO_CATCH_UP
 
 
+def last_step(finished: Mapping[int, messages.Finished]) -> int | None:
+    """The last step that all of these ranks have finished in their cell, if it is the same."""
+    trainings = [end.training or messages.Training() for end in finished.values()]
+    return trainings[0].number if len({each.steps for each in trainings}) == 1 and trainings[0].steps else None
+
+
 def common_step(finished: Mapping[int, messages.Finished]) -> int | None:
     """The step on which all of these ranks have landed, if they have."""
     trainings = [end.training or messages.Training() for end in finished.values()]
-    if all(each.has_landed and not each.is_midway for each in trainings) and len({t.steps for t in trainings}) == 1:
-        return trainings[0].number
-    return None
+    return last_step(finished) if all(each.has_landed and not each.is_midway for each in trainings) else None

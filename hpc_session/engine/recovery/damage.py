@@ -19,6 +19,7 @@ class Model:
     is_learning_graph: bool
     layout: tuple[bool, str]  # whether its buckets have been regrouped, and their shapes if known
     will_send_buffers: bool
+    hook_iterations: list[object] = field(default_factory=list)
 
 
 @dataclass
@@ -28,12 +29,14 @@ class Position:
     counts: tuple[int, int, int] = (0, 0, 0)  # steps, backward passes and forward passes, in this cell
     ending: str | None = ""  # None: by an interrupt, which strikes each rank somewhere else
     is_midway: bool = False  # in a forward pass, a backward pass or a step
+    is_torn: bool = False  # in a step
     is_accumulating: bool = False  # a backward pass has followed the latest step
     has_aborted_work: bool = False
     optimizers: list[Key] = field(default_factory=list)  # those that began a step
     scalers: dict[Key, Key] = field(default_factory=dict)  # by optimizer
     written: list[Key] = field(default_factory=list)  # the models and optimizers whose gradients changed
-    counters: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)  # the user's own variables
+    floats: dict[str, float] = field(default_factory=dict)  # as they were in the second step
     models: dict[Key, Model] = field(default_factory=dict)
 
 
@@ -45,7 +48,9 @@ class Damage:
     aborted: set[int]  # the ranks whose GPU work was
     optimizers: list[Key]
     scalers: dict[Key, Key]
-    counters: set[str]
+    variables: set[str]  # the user's own, to compare
+    progress: list[tuple[int, bool]]  # each rank's steps in this cell, and whether the next is torn
+    uneven_hooks: set[Key]
     gradients_to_clear: set[Key]
     models_to_reset: set[Key]
     reducers_to_rebuild: set[Key]
@@ -68,6 +73,8 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
     to_reset = {
         key for key, sides in models.items() if is_broken_off and any(m.is_active or m.is_reducing for m in sides)
     }
+    floats = positions[0].floats
+    rates = {name for name in floats if all(each.floats.get(name) == floats[name] for each in positions)}
     return Damage(
         is_broken_off=is_broken_off,
         is_uneven=is_uneven,
@@ -75,7 +82,9 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         aborted={rank for rank, each in enumerate(positions) if each.has_aborted_work},
         optimizers=list(dict.fromkeys(key for each in positions for key in each.optimizers)),
         scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
-        counters={name for each in positions for name in each.counters if is_uneven},
+        variables=rates.union(*(each.changed for each in positions)) if is_uneven else set(),
+        progress=[(each.counts[0], each.is_torn) for each in positions],
+        uneven_hooks={key for key in to_reset if len({repr(model.hook_iterations) for model in models[key]}) > 1},
         gradients_to_clear={key for each in positions for key in each.written} if clears else set(),
         models_to_reset=to_reset,
         reducers_to_rebuild={key for key in to_reset if _needs_new_reducer(models[key])},

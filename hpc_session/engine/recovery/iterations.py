@@ -1,5 +1,6 @@
 """Finds and drops what a failed cell has left of an iteration: in DDP, FSDP2, DeepSpeed, scalers and gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +17,19 @@ from hpc_session.engine.training.steps import Listener, Steps
 from hpc_session.engine.training_private import FSDPState
 
 _OLD_FSDP = "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint."
-_DEEPSPEED = "This DeepSpeed engine can't be reset in the middle of a step. Make it again, and load a checkpoint."
+_NO_RESET = "This {} can't be reset in the middle of a step. Make it again, and load a checkpoint."
+_UNEVEN_HOOK = (
+    "The communication hook of the DDP model around {} has seen more iterations on some ranks than on others. Wrap the "
+    "module in DDP again, and give the hook a new state."
+)
 
 
 class Iterations(Listener):
     def __init__(self, known: Census, steps: Steps) -> None:
         self._census, self._steps = known, steps
         self._knows_graph: set[int] = set()  # the reducers that did when the cell began
-        self.engines: type | None = None  # DeepSpeed's class, once that is imported
+        # For each class of an imported library that counts a step's batches: what drops them, and says if it could.
+        self.resets: dict[type, Callable[[Any], bool]] = {}
         self._marks = WeakIdKeyDictionary()  # of each model's and optimizer's gradients, when the cell began
 
     def begin_cell(self) -> None:
@@ -44,7 +50,7 @@ class Iterations(Listener):
     def is_midway(self) -> bool:
         return (
             self._steps.backwards != self._steps.whole_backwards
-            or any(tally.is_torn for tally in self._steps.tallies.values())
+            or self._steps.is_torn
             or any(map(training_private.is_reducing, self._census.all(DistributedDataParallel)))
             or any(map(training_private.is_fsdp_midway, self._census.all(FSDPState)))
         )
@@ -57,6 +63,7 @@ class Iterations(Listener):
             bool(model.static_graph) and id(model.reducer) not in self._knows_graph and forwards < 2,
             training_private.bucket_layout(model),
             model.require_forward_param_sync,
+            training_private.hook_iterations(model),
         )
 
     def drop(self, found: Damage, was_cut: bool) -> list[str]:
@@ -66,6 +73,8 @@ class Iterations(Listener):
             model.require_forward_param_sync = key in found.models_to_send_buffers
             if key in found.models_to_reset and census.members(model):
                 notes += _reset(model, key in found.reducers_to_rebuild)
+            if key in found.uneven_hooks:
+                notes.append(_UNEVEN_HOOK.format(type(model.module).__name__))
         for state in self._census.all(FSDPState) if found.is_broken_off or was_cut else ():
             if training_private.is_fsdp_midway(state) and not training_private.can_reset_fsdp():
                 notes.append(_OLD_FSDP)
@@ -73,8 +82,8 @@ class Iterations(Listener):
         if found.is_broken_off or (found.is_uneven and not found.is_accumulating):
             self._settle_scalers()
         if found.is_broken_off and found.is_accumulating:
-            engines = self._census.all(self.engines) if self.engines else []
-            notes += [_DEEPSPEED for engine in engines if not training_private.reset_deepspeed(engine)]
+            for kind, reset in self.resets.items():
+                notes += [_NO_RESET.format(kind.__name__) for item in self._census.all(kind) if not reset(item)]
         self._clear_gradients(found)
         return notes
 

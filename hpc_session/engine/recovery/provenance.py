@@ -45,7 +45,9 @@ class Report:
     total: int
     is_torn: bool
     has_raised: bool
+    first: int | None = None  # how many of the cell's steps came before its first
     is_replicated: bool = False
+    has_hidden_state: bool = False  # which a copy would miss
     has_own_weights: bool = False  # besides the replicated ones
     fingerprints: dict[int, int] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # its latest step
@@ -71,6 +73,7 @@ class Verdict:
     parts: list[str] = field(default_factory=list)  # to copy
     total: int = 0
     if_refused: str = ""  # what to say if the copy fails
+    advised: int | None = None  # the rank to go on from
 
 
 def leaders(reports: Mapping[int, Report]) -> list[int]:
@@ -80,12 +83,16 @@ def leaders(reports: Mapping[int, Report]) -> list[int]:
     return [rank for rank in ranks if not reports[rank].has_raised] or ranks
 
 
-def judge(reports: Mapping[int, Report], size: int, may_copy: bool) -> Verdict:
-    """A rank that lacks this optimizer has no report."""
+def judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
     reports = _without_own_averages(reports)
+    verdict = _judge(reports, may_copy)
+    return replace(verdict, advised=leaders(reports)[0]) if verdict.advised is None else verdict
+
+
+def _judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
     source = leaders(reports)[0]
     lead = reports[source]
-    if len(reports) < size or not all(report.is_replicated for report in reports.values()):
+    if not all(report.is_replicated for report in reports.values()):
         return Verdict(_of_unshared(reports, source))
     common = [key for key in lead.parts if all(key in report.parts for report in reports.values())]
     differing = {
@@ -98,9 +105,12 @@ def judge(reports: Mapping[int, Report], size: int, may_copy: bool) -> Verdict:
     if not differing:
         return Verdict(missed_steps(lead), total=lead.total)
     names = [lead.parts[key] for key in differing]
+    if lead.has_hidden_state:
+        unnamed = [replace(part, variable=None, kind=part.name) for part in names]  # sync can't copy it either
+        return Verdict([_left_alone(reports, unnamed, "the optimizer keeps state of its own kind", source)])
     if obstacle := _obstacle(reports, differing, may_copy):
         cleanest = min(reports, key=lambda rank: (reports[rank].doubts, rank != source))
-        return Verdict([_left_alone(reports, names, obstacle, cleanest)])
+        return Verdict([_left_alone(reports, names, obstacle, cleanest)], advised=cleanest)
     behind = {rank for ranks in differing.values() for rank in ranks}
     notes = [
         f"{join(_names(names))} {'were' if len(_names(names)) > 1 else 'was'} copied from rank {source}, which had "
@@ -196,10 +206,24 @@ def missed_steps(report: Report) -> list[str]:
     return []
 
 
+def untracked(progress: Sequence[tuple[int, bool]]) -> list[str]:
+    """For steps of an optimizer that some ranks no longer have. It takes each rank's steps, and whether it is torn."""
+    if len(set(progress)) == 1 and not progress[0][1]:
+        return []
+    return [
+        f"The ranks are not on the same step. Counted from the cell's start, {_describe(dict(enumerate(progress)))}. "
+        "Not all have the same optimizer, so nothing was copied. If they train one sharded model, load a checkpoint."
+    ]
+
+
 def _positions(reports: Mapping[int, Report]) -> str:
+    return _describe({rank: (report.total, report.is_torn) for rank, report in reports.items()})
+
+
+def _describe(positions: Mapping[int, tuple[int, bool]]) -> str:
     ranks = defaultdict(list)
-    for rank, report in reports.items():
-        ranks[report.total, report.is_torn].append(rank)
+    for rank, position in positions.items():
+        ranks[position].append(rank)
     return "; ".join(
         f"{ranks_do(those, 'was', 'were')} in the middle of step {total + 1}"
         if is_torn
@@ -212,19 +236,16 @@ def _names(parts: Sequence[Part]) -> list[str]:
     return list(dict.fromkeys(part.name for part in parts))
 
 
-def differing_variables(reports: Sequence[Mapping[str, int]], counters: set[str], source: int) -> list[str]:
-    """Names the counters, and the models that no optimizer trains, on which the ranks disagree. Each is a number."""
+def differing_variables(reports: Sequence[Mapping[str, float | str]], source: int) -> list[str]:
+    """Names the user's own variables on which the ranks disagree. Text is a checksum, which is not shown."""
     shown, names = [], []
-    for name in reports[source]:
+    for name, own in reports[source].items():
         ranks = defaultdict(list)
         for rank, report in enumerate(reports):
-            ranks[report.get(name)].append(rank)
-        if len(ranks) > 1 and (name in counters or None not in ranks):
-            values = ", but ".join(
-                f"{'not set' if value is None else value} on {name_ranks(those)}"
-                for value, those in list(ranks.items())[:3]
-            )
-            shown.append(f"{name} ({values})" if name in counters else name)
+            ranks[report.get(name, "not set")].append(rank)
+        if len(ranks) > 1 and not (isinstance(own, str) and "not set" in ranks):  # a model may be one rank's own
+            values = ", but ".join(f"{value} on {name_ranks(those)}" for value, those in list(ranks.items())[:3])
+            shown.append(name if isinstance(own, str) else f"{name} ({values})")
             names.append(name)
     if not names:
         return []

@@ -30,4 +30,5 @@ class Recoverer:
             self._observer.drift.forget()  # the repair has the last word on this cell
             ending = latest if latest and latest.cell >= order.cell else None
             notes += Repair(order, self._group, self._observer, self._exchange).run(ending, has_aborted_work)
+        self._observer.release()
         return notes

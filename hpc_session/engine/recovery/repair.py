@@ -6,7 +6,7 @@ decides on all the reports, and every rank acts on that decision.
 1. `damage` finds what is half done, and `iterations` drops it. If the ranks have got equally far, that is all.
 2. `provenance` judges each optimizer that has stepped: its state is equal, or is copied from a rank that is known to
    be right, or is left alone and named.
-3. The user's own counters, and models that no optimizer trains, are compared. They are only ever named.
+3. The user's own variables that move along with the training are compared. They are only ever named.
 """
 
 import contextlib
@@ -53,8 +53,8 @@ class Repair:
         known = self._census.keyed(Optimizer)
         optimizers = {key: known[key] for key in found.optimizers if key in known}
         if found.is_uneven or found.aborted:
-            furthest = self._level(optimizers, found, has_raised=ending is None or ending.kind == "error")
-            self._name_variables(list(optimizers.values()), found, furthest)
+            verdicts = self._level(optimizers, found, has_raised=ending is None or ending.kind == "error")
+            self._name_variables([optimizers[key] for key in verdicts], found, self._advised(found, verdicts))
         else:
             for optimizer in optimizers.values():
                 outline = self._reporter.outline(optimizer, self._reporter.schedulers(optimizer), has_raised=True)
@@ -74,6 +74,7 @@ class Repair:
             counts=(steps.done, steps.backwards, steps.forwards.total()),
             ending=self._observer.describe_ending(ending),
             is_midway=iterations.is_midway(),
+            is_torn=steps.is_torn,
             is_accumulating=steps.backwards > steps.backwards_at_step,
             has_aborted_work=has_aborted_work,
             optimizers=[key for key, optimizer in optimizers.items() if optimizer in steps.tallies],
@@ -84,12 +85,13 @@ class Repair:
                 if steps.scalers.get(optimizer) is scaler
             },
             written=[key for key, owner in iterations.owners().items() if iterations.has_written(owner)],
-            counters=self._variables.counters(),
+            changed=self._observer.bystanders.changed(),
+            floats=self._observer.bystanders.floats or {},
             models={key: iterations.describe(model) for key, model in models.items()},
         )
 
-    def _level(self, optimizers: dict[Key, Optimizer], found: Damage, has_raised: bool) -> int | None:
-        """Returns a rank that got furthest, if any has stepped."""
+    def _level(self, optimizers: dict[Key, Optimizer], found: Damage, has_raised: bool) -> dict[Key, Verdict]:
+        """Returns the verdicts on the optimizers that all ranks have."""
         spec, pieces, reports = self._group.spec, {}, {}
         for key, optimizer in optimizers.items():
             with self._checking(self._variables.name_of(optimizer) or "An optimizer"):
@@ -97,8 +99,8 @@ class Repair:
                 reports[key] = self._reporter.report(optimizer, pieces[key], has_raised, bool(found.aborted))
                 reports[key].may_hold_garbage = spec.rank in found.aborted and not spec.step_guard
         may_copy = self._order.may_copy and (spec.step_guard or not found.aborted)
-        rule = functools.partial(_judge, keys=found.optimizers, may_copy=may_copy)
-        verdicts, furthest = self._exchange.decide(reports, rule)
+        rule = functools.partial(_judge, found=found, may_copy=may_copy)
+        verdicts, untracked = self._exchange.decide(reports, rule)
         for key, verdict in verdicts.items():
             try:
                 if verdict.source is not None:
@@ -111,20 +113,29 @@ class Repair:
             if verdict.total:
                 self._steps.totals[optimizers[key]] = verdict.total
             self._notes += verdict.notes
-        return furthest
+        self._notes += untracked
+        return verdicts
 
-    def _name_variables(self, judged: list[Optimizer], found: Damage, furthest: int | None) -> None:
-        values = {name: value for name, value in self._variables.integers().items() if name in found.counters}
+    def _advised(self, found: Damage, verdicts: dict[Key, Verdict]) -> int:
+        """The rank that the user should go on from."""
+        if advised := [verdict.advised for verdict in verdicts.values() if verdict.advised is not None]:
+            return advised[-1]
+        # Without the guard, or without a step to wait in, weights may have taken in what an abort has left.
+        is_guarded = self._group.spec.step_guard and any(steps for steps, _ in found.progress)
+        doubted = set() if is_guarded else found.aborted
+        progress = dict(enumerate(found.progress))
+        return max(progress, key=lambda rank: (rank not in doubted, progress[rank][0], not progress[rank][1], -rank))
+
+    def _name_variables(self, judged: list[Optimizer], found: Damage, advised: int) -> None:
+        numbers = self._variables.numbers(int, float)
+        values: dict[str, float | str] = {name: value for name, value in numbers.items() if name in found.variables}
         with self._checking("Your other models"):
             models = self._reporter.other_replicas(judged)
-            # Shards belong to models in their own ways.
-            if found.is_uneven and all(map(self._observer.evidence.is_replicated, judged)):
-                models |= self._reporter.untrained_models()
-            values |= {name: checksums.of_tree(weights) for name, weights in models.items()}
-        if furthest is None:  # weights that are updated by hand may have taken in what an abort has left
-            furthest = min(set(range(self._group.spec.world_size)) - found.aborted, default=0)
-        rule = functools.partial(provenance.differing_variables, counters=found.counters, source=furthest)
-        self._notes += self._exchange.decide(values, rule)
+            if all(map(self._observer.evidence.is_replicated, judged)):  # shards belong to models in their own ways
+                followers = self._observer.bystanders.followers()
+                models |= {name: weights for name, weights in followers.items() if name in found.variables}
+            values |= {name: str(checksums.of_tree(weights)) for name, weights in models.items()}
+        self._notes += self._exchange.decide(values, functools.partial(provenance.differing_variables, source=advised))
 
     @contextlib.contextmanager
     def _checking(self, what: str) -> Iterator[None]:
@@ -137,10 +148,17 @@ class Repair:
             self._notes.append(messages.printable(f"{note} Use `%hpc_ddp compare`."))
 
 
-def _judge(everyone: list[dict[Key, Report]], keys: list[Key], may_copy: bool) -> tuple[dict[Key, Verdict], int | None]:
-    verdicts, furthest = {}, None
-    for key in keys:
-        if reports := {rank: each[key] for rank, each in enumerate(everyone) if key in each}:
-            verdicts[key] = provenance.judge(reports, len(everyone), may_copy)
-            furthest = provenance.leaders(reports)[0]
-    return verdicts, furthest
+def _judge(everyone: list[dict[Key, Report]], found: Damage, may_copy: bool) -> tuple[dict[Key, Verdict], list[str]]:
+    """Also returns what to say of the steps that no verdict accounts for."""
+    verdicts = {}
+    for key in found.optimizers:
+        reports = {rank: each[key] for rank, each in enumerate(everyone) if key in each}
+        # A loop that makes a new optimizer gives it the key of the one before.
+        if len(reports) == len(everyone) and len({each.first for each in reports.values()} - {None}) <= 1:
+            verdicts[key] = provenance.judge(reports, may_copy)
+    others = {
+        (steps - sum(own[key].steps for key in verdicts), is_torn and not any(own[key].is_torn for key in verdicts))
+        for own, (steps, is_torn) in zip(everyone, found.progress, strict=True)
+    }
+    is_accounted_for = len(others) == 1 and not any(is_torn for _, is_torn in others)
+    return verdicts, [] if is_accounted_for else provenance.untracked(found.progress)

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from hpc_session.engine import training_private
 from hpc_session.engine.recovery.provenance import OPTIMIZER, WEIGHTS, Part, Report
-from hpc_session.engine.training import census, checksums, drift, state
+from hpc_session.engine.training import census, checksums, state
 from hpc_session.engine.training.census import Key
 from hpc_session.engine.training.evidence import epoch_of
-from hpc_session.engine.training.fingerprints import Fingerprint
+from hpc_session.engine.training.fingerprints import Sampler
 from hpc_session.engine.training.observer import Observer
 
 
@@ -27,7 +26,7 @@ class Piece(NamedTuple):
 class Reporter:
     def __init__(self, observer: Observer) -> None:
         self._census, self._steps, self._evidence = observer.census, observer.steps, observer.evidence
-        self._variables, self._name_of = observer.variables, observer.variables.name_of
+        self._is_watched, self._name_of = observer.drift.is_watched, observer.variables.name_of
 
     def pieces(self, optimizer: Any, scaler_key: Key | None) -> dict[str, Piece]:
         """What a step of this optimizer changes, as far as it is replicated."""
@@ -50,17 +49,14 @@ class Reporter:
 
     def schedulers(self, optimizer: Any) -> dict[Key, Piece]:
         """Only the outermost: a chain's state includes its links."""
-        schedulers, epochs = self._census.schedulers_of(optimizer), self._evidence.of(optimizer).epochs
+        schedulers, lagging = self._census.schedulers_of(optimizer), self._evidence.lagging_schedulers(optimizer)
         links = {id(link) for scheduler in schedulers.values() for link in state.chain(scheduler)[1:]}
-        is_between_steps = self._steps.backwards == self._steps.backwards_at_step
         found = {}
         for key, scheduler in schedulers.items():
             if id(scheduler) not in links:
-                chain = state.chain(scheduler)
-                past = [sum(each.get(id(link), 0) for link in chain) for each in epochs]  # at the last two steps
-                now = sum(map(epoch_of, chain))
-                has_missed = is_between_steps and len(past) == 2 and past[0] != past[1] == now
-                ticks = epoch_of(scheduler) or now
+                # ChainedScheduler keeps no count of its own.
+                counted = [scheduler] if hasattr(scheduler, "last_epoch") else state.chain(scheduler)
+                ticks, has_missed = sum(map(epoch_of, counted)), any(link in lagging for link in counted)
                 part = Part(self._name_of(scheduler), "the scheduler", ticks=ticks, has_missed_step=has_missed)
                 found[key] = Piece(part, state.of_scheduler(scheduler))
         return found
@@ -68,7 +64,7 @@ class Reporter:
     def outline(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool) -> Report:
         """Reads no tensor."""
         tally, parts = self._steps.tally(optimizer), {key: piece.part for key, piece in pieces.items()}
-        return Report(parts, tally.steps, self._steps.totals.get(optimizer, 0), tally.is_torn, has_raised)
+        return Report(parts, tally.steps, self._steps.totals.get(optimizer, 0), tally.is_torn, has_raised, tally.first)
 
     def report(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool, after_abort: bool) -> Report:
         report, history = self.outline(optimizer, pieces, has_raised), self._evidence.of(optimizer)
@@ -79,12 +75,13 @@ class Reporter:
             report.parts[key] = replace(part, checksum=checksums.of_tree(content.tree))
         trained = [parameter for parameter in census.parameters_of(optimizer) if parameter.requires_grad]
         report.has_own_weights = len(trained) > len(history.weights)
+        report.has_hidden_state = bool(state.hidden_in(optimizer))
         report.non_finite = checksums.count_non_finite(history.weights)
         # On gloo a step proves that its gradients have arrived. An abort may let a collective end without them.
         report.backwards = self._steps.whole_backwards if after_abort else self._steps.backwards
         report.backwards_at_step, report.was_reduced = history.backwards, history.was_reduced
         prints = {step: each.read() for step, each in history.fingerprints.items()}
-        now = Fingerprint(history.weights, report.steps, may_wait=True).read()
+        now = Sampler(history.weights).take(report.steps, may_wait=True).read()
         if not report.steps and not report.is_torn:
             prints[0] = now
         report.is_unchanged = prints.get(report.steps) == now
@@ -99,19 +96,8 @@ class Reporter:
         found = {}
         for model in self._census.all(DistributedDataParallel):
             weights = training_private.reduced_parameters(model)
-            is_shared = census.is_on_all_ranks(model) and drift.is_watched(model)
+            is_shared = census.is_on_all_ranks(model) and self._is_watched(model)
             if is_shared and covered.isdisjoint(map(id, weights)) and (name := self._name_of(model)):
-                found[name] = weights
-        return found
-
-    def untrained_models(self) -> dict[str, list[Any]]:
-        """The weights of those that belong to no optimizer and no DDP model, such as a hand-made average."""
-        taken = {id(p) for optimizer in self._census.all(Optimizer) for p in census.parameters_of(optimizer)}
-        taken |= {id(p) for model in self._census.all(DistributedDataParallel) for p in model.parameters()}
-        found = {}
-        for name, module in self._variables.modules().items():
-            weights = [p for p in module.parameters() if type(p) is torch.nn.Parameter and not p.is_meta]
-            if weights and taken.isdisjoint(map(id, module.parameters())):
                 found[name] = weights
         return found
 

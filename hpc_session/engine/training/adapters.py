@@ -1,4 +1,4 @@
-"""Tells the observer of the steps and iterations of libraries that have their own: pipelines and DeepSpeed."""
+"""Tells the observer of the steps and iterations of pipelines, DeepSpeed and Accelerate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +29,24 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     def deepspeed(module: Any) -> None:
         patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
         observer.census.watch(module.DeepSpeedEngine, proof="micro_steps")
-        observer.iterations.engines = module.DeepSpeedEngine
+        observer.iterations.resets[module.DeepSpeedEngine] = training_private.reset_deepspeed
 
-    return {"torch.distributed.pipelining.schedules": pipelines, "deepspeed.runtime.engine": deepspeed}
+    def begin_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.landing.begin_iteration()  # before it counts the batch
+        return original(*args, **kwargs)
+
+    def accelerate(module: Any) -> None:
+        patches.wrap(module.Accelerator, "accumulate", begin_batch)
+        observer.census.watch(module.Accelerator, proof="step")
+        observer.iterations.resets[module.Accelerator] = _forget_batches
+
+    return {
+        "torch.distributed.pipelining.schedules": pipelines,
+        "deepspeed.runtime.engine": deepspeed,
+        "accelerate.accelerator": accelerate,
+    }
+
+
+def _forget_batches(accelerator: Any) -> bool:
+    accelerator.step = 0  # as it does itself at the end of an epoch
+    return True

@@ -64,6 +64,9 @@ class Census:
     def all(self, kind: type) -> list[Any]:
         return [item for _, item in self._entries(kind)]
 
+    def everything(self) -> list[object]:
+        return list(self._made.values())
+
     def keyed(self, kind: type) -> dict[Key, Any]:
         """Ranks match objects by the cell that made them, their class and their shape.
 

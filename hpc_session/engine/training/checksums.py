@@ -27,7 +27,7 @@ def of_tree(tree: Any) -> int:
             return of_tensor(leaf)
         return leaf if isinstance(leaf, int | float | str | None) else type(leaf).__name__
 
-    return of_text(repr(sorted((path, describe(leaf)) for path, leaf in leaves(tree).items())))
+    return of_text(repr(sorted(repr((path, describe(leaf))) for path, leaf in leaves(tree).items())))
 
 
 def of_tensor(tensor: Any) -> int:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.training.state import State, leaves, transform
+from hpc_session.engine.training.state import Path, State, is_empty, leaves, name_path, transform
 from hpc_session.errors import HpcSessionError
 
 _PART = 64 << 20  # bytes that are staged at once
@@ -45,7 +45,9 @@ def copy(states: dict[str, State], source: int, group: Group) -> None:
     dist.broadcast_object_list(box, source)
     try:
         outlines = _unpack(box[0], group.device) if box[0] else {}
-        trees = {name: _prepare(name, outline, states[name], group.device) for name, outline in outlines.items()}
+        trees = {
+            name: _prepare(name, outline, states[name], group.device, is_source) for name, outline in outlines.items()
+        }
         _try_staging(trees, group.device)
     except torch.OutOfMemoryError:
         problem = "there is not enough GPU memory"
@@ -61,12 +63,14 @@ def copy(states: dict[str, State], source: int, group: Group) -> None:
                 write(tree)
 
 
-def _slot(_: str, leaf: Any) -> Any:
+def _slot(_: Path, leaf: Any) -> Any:
     if not _is_dense(leaf):
         return leaf
     is_small = leaf.numel() <= _SMALL and leaf.device.type == "cpu"
     strides = torch.empty_like(leaf, device="meta").stride()
-    return _Slot(tuple(leaf.shape), leaf.dtype, strides, leaf.is_cuda, leaf.detach().clone() if is_small else None)
+    return _Slot(
+        tuple(leaf.shape), leaf.dtype, strides, leaf.is_cuda, leaf.detach().resolve_conj().clone() if is_small else None
+    )
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -85,18 +89,17 @@ def _unpack(data: bytes, device: torch.device) -> dict[str, Any]:
     return dict(torch.load(io.BytesIO(data), map_location=place, weights_only=False))
 
 
-def _prepare(name: str, outline: Any, state: State, device: torch.device) -> Any:
+def _prepare(name: str, outline: Any, state: State, device: torch.device, is_source: bool) -> Any:
     """The source's tree, with this rank's own tensors wherever they fit."""
     own = leaves(state.tree)
     if not state.write and (odd := own.keys() ^ leaves(outline).keys()):
-        raise ValueError(f"{name} is built differently: only one of the two ranks has {min(odd)}")
+        raise ValueError(f"{name} is built differently: only one of the two ranks has {min(map(name_path, odd))}")
 
-    def tensor_for(path: str, slot: Any) -> Any:
-        mine: Any = own.get(path)
-        if isinstance(slot, _Slot) and _is_dense(mine) and (tuple(mine.shape), mine.dtype) == (slot.shape, slot.dtype):
-            return mine
-        if not state.write:
-            raise ValueError(f"{name} is built differently, or has a tensor that is not dense, at {path}")
+    def tensor_for(path: Path, slot: Any) -> Any:
+        if isinstance(slot, _Slot) and (is_source or _fits(own.get(path), slot)):
+            return own[path]
+        if not (state.write or is_empty(slot)):
+            raise ValueError(f"{name} is built differently, or has a tensor that is not dense, at {name_path(path)}")
         if isinstance(slot, _Slot):
             return torch.empty_strided(
                 slot.shape, slot.strides, dtype=slot.dtype, device=device if slot.on_gpu else "cpu"
@@ -104,6 +107,13 @@ def _prepare(name: str, outline: Any, state: State, device: torch.device) -> Any
         return slot
 
     return transform(outline, tensor_for)
+
+
+def _fits(tensor: Any, slot: _Slot) -> bool:
+    """Not an expanded one, whose elements share their memory."""
+    if not _is_dense(tensor) or (tuple(tensor.shape), tensor.dtype) != (slot.shape, slot.dtype):
+        return False
+    return all(stride or size < 2 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _try_staging(trees: dict[str, Any], device: torch.device) -> None:
@@ -124,12 +134,12 @@ def _agree(problem: str, group: Group) -> None:
 
 def _fill(tensor: Any, slot: _Slot, source: int, group: Group) -> None:
     """Takes no GPU memory for a contiguous tensor on the GPU."""
-    if slot.content is not None:
-        tensor.copy_(slot.content)
-    elif tensor.numel():
-        dense = tensor.contiguous()
-        for part in dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(_PART):
+    dense = slot.content
+    if dense is None:
+        dense = tensor.resolve_conj().resolve_neg().contiguous()
+        for part in dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(_PART) if dense.numel() else ():
             staged = part.to(group.device)
             group.finish(dist.broadcast(staged, source, async_op=True))
             part.copy_(staged)
+    if group.spec.rank != source:
         tensor.copy_(dense)

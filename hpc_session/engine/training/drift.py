@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import zlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +15,7 @@ from hpc_session.engine import faults, training_private
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.evidence import Evidence
-from hpc_session.engine.training.fingerprints import Fingerprint
+from hpc_session.engine.training.fingerprints import Fingerprint, Sampler
 from hpc_session.engine.training.steps import Listener, Steps
 from hpc_session.engine.training.variables import Variables
 from hpc_session.protocol import messages
@@ -44,24 +44,29 @@ class DriftWatch(Listener):
             lambda: deque(maxlen=3)
         )
         self._labels = WeakIdKeyDictionary()  # each model's key and name
-        self._turns = WeakIdKeyDictionary()  # tells a model's optimizers apart
+        self._series: dict[int | None, str] = {}  # by each optimizer's first step
+        self._optimizers = Counter[str]()  # of each model. A sweep's models come and go under one key
+        self._joins = WeakIdKeyDictionary()  # as they were when the cell began
 
     def begin_cell(self) -> None:
         self._labels.clear()
-        self._turns.clear()
+        self._series, self._optimizers = {}, Counter()
+        for model in self._census.all(DistributedDataParallel):
+            self._joins[model] = training_private.latest_join(model)
 
     def after_step(self, optimizer: Any) -> None:
         with _guarded():
-            history, steps = self._evidence.of(optimizer), self._steps.tally(optimizer).steps
-            if not (models := history.live_models) or not all(map(is_watched, models)):
+            history, tally = self._evidence.of(optimizer), self._steps.tally(optimizer)
+            if not (models := history.live_models) or not all(map(self.is_watched, models)):
                 return
             key, name = self._label(models[0])
-            if optimizer not in self._turns:
-                self._turns[optimizer] = key, sum(other == key for other, _ in self._turns.values())
-            series = f"optimizer {self._turns[optimizer][1]}"
+            if tally.first not in self._series:
+                self._optimizers[key] += 1
+                self._series[tally.first] = f"optimizer {self._optimizers[key]}"
+            series = self._series[tally.first]
             rates = [group.get("lr") for group in optimizer.param_groups]
             checksum = zlib.crc32(repr([rate for rate in rates if isinstance(rate, float | int)]).encode())
-            for step in (0, 1) if steps == 1 else (steps,):
+            for step in (0, 1) if tally.steps == 1 else (tally.steps,):
                 if fingerprint := history.fingerprints.get(step):
                     label = messages.Fingerprint(key, name, series, step, 0, checksum, history.was_reduced)
                     every = 0 if step <= _FIRST else next(every for every in _EVERY if step % every == 0)
@@ -73,12 +78,14 @@ class DriftWatch(Listener):
         with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
             stepped = {id(model) for each in self._steps.tallies for model in self._evidence.of(each).live_models}
             for model in self._census.all(DistributedDataParallel) if self._steps.backwards else ():
-                if is_watched(model) and id(model) not in stepped and not self._group.graphs.is_capturing:
+                if self.is_watched(model) and id(model) not in stepped and not self._group.graphs.is_capturing:
                     key, name = self._label(model)
-                    fingerprint = Fingerprint(training_private.reduced_parameters(model), 0)
+                    if not name:  # it may be garbage that only some ranks have collected
+                        continue
+                    fingerprint = Sampler(training_private.reduced_parameters(model)).take(0)
                     was_reduced = bool(self._steps.forwards[id(model.reducer)])
                     with self._lock:
-                        label = messages.Fingerprint(key, name, "end", None, was_reduced=was_reduced)
+                        label = messages.Fingerprint(key, name, f"end of {name}", None, was_reduced=was_reduced)
                         self._unsent[self._cell(), key, "end", 0].append((label, fingerprint))
 
     def _label(self, model: Any) -> tuple[str, str]:
@@ -105,10 +112,11 @@ class DriftWatch(Listener):
         with self._lock:
             self._unsent.clear()
 
-
-def is_watched(model: Any) -> bool:
-    is_silenced = any(not getattr(module, SWITCH, True) for module in (model, model.module))
-    return not is_silenced and not training_private.differs_by_design(model)
+    def is_watched(self, model: Any) -> bool:
+        """Under Join a rank stops stepping early, and local SGD reduces only within subgroups."""
+        is_silenced = any(not getattr(module, SWITCH, True) for module in (model, model.module))
+        is_joining = training_private.latest_join(model) is not self._joins.get(model)
+        return not (is_silenced or is_joining or training_private.uses_local_sgd(model))
 
 
 def _guarded() -> contextlib.AbstractContextManager[None]:

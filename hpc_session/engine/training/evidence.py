@@ -15,7 +15,7 @@ from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.tracing import background
 from hpc_session.engine.training import census
 from hpc_session.engine.training.census import Census
-from hpc_session.engine.training.fingerprints import Fingerprint
+from hpc_session.engine.training.fingerprints import Fingerprint, Sampler
 from hpc_session.engine.training.steps import Listener, Steps
 
 _KEPT = 3  # fingerprints: a rank that can be repaired is at most one step behind
@@ -28,6 +28,7 @@ class History:
     models: list[weakref.ref[Any]]
     modules: list[weakref.ref[Any]]  # what they wrap. Lightning drops its DDP model when training ends
     weights: list[Any]  # those that DDP replicates
+    sampler: Sampler
     is_on_all_ranks: bool
     fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # this and the next are about its latest step
@@ -56,7 +57,9 @@ class Evidence(Listener):
             models, weights = [weakref.ref(model) for model, _ in replicas], [p for _, own in replicas for p in own]
             modules = [weakref.ref(model.module) for model, _ in replicas]
             is_on_all_ranks = bool(replicas) and all(census.is_on_all_ranks(model) for model, _ in replicas)
-            self._histories[optimizer] = History(models, modules, weights, is_on_all_ranks, forwards=[0] * len(models))
+            self._histories[optimizer] = History(
+                models, modules, weights, Sampler(weights), is_on_all_ranks, forwards=[0] * len(models)
+            )
         history: History = self._histories[optimizer]
         return history
 
@@ -91,12 +94,20 @@ class Evidence(Listener):
             history.epochs.append({id(item): epoch_of(item) for item in schedulers})
             self.take_fingerprint(optimizer)
 
+    def lagging_schedulers(self, optimizer: Any) -> list[Any]:
+        """Those that have followed its last step but one, and not yet its last."""
+        epochs = self.of(optimizer).epochs
+        if len(epochs) < 2 or self._steps.backwards != self._steps.backwards_at_step:
+            return []
+        known = [item for item in self._census.all(LRScheduler) if id(item) in epochs[0] and id(item) in epochs[1]]
+        return [item for item in known if epochs[0][id(item)] != epochs[1][id(item)] == epoch_of(item)]
+
     def take_fingerprint(self, optimizer: Any) -> None:
         history, steps = self.of(optimizer), self._steps.tally(optimizer).steps
         if history.weights and self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
             history.fingerprints.pop(steps - _KEPT, None)  # even that records an event, for its pinned memory
             with contextlib.suppress(torch.OutOfMemoryError):  # without it, a repair copies nothing
-                history.fingerprints[steps] = Fingerprint(history.weights, steps)
+                history.fingerprints[steps] = history.sampler.take(steps)
 
 
 def epoch_of(scheduler: Any) -> int:

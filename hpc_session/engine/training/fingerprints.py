@@ -12,16 +12,9 @@ _STRIDE = 1_000_003  # a prime, so that the turns wander over the whole of a par
 
 
 class Fingerprint:
-    def __init__(self, parameters: list[Any], turn: int, may_wait: bool = False) -> None:
-        """Equal parameters give equal fingerprints in the same turn. One that may wait needs no GPU memory."""
-        shares = len(parameters) // _MOST_PARAMETERS + 1
-        pieces = defaultdict(list)
-        with torch.no_grad():
-            for parameter in parameters[turn % shares :: shares]:
-                piece = _piece(parameter, turn)
-                pieces[parameter.dtype, parameter.device].append(piece.cpu() if may_wait else piece)
-            self._copies = [torch.cat(alike).to("cpu", non_blocking=True) for alike in pieces.values()]
-        gpus = {device for _, device in pieces if device.type == "cuda"}
+    def __init__(self, samples: list[Any]) -> None:
+        self._copies = [sample.to("cpu", non_blocking=True) for sample in samples]
+        gpus = {sample.device for sample in samples if sample.is_cuda}
         self._events = [torch.cuda.current_stream(device).record_event() for device in gpus]
 
     @property
@@ -35,7 +28,28 @@ class Fingerprint:
         return zlib.crc32(b"".join(copy.view(torch.uint8).numpy().tobytes() for copy in self._copies))
 
 
-def _piece(parameter: Any, turn: int) -> Any:
-    size = parameter.numel()
-    length = min(size, _ELEMENTS)
-    return parameter.as_strided((length,), (1,), parameter.storage_offset() + turn * _STRIDE % (size - length + 1))
+class Sampler:
+    """Takes the fingerprints of some parameters. Equal parameters give equal ones in the same turn."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        count = len(parameters) // _MOST_PARAMETERS + 1
+        self._shares = [_alike(parameters[first::count]) for first in range(count)]
+
+    def take(self, turn: int, may_wait: bool = False) -> Fingerprint:
+        """One that may wait needs no GPU memory."""
+        samples, place = [], turn * _STRIDE
+        with torch.no_grad():
+            for alike in self._shares[turn % len(self._shares)]:
+                pieces = [p.as_strided(shape, (1,), p.storage_offset() + place % span) for p, shape, span in alike]
+                samples.append(torch.cat([piece.cpu() for piece in pieces] if may_wait else pieces))
+        return Fingerprint(samples)
+
+
+def _alike(parameters: list[Any]) -> list[list[tuple[Any, tuple[int], int]]]:
+    """Those that can be joined, each with its piece's shape, and the number of places where that may begin."""
+    kinds = defaultdict(list)
+    for parameter in parameters:
+        if parameter.layout == torch.strided and 0 not in parameter.stride():
+            length = min(parameter.numel(), _ELEMENTS)
+            kinds[parameter.dtype, parameter.device].append((parameter, (length,), parameter.numel() - length + 1))
+    return list(kinds.values())

@@ -42,6 +42,8 @@ def _summarize(value: Any) -> cells.Summary:
     summary = cells.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
     summary.kind = next((kind.__name__ for kind in TRAINING_KINDS if isinstance(value, kind)), "")
     summary.kind = summary.kind or (type(value).__name__ if state.has_state_dict(value) else "")
+    if type(value) is torch.nn.Parameter:
+        summary.kind = f"Parameter {value.shape} {value.dtype}"
     if isinstance(value, int | float | str | None):
         summary.text = messages.printable(f"{value!r:.40}")
     if not summary.is_sharded:
@@ -52,8 +54,13 @@ def _summarize(value: Any) -> cells.Summary:
 
 
 def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
+    summary.hidden += map(messages.printable, state.hidden_in(value))
     for inner, leaf in state.leaves(state.of_variable(value, lambda _: None).tree).items():
-        path = messages.printable(".".join(filter(None, [prefix, inner])))
+        path = messages.printable(state.name_path((prefix, *inner)))
+        while path in summary.parts:  # keys such as 1 and "1"
+            path += "'"
+        if isinstance(leaf, TRAINING_KINDS) or (seen and isinstance(leaf, torch.nn.Parameter)):
+            summary.holds = summary.holds or path
         if torch.nn.parameter.is_lazy(leaf):
             summary.parts[path] = 0  # it has no values yet
         elif isinstance(leaf, DTensor) and not all(placement.is_replicate() for placement in leaf.placements):
@@ -62,7 +69,7 @@ def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) 
             summary.parts[path] = checksums.of_tensor(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
         elif isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
             summary.parts[path] = checksums.of_text(repr((leaf.shape, leaf.dtype)).encode() + leaf.tobytes())
-        elif isinstance(leaf, int | float | complex | str | bytes | None):
+        elif isinstance(leaf, int | float | complex | str | bytes | None) or state.is_empty(leaf):
             summary.parts[path] = checksums.of_text(repr(leaf))
         elif isinstance(leaf, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
             summary.parts[path] = checksums.of_text(leaf.__name__)

@@ -10,7 +10,6 @@ have then all seen the same steps. If no step comes soon, the rank gives up, and
 import threading
 import time
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Callable
 from statistics import median
@@ -20,6 +19,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from hpc_session.engine.training.census import Census
+from hpc_session.engine.training.evidence import Evidence
 from hpc_session.engine.training.steps import Listener, Steps, is_main_thread, uncompiled
 from hpc_session.protocol import messages
 
@@ -29,9 +29,10 @@ _LONGEST_ROUND = 16  # steps of several optimizers that belong together
 
 
 class Landing(Listener):
-    def __init__(self, steps: Steps, known: Census, interrupt: Callable[[], None]) -> None:
+    def __init__(self, steps: Steps, known: Census, evidence: Evidence, interrupt: Callable[[], None]) -> None:
         """`interrupt` raises KeyboardInterrupt."""
         self._steps, self._census, self._interrupt = steps, known, interrupt
+        self._evidence = evidence
         self._lock = threading.Lock()
         self._periods: deque[float] = deque(maxlen=5)
         self._hook: Any = None
@@ -44,8 +45,8 @@ class Landing(Listener):
         self._target: int | None = None
         self._done, self._ends_round = 0, False
         self._moved: float | None = None  # the latest step, or the first backward pass
-        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._newest = self._backwards = 0
+        self._recent: dict[int, int] = {}  # when each optimizer last stepped, by the time of its first step
+        self._backwards = 0
 
     def end_cell(self) -> None:
         self._moved = None
@@ -86,10 +87,10 @@ class Landing(Listener):
         now = time.monotonic()
         with self._lock:
             # With several optimizers, as in a GAN, an iteration ends with the one that was the last to begin.
-            if optimizer not in self._seen:
-                self._seen.add(optimizer)
-                self._newest = id(optimizer)
-            self._done, self._ends_round = self._done + 1, id(optimizer) == self._newest
+            first, self._done = self._steps.tally(optimizer).first or 0, self._done + 1
+            self._recent = {key: at for key, at in self._recent.items() if self._done - at < _LONGEST_ROUND}
+            self._recent[first] = self._done
+            self._ends_round = first == max(self._recent)
             if self._moved is not None and self._backwards != self._steps.backwards:  # not two steps in a row
                 self._periods.append(now - self._moved)
             self._moved, self._backwards = now, self._steps.backwards
@@ -103,7 +104,10 @@ class Landing(Listener):
 
     @uncompiled
     def _before_forward(self, module: Any, _: Any) -> None:
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+        if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())):
+            return
+        # Before the scheduler's step, it is a metric's forward pass, and not the next iteration's.
+        if not any(map(self._evidence.lagging_schedulers, self._steps.tallies)):
             self.begin_iteration()
 
     def begin_iteration(self) -> None:

@@ -8,6 +8,7 @@ from hpc_session.engine import faults
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.recovery.iterations import Iterations
 from hpc_session.engine.training import census
+from hpc_session.engine.training.bystanders import Bystanders
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.drift import DriftWatch
 from hpc_session.engine.training.evidence import Evidence
@@ -26,16 +27,22 @@ class Observer:
     ) -> None:
         """`interrupt` and `abort` raise in the main thread, to end its cell."""
         self.census, self.steps, self.variables = Census(cell), Steps(), Variables()
+        self._held: list[object] = []  # from a failure until its repair
         self.evidence = Evidence(group, self.census, self.steps)
         self.iterations = Iterations(self.census, self.steps)
-        self.landing = Landing(self.steps, self.census, interrupt)
+        self.landing = Landing(self.steps, self.census, self.evidence, interrupt)
+        self.bystanders = Bystanders(group, self.census, self.steps, self.variables)
         self.drift = DriftWatch(group, self.census, self.steps, self.evidence, self.variables, cell)
         # The landing may raise before a backward pass, and the guard before a step, so nothing must be noted before.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
         guards = [StepGuard(group, self.census, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [self.landing, *guards, self.variables, self.iterations, self.evidence, self.drift]
+        self.steps.listeners = [self.landing, *guards, self.bystanders, self.iterations, self.evidence, self.drift]
+
+    def release(self) -> None:
+        self._held = []
 
     def begin_cell(self) -> None:
+        self.release()
         with faults.guard(_PART, _CONSEQUENCE):
             self.steps.begin_cell()
 
@@ -49,6 +56,9 @@ class Observer:
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
             training = messages.Training(steps.done, steps.number, is_midway, self.landing.has_landed)
             finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
+            if finished.kind != "ok" and finished.training and on_all_ranks:
+                # Only the traceback holds what a function has made for itself, and the repair needs that.
+                self._held = self.census.everything()
             finished.holdings = self._holdings() if steps.tallies else None
         if finished.kind == "ok" and on_all_ranks:
             self.drift.after_cell()

@@ -16,6 +16,8 @@ from torch.optim.swa_utils import AveragedModel
 from hpc_session.engine.training.census import parameters_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.Tensor)
+_SAVERS = ("get_extra_state", "_save_to_state_dict")
+Path = tuple[Any, ...]
 
 
 @dataclass
@@ -24,19 +26,49 @@ class State:
     write: Callable[[Any], None] | None = None  # None: it has only tensors, and they can't be replaced
 
 
-def transform(tree: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+def transform(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """The same tree, with `change(path, leaf)` for each leaf. It only opens containers that it can make again."""
-    if type(tree) is dict:
-        return {key: transform(item, change, f"{path}.{key}" if path else str(key)) for key, item in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(transform(item, change, f"{path}[{index}]") for index, item in enumerate(tree))
+    if type(tree) is dict and tree:
+        return {key: transform(item, change, (*path, key)) for key, item in tree.items()}
+    if type(tree) in (list, tuple) and tree:
+        return type(tree)(transform(item, change, (*path, index)) for index, item in enumerate(tree))
     return change(path, tree)
 
 
-def leaves(tree: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def leaves(tree: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
     transform(tree, found.__setitem__)
     return found
+
+
+def is_empty(leaf: Any) -> bool:
+    return type(leaf) in (dict, list, tuple) and not leaf
+
+
+def name_path(path: Path) -> str:
+    return ".".join(filter(None, map(str, path)))
+
+
+def hidden_in(value: Any) -> list[str]:
+    """The parts of a model or an optimizer that hold state outside its tree, such as packed or slow weights."""
+    if isinstance(value, torch.nn.Module):
+        plain = torch.nn.Module
+        return [
+            name or type(module).__name__
+            for name, module in value.named_modules()
+            if any(getattr(type(module), method) is not getattr(plain, method) for method in _SAVERS)
+        ]
+    if not isinstance(value, Optimizer):
+        return []
+    known = {id(value.state), id(value.param_groups), id(value.defaults), *map(id, parameters_of(value))}
+    return [
+        name
+        for name, item in vars(value).items()
+        if id(item) not in known and name not in ("grad_scale", "found_inf")
+        for leaf in leaves(dict(item) if isinstance(item, dict) else item).values()
+        if (isinstance(leaf, torch.Tensor) and id(leaf) not in known)
+        or (isinstance(leaf, Optimizer) and leaf.state is not value.state)
+    ][:1]
 
 
 def of_module(module: Any) -> State:
@@ -108,7 +140,7 @@ def _plain_attributes(item: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(item).items()
-        if all(isinstance(leaf, _PLAIN) for leaf in leaves(value).values())
+        if all(isinstance(leaf, _PLAIN) or is_empty(leaf) for leaf in leaves(value).values())
     }
 
 

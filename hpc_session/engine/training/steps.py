@@ -31,6 +31,7 @@ uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.
 class Tally:
     """One optimizer's part in the cell."""
 
+    first: int | None = None  # how many of the cell's steps came before its own first
     steps: int = 0
     is_torn: bool = False
 
@@ -78,7 +79,7 @@ class Steps:
         self.forwards = Counter[int]()  # those that DDP will reduce, by the id of its reducer
         self.done = self.backwards = self.whole_backwards = 0
         self.backwards_at_step = 0  # how many had begun when the latest step ended
-        self.in_backward = False
+        self.in_backward = self.is_torn = False
         self.number = 0  # the total of the optimizer that stepped last
         for listener in self.listeners:
             listener.begin_cell()
@@ -164,7 +165,7 @@ class Steps:
             return
         # torch has wrapped an optimizer's `step`, and `patches` the others.
         self._open = _Open(optimizer, next((frame for frame in stack if frame.f_code.co_name == "wrapper"), None))
-        self.tallies.setdefault(optimizer, Tally())
+        self.tallies.setdefault(optimizer, Tally(self.done))
         if scaler:
             self.scalers[optimizer] = scaler
 
@@ -202,6 +203,7 @@ class Steps:
     def _abandon(self) -> None:
         if self._open:
             self.tally(self._open.optimizer).is_torn |= self._open.is_writing
+            self.is_torn |= self._open.is_writing
         self._open = None
 
 

@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hpc_session.engine.training.steps import Listener
 from hpc_session.errors import HpcSessionError, nearest
 
 TRAINING_KINDS = (torch.nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -18,14 +17,12 @@ _NOT_LOOKED_INTO = (types.ModuleType, type, types.FunctionType, LRScheduler, Opt
 _LARGEST_HOLDER = 200
 
 
-class Variables(Listener):
+class Variables:
     """Goes by `type` and `__dict__`, since `isinstance` and `getattr` would run the user's code."""
 
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
         self.hidden: set[str] = set()  # IPython's own
-        self._before: dict[str, int] = {}
-        self._has_trained = False
 
     def top_level(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in _public(self.namespace) if name not in self.hidden]
@@ -47,31 +44,8 @@ class Variables(Listener):
                     return name
         return None
 
-    def integers(self) -> dict[str, int]:
-        return {name: value for name, value in self._reachable() if type(value) is int and name not in PER_RANK}
-
-    def modules(self) -> dict[str, Any]:
-        """Not one whose constructor has failed."""
-        top = self.top_level()
-        return {
-            name: item for name, item in top if issubclass(type(item), torch.nn.Module) and "_modules" in vars(item)
-        }
-
-    # A counter is an integer that the cell has changed, and not only set before its training began.
-
-    def begin_cell(self) -> None:
-        self._before, self._has_trained = self.integers(), False
-
-    def before_backward(self) -> None:
-        if not self._has_trained:
-            self._before, self._has_trained = self.integers() | self._before, True
-
-    def counters(self) -> set[str]:
-        now = self.integers()
-        before = self._before if self._has_trained else now | self._before
-        return {name for name, value in now.items() if before.get(name) != value}
-
-    # By the name that the user gives
+    def numbers(self, *kinds: type) -> dict[str, float]:
+        return {name: value for name, value in self._reachable() if type(value) in kinds and name not in PER_RANK}
 
     def look_up(self, name: str) -> Any:
         holder, last = self._holder(name)
