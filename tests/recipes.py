@@ -368,7 +368,8 @@ def iteration(n):
         engine.step()
     yield "stepped"
 """,
-        once="import deepspeed",
+        # On CPUs it would compile an all_reduce for inference, which takes minutes.
+        once="import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False",
         is_replicated=False,
         packages=("deepspeed",),
         points=(*POINTS, "accumulated"),

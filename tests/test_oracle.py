@@ -14,7 +14,7 @@ def case(name):
 
 
 @pytest.mark.both(needs=2)
-@pytest.mark.parametrize("name", map(case, RECIPES))
+@pytest.mark.parametrize("name", [case(name) for name in RECIPES])
 def test_training_goes_on_as_in_a_run_without_faults(nb, backend, name):
     recipe, chance = RECIPES[name], random.Random(name)
     trial = oracle.Trial(nb, recipe)

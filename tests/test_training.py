@@ -325,6 +325,20 @@ time.sleep(3 * (rank == 0))""")
     assert (shared_place.folder / "saved/.metadata").exists()
 
 
+def test_a_new_group_says_that_it_has_cut_a_thread_off(nb):
+    nb.ok("""%%ddp
+end = threading.Event()
+def later():
+    end.wait()
+    if rank < 0: dist.barrier()
+threading.Thread(target=later).start()""")
+    assert (
+        "A background thread was using"
+        in nb.stop("%%ddp\nprint('begun'); dist.barrier() if rank else time.sleep(99)").error
+    )
+    nb.ok("%%ddp\nend.set()")
+
+
 def test_a_thread_may_answer_a_collective_but_an_unrelated_one_hides_no_deadlock(nb):
     nb.ok("""%%ddp
 def later(): time.sleep(3); dist.all_reduce(torch.ones(1))

@@ -149,10 +149,11 @@ class Attachment:
                     self._engines = None
                     frontend.say("The ranks were restarted, so their variables are gone.", "stderr")
                     continue
-                if not has_told:
-                    frontend.say(f"{refusal} Waiting; `%hpc_ddp interrupt` would end it.", "stderr")
-                has_told = True
+                reason = str(refusal)
             try:
+                if not has_told:
+                    frontend.say(f"{reason} Waiting; `%hpc_ddp interrupt` would end it.", "stderr")
+                has_told = True
                 time.sleep(0.2)
             except KeyboardInterrupt:
                 raise Interrupted(_NEVER_STARTED) from None

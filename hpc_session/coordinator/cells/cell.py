@@ -7,10 +7,9 @@ thread is probed for a trace of its collectives, and `deadlock` works out who wa
 - RUNNING. Waiting alone is no fault: a rank may be saving a checkpoint. It is announced, and nothing more. The cell
   fails when a rank raises or dies, when a wait is proved endless, or when all ranks have waited for the stall timeout.
 - FAILING, and STOPPING after the stop button. Ranks at their own work may finish it, and a training loop lands on a
-  step. Ranks that wait in vain are cut: their process group is broken, which makes the collective raise.
-  The errors that follow are secondary, and aren't
-  shown. No cut is made while GPUs are getting through sound work, since an abort would spoil that. A rank that even a
-  cut doesn't free is left behind as stuck, and the cell ends without it.
+  step. Ranks that wait in vain are cut: their process group is broken, which makes the collective raise. The errors
+  that follow are secondary, and aren't shown. No cut is made while GPUs are getting through sound work, since an abort
+  would spoil that. A rank that even a cut doesn't free is left behind as stuck, and the cell ends without it.
 - CHECKING. All ranks have finished without an error. Their last traces must agree, or the cell fails after all.
 - RECOVERING. See `recovery`.
 
@@ -68,7 +67,7 @@ class Cell:
         self._postmortem, self._cuts, self._silence = Postmortem(), Cuts(number, roster), Silence(roster, now)
         self._delivery = Delivery(number, notebook, roster.slack, now)
         self._stop: StopButton | None = None
-        self._is_guarded, self._has_mispaired, self._had_background_work = is_guarded, False, False
+        self._is_guarded = is_guarded
         self._said: set[str] = set()
         self._lost_before, self._peer_ops_before = set(roster.lost), count_peer_ops(roster)
         events.add(f"cell {number} begins")
@@ -173,9 +172,7 @@ class Cell:
         all_wait = bool(self.running) and self.running | evidence.computing() <= waiting
         self._watch_stall(all_wait, now)
         doomed = self._doomed(evidence, waits, all_wait, is_draining, now)
-        if doomed:
-            self._look_before_cut(evidence)
-        self._cuts.cut(doomed, now)
+        self._cuts.cut(doomed, evidence.traces, now)
         self._announce(is_draining, now)
         is_overdue = self._stop and self._stop.is_overdue(self.running, now)
         if self._watch_the_silent(evidence, waiting, now) or (
@@ -183,12 +180,6 @@ class Cell:
         ):
             self._roster.move(self.running, RankState.STUCK)
             self._end(now)
-
-    def _look_before_cut(self, evidence: Evidence) -> None:
-        """Afterwards, what has failed looks completed."""
-        if not self._cuts:
-            self._has_mispaired = deadlock.has_mispaired(evidence.traces)
-            self._had_background_work = any(trace.threads == "communicating" for trace in evidence.traces.values())
 
     def _probe(self, now: float) -> None:
         pressed = self._stop.pressed_at if self._stop else None
@@ -317,17 +308,18 @@ class Cell:
         has_trained = any(end.training for end in found.finished.values())
         is_on_all = len(self.targets) == len(self._roster)
         if regroup:
-            self._look_before_cut(evidence)
+            self._cuts.look(evidence.traces)
         if step is not None:
             found.remark([explain.landed(step, len(self.targets))])
         elif self._stop and (last := landing.last_step(found.finished)):
             found.remark([explain.not_landed(last)])
-        found.remark([explain.MISPAIRED] if self._has_mispaired and has_trained else [])
-        found.remark([explain.BACKGROUND_CUT] if self._had_background_work else [])
+        found.remark([explain.MISPAIRED] if self._cuts.has_mispaired and has_trained else [])
+        found.remark([explain.BACKGROUND_CUT] if self._cuts.has_background_work else [])
         if regroup or (has_failed and has_trained and is_on_all):
             self.waits, self.stall, failed_cell = [], None, self.number if self.is_troubled else None
             self._move(CellState.RECOVERING, now)
-            self.recovery = Recovery(self._roster, regroup, failed_cell, is_on_all and not self._has_mispaired, now)
+            may_copy = is_on_all and not self._cuts.has_mispaired
+            self.recovery = Recovery(self._roster, regroup, failed_cell, may_copy, now)
         else:
             self._end(now)
 

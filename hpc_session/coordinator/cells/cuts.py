@@ -1,7 +1,8 @@
 """Cuts ranks free from collectives that can never finish. Pure."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
+from hpc_session.coordinator.cells import deadlock
 from hpc_session.coordinator.roster import Roster
 from hpc_session.coordinator.states import RankState
 from hpc_session.protocol import messages
@@ -15,12 +16,20 @@ class Cuts:
         self._cell, self._roster = cell, roster
         self._first: dict[int, float] = {}
         self.latest: float | None = None
+        self.has_mispaired = self.has_background_work = False  # when the group was given up
 
     def __bool__(self) -> bool:
         return self.latest is not None
 
-    def cut(self, doomed: Set[int], now: float) -> None:
+    def look(self, traces: Mapping[int, messages.Trace]) -> None:
+        """Only before the first cut. Afterwards, what has failed looks completed."""
+        if not self:
+            self.has_mispaired = deadlock.has_mispaired(traces)
+            self.has_background_work = any(trace.threads == "communicating" for trace in traces.values())
+
+    def cut(self, doomed: Set[int], traces: Mapping[int, messages.Trace], now: float) -> None:
         if doomed and (self.latest is None or doomed - self._first.keys() or now - self.latest > _AGAIN_AFTER):
+            self.look(traces)
             # NCCL's abort needs the idle members too. Ranks at their own work are left alone.
             targets = doomed | (set(range(len(self._roster))) - self._roster.within(RankState.RUNNING))
             self._roster.order(targets, messages.Cut(self._cell))
