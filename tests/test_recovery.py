@@ -290,8 +290,12 @@ def test_a_late_rank_that_destroys_the_group_has_skipped_nothing(nb):
 @one
 def test_a_destroyed_group_is_replaced_before_the_next_cell(nb):
     nb.ok(MODEL)
-    assert "made a new one" in nb.ok("%%ddp\nif rank != 1: dist.destroy_process_group()").text
-    assert_trains(nb)
+    for code in (
+        "if rank != 1: dist.destroy_process_group()",
+        "dist.destroy_process_group(); dist.init_process_group()",
+    ):
+        assert "made a new one" in nb.ok(f"%%ddp\n{code}").text
+        assert_trains(nb)
 
 
 def test_a_send_left_by_a_failure_does_not_pair_with_a_later_receive(nb):

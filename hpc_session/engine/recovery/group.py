@@ -162,7 +162,9 @@ class Group:
 
     @property
     def intact(self) -> bool:
-        return not (self.is_cut or self.is_damaged) and dist.is_initialized() and dist.group.WORLD is self.world
+        """Only `turn` shows a group that the user has made: it replaces every handle, our own included."""
+        is_own = self.turn == 0 and dist.is_initialized() and dist.group.WORLD is self.world
+        return is_own and not (self.is_cut or self.is_damaged)
 
     @property
     def is_aborted(self) -> bool:
