@@ -24,6 +24,7 @@ _PROLOGUE = '''"""Exported from a notebook by hpc_session. Run it with torchrun.
 {futures}
 import os
 from datetime import timedelta
+from time import sleep as _sleep
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,13 @@ def _join(backend=None, *args, **kwargs):
 
 dist.init_process_group = _join
 """
-_EPILOGUE = "\nif dist.is_initialized():\n    dist.barrier()\n    dist.destroy_process_group()\n"
+_EPILOGUE = """
+if dist.is_initialized():
+    dist.barrier()
+    dist.destroy_process_group()
+# A mesh keeps gloo's threads alive, and one that still frees a tensor while Python exits aborts the process.
+_sleep(1)
+"""
 
 
 def export(session: Attachment, target: Path) -> str:
