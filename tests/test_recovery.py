@@ -344,6 +344,14 @@ def test_a_dead_rank_is_named_and_the_survivors_can_still_save(nb, shared_place)
     nb.assert_sums()
 
 
+@one
+def test_the_last_output_of_a_crash_is_its_cause(nb):
+    message = nb.fails("%%ddp --ranks 0\nimport os\nos.write(2, b'the cause\\n'); os.abort()")
+    assert "died (SIGABRT)" in message and "  the cause" in message
+    assert "line 3 in <module>" in message
+    assert "Extension modules" not in message and "IPython" not in message
+
+
 def test_a_rank_that_dies_between_cells_is_reported_by_the_next(nb):
     nb.ok("import os, hpc_session; os.kill(hpc_session.current().status()['ranks'][1]['pid'], 11)")
     until(lambda: nb.status()["state"] == "broken")

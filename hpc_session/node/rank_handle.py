@@ -3,16 +3,19 @@
 import contextlib
 import fcntl
 import os
+import re
 import select
 import signal
 import socket
 import tempfile
 from collections import deque
+from itertools import takewhile
 
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
 
-_LAST_OUTPUT = 2000
+_LAST_OUTPUT, _TAIL = 2000, 30_000
+_CRASH_REPORT = re.compile(r"^(?=Fatal Python error)", re.MULTILINE)
 
 
 class RankHandle:
@@ -47,7 +50,7 @@ class RankHandle:
         self.is_closed = events is None
         for event in events or []:
             if isinstance(event, messages.Log):
-                self._tail = (self._tail + event.text[-_LAST_OUTPUT:])[-_LAST_OUTPUT:]
+                self._tail = (self._tail + event.text[-_TAIL:])[-_TAIL:]
             elif isinstance(event, messages.Finished):
                 self._tail = ""
             elif isinstance(event, messages.Traced):
@@ -103,8 +106,7 @@ class RankHandle:
         cause = f"exit status {code}"
         with contextlib.suppress(ValueError):
             cause = signal.Signals(-code).name
-        lines = (self._tail + unread)[-_LAST_OUTPUT:].strip().splitlines()[-12:]
-        return [*events, messages.Log(unread), messages.Died(cause, "\n".join(lines))]
+        return [*events, messages.Log(unread), messages.Died(cause, _last_output(self._tail + unread))]
 
     def close(self) -> None:
         self.channel.socket.close()
@@ -117,3 +119,12 @@ def _ready(channel: Channel, event: int) -> bool:
     poller = select.poll()  # select() fails on descriptors past 1023
     poller.register(channel, event)
     return bool(poller.poll(0))
+
+
+def _last_output(text: str) -> str:
+    """Python's report of a crash is long, and would crowd out the cause. Of it, the user's innermost frames stay."""
+    output, *reports = _CRASH_REPORT.split(text)
+    report = reports[-1].splitlines() if reports else []
+    frames = takewhile(lambda line: "/IPython/" not in line, (line for line in report if line.startswith("  File ")))
+    own = [frame for frame in frames if "/hpc_session/" not in frame]
+    return "\n".join([*output[-_LAST_OUTPUT:].strip().splitlines()[-12:], *report[:1], *own[:5]])
