@@ -16,7 +16,7 @@ from recipes import RECIPES
 from benchmarks.measure import everything, head, megabytes, new_place, row
 from benchmarks.workloads import machine
 
-VERDICTS = ("right", "right after sync", "named", "wrong")
+VERDICTS = ("right", "right after sync", "named", "gloo aborted", "wrong")
 _ONE_RANKS = ("error", "out of memory")
 
 
@@ -34,7 +34,7 @@ def _strike(name, faults, chance):
                 print(
                     name, fault, finding.verdict, finding.message[-900:], finding.detail, "", sep="\n", file=sys.stderr
                 )
-            if finding.verdict == "wrong":
+            if finding.verdict in ("gloo aborted", "wrong"):
                 kernel.ok("%hpc_ddp restart")
                 trial = oracle.Trial(kernel, recipe)
             if number in (faults // 4, faults - 1):

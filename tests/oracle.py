@@ -17,6 +17,8 @@ _BEYOND_SYNC = re.compile(
 _PATIENCE = (
     8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop
 )
+# When the stray broadcast meets one of another size, gloo ends the process, as it does under torchrun.
+_GLOO_ABORTED = re.compile(r"died \(SIGABRT\).*op\.preamble\.length <= op\.nbytes", re.DOTALL)
 _ADVICE = re.compile(r"`(%hpc_ddp sync [^`]+)`")
 
 
@@ -31,7 +33,7 @@ class Fault:
 
 @dataclass
 class Finding:
-    """`verdict` is "right", "right after sync", "named" or "wrong"."""
+    """`verdict` is "right", "right after sync", "named", "gloo aborted" or "wrong"."""
 
     verdict: str
     message: str
@@ -67,6 +69,8 @@ class Trial:
     def strike(self, fault):
         self._build()
         message, seconds = self._run(fault)
+        if fault.kind == "other collective" and _GLOO_ABORTED.search(message):
+            return Finding("gloo aborted", message, seconds)
         if self.nb.status()["state"] != "ready":
             return Finding("wrong", message, seconds, "the session is broken")
         if _BEYOND_SYNC.search(message):
