@@ -12,7 +12,7 @@ AFTERWARDS = 10
 _WARM_UP = 3
 _LONGEST_STOP = 100
 _BEYOND_SYNC = re.compile(
-    r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a"
+    r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a|--from RANK"
 )
 _PATIENCE = (
     8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop

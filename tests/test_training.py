@@ -209,6 +209,20 @@ while True:
     assert same(nb, "done, progress, weights(average), weights()")
 
 
+@pytest.mark.parametrize(("wait", "source"), [("pass", "1"), ("dist.barrier()", "RANK")])
+def test_a_counter_is_not_taken_from_a_rank_that_left_the_loop_before_it_counted(nb, wait, source):
+    nb.ok("%%ddp\ndone = 2 + rank")  # as if the cell had failed like this before
+    error = nb.fails(f"""%%ddp
+done = 0
+while True:
+    step()
+    if (rank, done) == (0, 2): break
+    done += 1
+    {wait}""")
+    assert "done (2 on rank 0, but 3 on rank 1)" in error
+    assert re.findall("sync done --from (.*)`", error) == [source]
+
+
 def test_a_rate_a_teacher_and_an_average_in_a_dict_are_named_but_no_loss_or_idle_model(nb):
     error = nb.fails("""%%ddp
 student, teacher, idle, rate, total = net(), net().requires_grad_(False), net(), 0.5, 0.0

@@ -28,6 +28,7 @@ class Position:
 
     counts: tuple[int, int, int] = (0, 0, 0)  # steps, backward passes and forward passes, in this cell
     ending: str | None = ""  # None: by an interrupt, which strikes each rank somewhere else
+    has_raised: bool = False  # or did not run the cell
     is_midway: bool = False  # in a forward pass, a backward pass or a step
     is_torn: bool = False  # in a step
     is_accumulating: bool = False  # a backward pass has followed the latest step
@@ -50,6 +51,8 @@ class Damage:
     scalers: dict[Key, Key]
     variables: set[str]  # the user's own, to compare
     progress: list[tuple[int, bool]]  # each rank's steps in this cell, and whether the next is torn
+    passes: list[int]  # each rank's, forward and backward
+    raised: set[int]
     uneven_hooks: set[Key]
     gradients_to_clear: set[Key]
     models_to_reset: set[Key]
@@ -84,6 +87,8 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
         variables=rates.union(*(each.changed for each in positions)) if is_uneven else set(),
         progress=[(each.counts[0], each.is_torn) for each in positions],
+        passes=[sum(each.counts[1:]) for each in positions],
+        raised={rank for rank, each in enumerate(positions) if each.has_raised},
         uneven_hooks={key for key in to_reset if len({repr(model.hook_iterations) for model in models[key]}) > 1},
         gradients_to_clear={key for each in positions for key in each.written} if clears else set(),
         models_to_reset=to_reset,

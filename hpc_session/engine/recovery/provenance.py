@@ -73,7 +73,7 @@ class Verdict:
     parts: list[str] = field(default_factory=list)  # to copy
     total: int = 0
     if_refused: str = ""  # what to say if the copy fails
-    advised: int | None = None  # the rank to go on from
+    advised: int | None = None  # the rank to go on from, where that need not be the furthest
 
 
 def leaders(reports: Mapping[int, Report]) -> list[int]:
@@ -85,11 +85,6 @@ def leaders(reports: Mapping[int, Report]) -> list[int]:
 
 def judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
     reports = _without_own_averages(reports)
-    verdict = _judge(reports, may_copy)
-    return replace(verdict, advised=leaders(reports)[0]) if verdict.advised is None else verdict
-
-
-def _judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
     source = leaders(reports)[0]
     lead = reports[source]
     if not all(report.is_replicated for report in reports.values()):
@@ -234,23 +229,3 @@ def _describe(positions: Mapping[int, tuple[int, bool]]) -> str:
 
 def _names(parts: Sequence[Part]) -> list[str]:
     return list(dict.fromkeys(part.name for part in parts))
-
-
-def differing_variables(reports: Sequence[Mapping[str, float | str]], source: int) -> list[str]:
-    """Names the user's own variables on which the ranks disagree. Text is a checksum, which is not shown."""
-    shown, names = [], []
-    for name, own in reports[source].items():
-        ranks = defaultdict(list)
-        for rank, report in enumerate(reports):
-            ranks[report.get(name, "not set")].append(rank)
-        if len(ranks) > 1 and not (isinstance(own, str) and "not set" in ranks):  # a model may be one rank's own
-            values = ", but ".join(f"{value} on {name_ranks(those)}" for value, those in list(ranks.items())[:3])
-            shown.append(name if isinstance(own, str) else f"{name} ({values})")
-            names.append(name)
-    if not names:
-        return []
-    return [
-        f"Your own variables were left as they are, and these differ: {'; '.join(shown[:8])}"
-        f"{', and more' if shown[8:] else ''}. If they should be equal, run `%hpc_ddp sync {' '.join(names)} "
-        f"--from {source}`."
-    ]

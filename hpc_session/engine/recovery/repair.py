@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hpc_session.engine import faults
-from hpc_session.engine.recovery import damage, provenance
+from hpc_session.engine.recovery import damage, own_variables, provenance
 from hpc_session.engine.recovery.damage import Damage, Position
 from hpc_session.engine.recovery.exchange import Exchange
 from hpc_session.engine.recovery.group import Group
@@ -53,8 +53,8 @@ class Repair:
         known = self._census.keyed(Optimizer)
         optimizers = {key: known[key] for key in found.optimizers if key in known}
         if found.is_uneven or found.aborted:
-            verdicts = self._level(optimizers, found, has_raised=ending is None or ending.kind == "error")
-            self._name_variables([optimizers[key] for key in verdicts], found, self._advised(found, verdicts))
+            verdicts = self._level(optimizers, found, position.has_raised)
+            self._name_variables([optimizers[key] for key in verdicts], found, self._sources(found, verdicts))
         else:
             for optimizer in optimizers.values():
                 outline = self._reporter.outline(optimizer, self._reporter.schedulers(optimizer), has_raised=True)
@@ -73,6 +73,7 @@ class Repair:
         return Position(
             counts=(steps.done, steps.backwards, steps.forwards.total()),
             ending=self._observer.describe_ending(ending),
+            has_raised=ending is None or ending.kind == "error",
             is_midway=iterations.is_midway(),
             is_torn=steps.is_torn,
             is_accumulating=steps.backwards > steps.backwards_at_step,
@@ -116,17 +117,15 @@ class Repair:
         self._notes += untracked
         return verdicts
 
-    def _advised(self, found: Damage, verdicts: dict[Key, Verdict]) -> int:
-        """The rank that the user should go on from."""
-        if advised := [verdict.advised for verdict in verdicts.values() if verdict.advised is not None]:
-            return advised[-1]
+    def _sources(self, found: Damage, verdicts: dict[Key, Verdict]) -> list[int]:
+        """The ranks that the user may go on from."""
+        advised = [verdict.advised for verdict in verdicts.values() if verdict.advised is not None]
         # Without the guard, or without a step to wait in, weights may have taken in what an abort has left.
         is_guarded = self._group.spec.step_guard and any(steps for steps, _ in found.progress)
-        doubted = set() if is_guarded else found.aborted
-        progress = dict(enumerate(found.progress))
-        return max(progress, key=lambda rank: (rank not in doubted, progress[rank][0], not progress[rank][1], -rank))
+        doubted = set() if is_guarded or (verdicts and not advised) else found.aborted
+        return own_variables.furthest(found, doubted, advised[-1] if advised else None)
 
-    def _name_variables(self, judged: list[Optimizer], found: Damage, advised: int) -> None:
+    def _name_variables(self, judged: list[Optimizer], found: Damage, sources: list[int]) -> None:
         numbers = self._variables.numbers(int, float)
         values: dict[str, float | str] = {name: value for name, value in numbers.items() if name in found.variables}
         with self._checking("Your other models"):
@@ -135,7 +134,7 @@ class Repair:
                 followers = self._observer.bystanders.followers()
                 models |= {name: weights for name, weights in followers.items() if name in found.variables}
             values |= {name: str(checksums.of_tree(weights)) for name, weights in models.items()}
-        self._notes += self._exchange.decide(values, functools.partial(provenance.differing_variables, source=advised))
+        self._notes += self._exchange.decide(values, functools.partial(own_variables.describe, sources=sources))
 
     @contextlib.contextmanager
     def _checking(self, what: str) -> Iterator[None]:

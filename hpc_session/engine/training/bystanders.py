@@ -26,16 +26,17 @@ from hpc_session.engine.training.variables import Variables
 class Bystanders(Listener):
     def __init__(self, group: Group, known: Census, steps: Steps, variables: Variables) -> None:
         self._group, self._census, self._steps, self._variables = group, known, steps, variables
-        self._integers: dict[str, float] = {}
+        self._integers: dict[str, float] = {}  # at the cell's start
+        self._starts: dict[str, float] | None = None  # at its first backward pass
         self._prints: dict[str, Fingerprint] | None = None  # from the first backward pass on
         self.floats: dict[str, float] | None = None  # in the second step
 
     def begin_cell(self) -> None:
-        self._integers, self._prints, self.floats = self._variables.numbers(int), None, None
+        self._integers, self._starts, self._prints, self.floats = self._variables.numbers(int), None, None, None
 
     def before_backward(self) -> None:
         if self._prints is None:
-            self._integers, self._prints = self._variables.numbers(int) | self._integers, {}
+            self._starts, self._prints = self._variables.numbers(int), {}
             if self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
                 with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
                     self._prints = {name: Sampler(weights).take(0) for name, weights in self.followers().items()}
@@ -45,8 +46,11 @@ class Bystanders(Listener):
     def changed(self) -> set[str]:
         """The counters and the followers."""
         now = self._variables.numbers(int)
-        before = now | self._integers if self._prints is None else self._integers
-        found = {name for name, value in now.items() if before.get(name) != value}
+        starts = now if self._starts is None else self._starts
+        # Both count, since a cell that is run again may reset a counter, and fail at the same value as before.
+        found = {
+            name for name, value in now.items() if not starts.get(name) == self._integers.get(name, value) == value
+        }
         with _guarded():
             for name, weights in self.followers().items() if self._prints is not None else ():
                 earlier = (self._prints or {}).get(name)
