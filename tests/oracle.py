@@ -51,7 +51,7 @@ def draw(chance, recipe, size, kind=None):
 class Trial:
     def __init__(self, nb, recipe):
         self.nb, self.recipe = nb, recipe
-        nb.ok(f"{COMMON}\n{recipe.once}")
+        nb.ok(f"{COMMON}\n{recipe.once}", 300)
         self._expected = [[]]  # by rank, then by step
 
     def _build(self):

@@ -13,6 +13,7 @@ def case(name):
     return pytest.param(name, marks=marks + ([needs_fsdp2] if "FSDP2" in name or name == "pipeline" else []))
 
 
+@pytest.mark.timeout(400)  # a framework's first import can take minutes
 @pytest.mark.both(needs=2)
 @pytest.mark.parametrize("name", [case(name) for name in RECIPES])
 def test_training_goes_on_as_in_a_run_without_faults(nb, backend, name):
