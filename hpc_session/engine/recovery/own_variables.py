@@ -20,7 +20,8 @@ def furthest(found: Damage, doubted: Collection[int], advised: int | None) -> li
         for rank, (steps, is_torn) in enumerate(found.progress)
         if advised is None or (steps, is_torn) == found.progress[advised]
     }
-    ranks = [rank for rank in reach if reach[rank] == max(reach.values())]
+    most = max(reach.values())
+    ranks = [rank for rank in reach if reach[rank] == most]
     return ranks if advised is None else [advised, *ranks]
 
 

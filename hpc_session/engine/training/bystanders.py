@@ -27,12 +27,12 @@ class Bystanders(Listener):
     def __init__(self, group: Group, known: Census, steps: Steps, variables: Variables) -> None:
         self._group, self._census, self._steps, self._variables = group, known, steps, variables
         self._integers: dict[str, float] = {}  # at the cell's start
-        self._starts: dict[str, float] | None = None  # at its first backward pass
+        self._starts: dict[str, float] = {}  # at its first backward pass
         self._prints: dict[str, Fingerprint] | None = None  # from the first backward pass on
         self.floats: dict[str, float] | None = None  # in the second step
 
     def begin_cell(self) -> None:
-        self._integers, self._starts, self._prints, self.floats = self._variables.numbers(int), None, None, None
+        self._integers, self._prints, self.floats = self._variables.numbers(int), None, None
 
     def before_backward(self) -> None:
         if self._prints is None:
@@ -46,7 +46,7 @@ class Bystanders(Listener):
     def changed(self) -> set[str]:
         """The counters and the followers."""
         now = self._variables.numbers(int)
-        starts = now if self._starts is None else self._starts
+        starts = now if self._prints is None else self._starts
         # Both count, since a cell that is run again may reset a counter, and fail at the same value as before.
         found = {
             name for name, value in now.items() if not starts.get(name) == self._integers.get(name, value) == value
