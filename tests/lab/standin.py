@@ -4,14 +4,15 @@
     DIR/bin/interactive SUBMIT-OPTION... -- CMD    runs CMD here as a job's first task, like `qsub -I` or `bsub -Is`
 
 Tasks really run on the hosts, over ssh. Jobs stay queued while the file DIR/hold exists. As by default,
-OpenPBS hides no GPUs, and keeps no history of jobs.
+OpenPBS hides no GPUs, and keeps no history of jobs. A task's processes are those of its Unix session. A cancelled job
+gets SIGTERM, and SIGKILL after the scheduler's default delay, or as soon as its script has ended.
 """
 
-import contextlib
 import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -19,12 +20,13 @@ from collections import Counter
 from pathlib import Path
 
 COMMANDS = {
-    "pbs": ["qsub", "qstat", "qdel", "pbsdsh", "pbs_tmrsh", "pbsnodes"],
+    "pbs": ["qsub", "qstat", "qdel", "qsig", "pbsdsh", "pbs_tmrsh", "pbsnodes"],
     "torque": ["qsub", "qstat", "qdel", "pbsdsh"],
     "lsf": ["bsub", "bjobs", "bkill", "blaunch", "lsid"],
     "csm": ["bsub", "bjobs", "bkill", "jsrun", "lsid"],
     "flux": ["flux"],
 }
+KILL_DELAYS = {"pbs": 10, "torque": 2, "lsf": 20, "csm": 20, "flux": 5}  # seconds, by default
 FLAGS = ("-V", "-rn", "-u")
 
 
@@ -140,15 +142,18 @@ class Site:
         env = (job["env"] if env is None else env) | self.variables(job, host) | changes
         env.pop("HOSTNAME", None)
         run = shlex.join(["env", "-i", "-C", cwd, *(f"{name}={value}" for name, value in env.items()), *command])
-        remote = f"echo {host} $$ >>{self.path(job['id'], 'tasks')}; exec {run}"  # sshd makes it a group's leader
-        return subprocess.Popen(["ssh", host, remote], stdin=subprocess.DEVNULL)
+        remote = f"echo {host} $$ >>{self.path(job['id'], 'tasks')}; exec {run}"  # sshd makes it a session's leader
+        return subprocess.Popen(["ssh", host, remote], stdin=subprocess.DEVNULL, start_new_session=True)
 
-    def kill(self, job):
-        with contextlib.suppress(FileNotFoundError):
-            tasks = [line.split() for line in self.path(job["id"], "tasks").read_text().splitlines()]
-            kills = [["ssh", host, f"kill -TERM -- -{pid} 2>/dev/null"] for host, pid in tasks]
-            for process in [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for argv in kills]:
-                process.wait()
+    def tasks(self, job):
+        """Each one's host and session."""
+        path = self.path(job["id"], "tasks")
+        return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def send(self, job, name):
+        kills = [["ssh", host, f"kill -{name} $(pgrep -s {session}) 2>/dev/null"] for host, session in self.tasks(job)]
+        for process in [subprocess.Popen(argv, stdin=subprocess.DEVNULL) for argv in kills]:
+            process.wait()
 
     def supervise(self, job):
         sys.stdout.flush()
@@ -165,16 +170,21 @@ class Site:
         if job["state"] == "queued":
             self.save(job, state="running")
             first = [*self.launch_node(), job["chunks"][0][0]][0]
-            status = self.task(job, first, job["command"], cwd="/" if self.is_pbs else job["cwd"]).wait()
+            script = self.task(job, first, job["command"], cwd="/" if self.is_pbs else job["cwd"])
+            while script.poll() is None and time.time() < self.load(job["id"]).get("kill_at", float("inf")):
+                time.sleep(0.1)
             if (job := self.load(job["id"]))["state"] == "running":
-                self.save(job, state="ended", exit=status)
+                self.save(job, state="ended", exit=script.returncode)
+            self.send(job, "KILL")
 
     def cancel(self, job_id, unknown):
         if not (job := self.load(job_id)) or job["state"] == "ended":
             fail(unknown, 153)
         was_running = job["state"] == "running"
-        self.save(job, state="ended", exit=271 if was_running else None)
-        self.kill(job)
+        self.save(
+            job, state="ended", exit=271 if was_running else None, kill_at=time.time() + KILL_DELAYS[self.dialect]
+        )
+        self.send(job, "TERM")
 
     def interactive(self, *words):
         given, command = options(words)
@@ -245,8 +255,12 @@ class Site:
     def qdel(self, job_id):
         self.cancel(job_id, f"qdel: Unknown Job Id {job_id}")
 
+    def qsig(self, _option, name, job_id):
+        self.send(self.load(job_id), {"suspend": "STOP", "resume": "CONT"}[name])
+
     def pbsdsh(self, *words):
-        """Forwards none of the caller's variables, and exits with 0 whatever happens."""
+        """Forwards none of the caller's variables, and exits with 0 whatever happens: at SIGTERM, at once."""
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         (given, command), job = options(words), self.load()
         lines = self.path(job["id"], "hosts").read_text().split()
         if self.dialect == "pbs" and "-u" in given:

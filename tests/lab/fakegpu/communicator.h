@@ -29,7 +29,7 @@ struct ncclComm {  // never freed
   std::vector<void*> buffers;
   std::shared_ptr<int> graphs = std::make_shared<int>();  // each captured call shares it
   std::atomic<int> launched = 0, finished = 0;            // its kernels run in order, whatever their streams
-  std::atomic<bool> aborted = false;
+  std::atomic<bool> aborted = false, is_released = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
 
   // A rank locks one byte of this file for as long as its communicator lives.

@@ -12,6 +12,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <thread>
 #include <utility>
@@ -27,6 +28,9 @@ struct CUgraph_st {  // the work of all its streams, in the order in which it wa
   unsigned long long id;
   bool is_global, is_spoilt = false;
   std::shared_ptr<std::vector<Task>> tasks = std::make_shared<std::vector<Task>>();
+};
+struct CUuserObject_st {  // its destructor runs once no graph holds it
+  std::shared_ptr<void> held;
 };
 struct CUgraphExec_st {
   std::shared_ptr<std::vector<Task>> tasks;
@@ -61,6 +65,8 @@ struct State {
   std::map<const char*, Block, std::greater<>> blocks;
   std::map<const void*, const char*> kernel_names;
   cudaGraph_t capture = nullptr;  // one at a time
+  std::set<std::string> loaded;   // kernels
+  int loading = 0;                // threads that hold the context's lock
 };
 State& S = *new State;  // never destroyed: streams may outlive main
 std::atomic<cudaError_t> sticky;
@@ -106,9 +112,16 @@ cudaError_t init(int device = 0) {
                                              : cudaErrorInvalidDevice;
 }
 
+// While a kernel is being loaded, other threads' calls wait.
+void await_context() {
+  Lock lock(S.mutex);
+  S.changed.wait(lock, [&] { return !S.loading || sticky; });
+}
+
 // Most calls create the current device's context, as they really do.
-cudaError_t enter() {
+cudaError_t enter(bool may_wait = true) {
   TRY(init());
+  if (may_wait) await_context();
   Lock lock(S.mutex);
   if (Device& device = S.devices[current]; !device.context)
     device.context = open_context(device.gpu), device.streams.push_back(new CUstream_st{current});
@@ -117,7 +130,7 @@ cudaError_t enter() {
 }
 
 cudaError_t resolve(cudaStream_t& stream) {
-  if (uintptr_t(stream) > uintptr_t(cudaStreamPerThread)) return sticky;
+  if (uintptr_t(stream) > uintptr_t(cudaStreamPerThread)) return await_context(), sticky;
   TRY(enter());
   Lock lock(S.mutex);
   return stream = S.devices[current].streams[0], cudaSuccess;
@@ -215,7 +228,17 @@ void fakegpu::drain(int device) {
   for (const Mark& reached : marks) await(reached);
 }
 
+void fakegpu::load(const std::string& kernel) {
+  static const bool is_eager = getenv("CUDA_MODULE_LOADING") && !strcmp(getenv("CUDA_MODULE_LOADING"), "EAGER");
+  if (is_eager || enter() || (Lock(S.mutex), !S.loaded.insert(kernel).second || S.capture)) return;
+  Lock(S.mutex), S.loading++;
+  drain(current);
+  Lock(S.mutex), S.loading--, S.changed.notify_all();
+}
+
 extern "C" {
+void fakegpu_load(const char* kernel) { load(kernel); }  // for tests: a kernel that is sure to be new
+
 cudaError_t cudaGetLastError() { return sticky ? sticky.load() : std::exchange(last_error, cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { return sticky ? sticky.load() : last_error; }
 cudaError_t cudaDriverGetVersion(int* out) { return *out = CUDART_VERSION, cudaSuccess; }
@@ -229,7 +252,7 @@ cudaError_t cudaGetDevice(int* out) {
 }
 cudaError_t cudaSetDevice(int device) {
   TRY(init(device));
-  return current = device, enter(), cudaSuccess;
+  return current = device, enter(false), cudaSuccess;
 }
 cudaError_t cudaDeviceSynchronize() {
   TRY(enter());
@@ -337,7 +360,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* out, unsigned) {
   TRY(enter());
   return *out = new CUevent_st, cudaSuccess;
 }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return await_context(), delete event, cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   TRY(resolve(stream));
   if ((event->is_captured = stream->is_captured)) return cudaSuccess;
@@ -347,6 +370,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  await_context();
   TRY(sticky);
   bool is_global = (Lock(S.mutex), S.capture && S.capture->is_global);
   TRY(spoil_capture_if(is_global && capture_mode == cudaStreamCaptureModeGlobal));
@@ -357,6 +381,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return await(std::atomic_load(&event->mark));
 }
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
+  await_context();
   return *ms = (*to->mark - *from->mark) / 1e6, *from->mark && *to->mark ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -402,6 +427,14 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
     for (const Task& task : *tasks) task();
   });
 }
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* out, void* data, cudaHostFn_t destroy, unsigned, unsigned) {
+  return *out = new CUuserObject_st{{data, destroy}}, cudaSuccess;
+}
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned) { return delete object, cudaSuccess; }
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned, unsigned flags) {
+  Lock(S.mutex), graph->tasks->push_back([held = object->held] {});
+  return flags & cudaGraphUserObjectMove ? cudaUserObjectRelease(object, 1) : cudaSuccess;
+}
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return delete graph, cudaSuccess; }
 
@@ -425,6 +458,14 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
                              cudaStream_t stream) {
   return __cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
+
+// CUPTI needs a real driver. Told that there is none, torch's profiler records only the host.
+#define NO_CUPTI(name) \
+  int cupti##name() { return 15; }  // CUPTI_ERROR_NOT_INITIALIZED
+NO_CUPTI(GetVersion) NO_CUPTI(Subscribe) NO_CUPTI(ActivityRegisterCallbacks) NO_CUPTI(ActivityRegisterTimestampCallback)
+NO_CUPTI(ActivityEnable) NO_CUPTI(ActivityDisable) NO_CUPTI(ActivitySetAttribute) NO_CUPTI(ActivityFlushAll)
+NO_CUPTI(ActivityPushExternalCorrelationId) NO_CUPTI(ActivityPopExternalCorrelationId) NO_CUPTI(EnableCallback)
+NO_CUPTI(ActivityEnableDriverApi) NO_CUPTI(ActivityEnableRuntimeApi) NO_CUPTI(ActivityEnableCudaEventDeviceTimestamps)
 
 // The driver's API, as far as torch asks it.
 int cuCtxGetCurrent(void** out) { return *out = has_current ? S.devices[current].context : nullptr, 0; }

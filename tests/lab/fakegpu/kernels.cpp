@@ -103,6 +103,20 @@ at::Generator cpu_generator(const IValue& given, c10::Device device) {
   return at::detail::createCPUGenerator(c10::get_hash(philox.current_seed(), philox.get_offset()));
 }
 
+// The lists' tensors at one index are the operands of one op. Those at another may be on another device.
+void check_foreach(const std::string& name, const Stack& values) {
+  if (name.starts_with("aten::_foreach_copy")) return;
+  std::vector<Tensor> first = tensors({values[0]});
+  for (const IValue& value : values)
+    for (size_t i = 0; value.isTensorList() && i < std::min(first.size(), value.toTensorList().size()); i++) {
+      Tensor other = value.toTensorList()[i];
+      bool has_scalar = (other.is_cpu() && !other.dim()) || (first[i].is_cpu() && !first[i].dim() && !name.ends_with("_"));
+      TORCH_CHECK(other.device() == first[i].device() || has_scalar,
+                  "Expected all tensors to be on the same device, but found at least two devices, ", first[i].device(),
+                  " and ", other.device(), "!");
+    }
+}
+
 c10::Device find_device(const OperatorHandle& op, const Stack& values) {
   std::optional<c10::Device> device;
   for (const IValue& value : values)
@@ -110,7 +124,8 @@ c10::Device find_device(const OperatorHandle& op, const Stack& values) {
   for (const Tensor& tensor : tensors(values))
     if (on_gpu(tensor) && !device) device = tensor.device();
   const std::string& name = op.schema().name();
-  bool may_mix = name == "aten::copy_" || name.starts_with("aten::_foreach") || name.starts_with("aten::_ctc");
+  bool may_mix = name == "aten::copy_" || name.starts_with("aten::_ctc");
+  if (name.starts_with("aten::_foreach")) return check_foreach(name, values), device.value();
   for (const IValue& value : values)
     if (!may_mix && (value.isTensor() || value.isTensorList()))  // indices may be on the host, and are neither
       for (const Tensor& tensor : tensors({value}))
@@ -141,6 +156,7 @@ void kernel(const OperatorHandle& op, Stack* stack) {
   if (schema.name().starts_with("aten::_foreach") && schema.name().ends_with("_"))
     for (const Tensor& tensor : tensors({given[0]}))
       if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  fakegpu::load(schema.name());
   if (needs_data(op, given)) C10_CUDA_CHECK(cudaStreamSynchronize(stream));
 
   Stack used = convert(values, alias);

@@ -10,7 +10,7 @@ using namespace fakegpu;
 using std::string, std::to_string;
 
 namespace {
-constexpr size_t COMMUNICATOR_BYTES = 32 * MIB, ALGORITHM_BYTES = 8 * MIB, SMALL_MESSAGE = 64 << 10;
+constexpr size_t ALGORITHM_BYTES = 8 * MIB, SMALL_MESSAGE = 64 << 10;
 
 // A group posts all its messages before it waits for any, so that sends and receives may cross.
 struct Call {
@@ -40,6 +40,7 @@ bool allocate(ncclComm_t comm, size_t bytes) {
 
 // Waits for every graph that holds the communicator to be destroyed, and then for the whole device.
 void release(ncclComm_t comm) {
+  if (comm->is_released.exchange(true)) fputs("fakegpu: a communicator was freed twice\n", stderr), abort();
   comm->leave();
   while (comm->graphs.use_count() > 1) usleep(1000);
   drain(comm->device);
@@ -170,10 +171,13 @@ ncclResult_t join(ncclComm_t* out, const string& id, int size, int rank) {
   if (cudaGetDevice(&device) || cudaGetDeviceProperties(&gpu, device)) return ncclUnhandledCudaError;
   auto comm = new ncclComm{id, rank, size, device, read_gpus().at(gpu.pciBusID - 1).uuid};
   comm->arrive();
-  if (!allocate(comm, COMMUNICATOR_BYTES)) return ncclUnhandledCudaError;
+  if (!allocate(comm, setting("FAKEGPU_COMMUNICATOR_MIB", 32) * MIB)) return ncclUnhandledCudaError;
   Parts gpus, hosts;
-  if (!comm->exchange("gpus", comm->uuid, gpus) || !comm->exchange("hosts", host(), hosts)) return ncclInternalError;
-  if (std::set(gpus.begin(), gpus.end()).size() < gpus.size()) return ncclInvalidUsage;  // two ranks on one GPU
+  string here = getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : host();
+  if (!comm->exchange("gpus", here + comm->uuid, gpus) || !comm->exchange("hosts", here, hosts))
+    return ncclInternalError;
+  bool may_share = NCCL_VERSION_CODE >= NCCL_VERSION(2, 30, 0) && setting("NCCL_MULTI_RANK_GPU_ENABLE", 0);
+  if (!may_share && std::set(gpus.begin(), gpus.end()).size() < gpus.size()) return ncclInvalidUsage;
   comm->hosts = hosts;
   for (auto algorithm : {"tree", "ring", "switch"})
     if (!setting("NCCL_RUNTIME_CONNECT", 1)) use_algorithm(comm, algorithm);

@@ -62,6 +62,13 @@ def training(rank, size, device):
 def failures(rank, size, device):
     raises("out of memory", lambda: torch.empty(1 << 40, device=device))
     raises("same device", lambda: torch.ones(2, device=device) + torch.ones(2))
+    raises("same device", lambda: torch._foreach_lerp_([torch.zeros(2)], [torch.ones(2, device=device)], 0.5))
+    torch.cuda._sleep(2 * 10**9)  # a first launch waits for this with the context's lock, and so then does a query
+    threading.Thread(target=lambda: (torch.cuda.set_device(device), ctypes.CDLL(None).fakegpu_load(b"new"))).start()
+    asked = time.monotonic()
+    while not torch.cuda.current_stream().query():
+        asked = time.monotonic()
+    assert time.monotonic() - asked > 0.3
     if (child := os.fork()) == 0:
         os._exit(ctypes.CDLL(None).cudaSetDevice(0))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3  # cudaErrorInitializationError
