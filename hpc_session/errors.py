@@ -1,7 +1,11 @@
 """The errors that users see. Each message names the cause and the next step."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# The parts of a rank's traceback: a file, the line that failed, and the error's class.
+_COLOURS = {r'(?<=^  File )".*", line \d+': 36, r"^  ----> .*": "1;32", r"^[\w.]*(Error|Exception)\b(?=:|$)": 31}
 
 
 class HpcSessionError(Exception):
@@ -21,7 +25,10 @@ class CellError(HpcSessionError):
         self._hint = ""  # for a notebook only
 
     def _render_traceback_(self) -> list[str]:
-        return [*super()._render_traceback_(), *filter(None, [self._hint])]
+        (text,) = super()._render_traceback_()
+        for pattern, colour in _COLOURS.items():
+            text = re.sub(pattern, f"\x1b[{colour}m\\g<0>\x1b[0m", text, flags=re.MULTILINE)
+        return [text, *filter(None, [self._hint])]
 
 
 class Interrupted(KeyboardInterrupt):

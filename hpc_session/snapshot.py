@@ -67,7 +67,7 @@ class Snapshot(Struct, kw_only=True):
     reason: str = ""
     verdict: str = ""
     level: Level = "neutral"
-    unit: str = "GPU"  # what the verdict counts: "GPU" or "CPU rank"
+    unit: str = "GPU"  # what the verdict counts: "GPU", "CPU rank", or "rank" where they share GPUs
     attached: bool = False
     idle_seconds: int | None = None
     release_in: int | None = None  # seconds until the idle timeout or the linger ends the session
@@ -80,6 +80,7 @@ class Snapshot(Struct, kw_only=True):
     cell: int | None = None  # a number for the running cell
     steps_per_second: float | None = None
     notes: list[str] = []
+    off: list[str] = []  # the capabilities that don't work with the ranks' torch
     findings: list[Finding] = []
     ranks: list[RankStatus] = []
 

@@ -14,6 +14,13 @@ from hpc_session.devices import VISIBILITY_VARIABLES
 from hpc_session.protocol import messages
 from hpc_session.schedulers import variables
 
+# OpenMP binds the thread that loads it to one core, and every rank that is forked from it would inherit that core.
+BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+# What a node's ranks get, unless the user has set another value.
+DEFAULTS = {
+    "PYTHONHASHSEED": "0",  # a set has the same order on all nodes, and in an exported job
+    "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # it keeps Python's lock, so a rank that waits in it can't be freed
+}
 # What kernels, shells and imports set for the notebook's own process.
 _NOTEBOOKS_OWN = re.compile(
     r"(JUPYTER|IPYTHON|PYDEVD|VSCODE|HPC_DDP|SSH|XDG_SESSION|KMP|QT|ARROW|_)\w*|TERM|(CLI|FORCE_)COLOR\w*|(GIT_)?PAGER"
@@ -23,6 +30,12 @@ _NOTEBOOKS_OWN = re.compile(
 _READ_AT_START = re.compile(
     r"(PY)?TORCH\w*|(CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|FI|UCX|HIP|HSA|G?OMP|MKL|OPENBLAS|NUMEXPR|NPY|MALLOC|LD)_\w+"
     r"|PYTHON(?!BREAKPOINT)\w+"
+)
+
+# Of those, the ones that a program can still set at its top under torchrun, and that a rank has acted on by then.
+_READ_BY_NOW = re.compile(
+    r"(PYTORCH|TORCHDYNAMO|NCCL|RCCL|GLOO|G?OMP|MKL|OPENBLAS|TORCH_(NCCL|CPP|DISTRIBUTED|DIST|COMPILE|SHOW))_\w+"
+    r"|TORCH_(LOGS\w*|TRACE)|CUDA_(LAUNCH_BLOCKING|DEVICE_\w+|MODULE_LOADING)|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
 )
 
 
@@ -36,7 +49,7 @@ def value_of(variable: messages.Variable) -> str | None:
 
 def is_the_sessions(name: str) -> bool:
     """Whether the session sets it for each rank."""
-    return variables.is_misleading(name) or name in (*VISIBILITY_VARIABLES, "OMP_NUM_THREADS")
+    return variables.is_misleading(name) or name in (*VISIBILITY_VARIABLES, *BINDINGS, "OMP_NUM_THREADS")
 
 
 def stays_in_the_notebook(name: str) -> bool:
@@ -54,6 +67,10 @@ def is_carried(name: str) -> bool:
 def is_read_at_start(name: str) -> bool:
     """Whether a rank has already acted on it."""
     return _READ_AT_START.fullmatch(name) is not None
+
+
+def is_too_late_on_a_rank(name: str) -> bool:
+    return _READ_BY_NOW.fullmatch(name) is not None
 
 
 def is_nodes_own(name: str, variable: messages.Variable, node: Mapping[str, str]) -> bool:

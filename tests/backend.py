@@ -18,7 +18,11 @@ class Backend:
 
     @cached_property
     def size(self):
-        """How many ranks a module's shared session has: four, where they fit."""
+        """How many ranks a module's shared session has: four, where they fit. Two share a single GPU."""
+        return 2 if self.devices == 1 else self.devices
+
+    @cached_property
+    def devices(self):
         if self.gpus != "real":
             return 4
         count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
@@ -43,6 +47,8 @@ class Backend:
     def start(self, ranks=None):
         """The magic that starts so many ranks on this machine, or as many as fit."""
         ranks = min(ranks or self.size, self.size)
+        if ranks > self.devices:
+            return f"%hpc_ddp start --scheduler local --gpus 1 --ranks-per-gpu {ranks}"
         return f"%hpc_ddp start {f'--scheduler local --gpus {ranks}' if self.on_gpu else f'--cpu-ranks {ranks}'}"
 
     @property
@@ -50,4 +56,4 @@ class Backend:
         return "%hpc_ddp start" if self.on_gpu else "%hpc_ddp start --device cpu"
 
     def device(self, local_rank):
-        return f"cuda:{local_rank}" if self.on_gpu else "cpu"
+        return f"cuda:{local_rank % self.devices}" if self.on_gpu else "cpu"

@@ -19,11 +19,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Time on a real GPU is short, so the tests that say most about one come first.
-FIRST_ON_GPUS = ["test_gpu", "test_gpu_memory", "test_gpu_failures", "test_recovery", "test_frameworks", "test_cells"]
+FIRST_ON_GPUS = [
+    "test_gpu",
+    "test_shared_gpus",
+    "test_gpu_memory",
+    "test_gpu_failures",
+    "test_recovery",
+    "test_frameworks",
+    "test_cells",
+]
 # The longest lots begin first, so that no worker is left alone with one at the end.
 LONGEST = [
     "lab",
     "test_oracle",
+    "test_capabilities",
     "test_schedulers",
     "test_course",
     "test_browser",
@@ -36,6 +45,10 @@ LONGEST = [
     "test_slowness",
     "test_recovery",
     "test_training",
+    "test_ordinary_use",
+    "test_plain_cells",
+    "test_shared_gpus",
+    "test_surroundings",
     "test_hub",
     "test_docs",
     "test_gpu",
@@ -47,15 +60,18 @@ REPEATS = {
     "gloo": (
         r"test_oracle(?!.*(fused|Face))|one_machine.0[14]|planted_cause.*(all ranks|memory|dominates)"
         r"|leaves_a_checkpoint|notebooks_host.by|where_all_are_visible.pbs"
-        r"|refusals.*(csm|torque)|job_at_once.lsf|cancels_it.(lsf|torque)|was_cancelled.lsf"
+        r"|refusals.*(csm|torque)|job_at_once.lsf|cancels_it.(lsf|torque)|next_cell_says_so.lsf"
     ),
     "nccl": (
         r"one_machine.0[2356]|on_a_cluster|notebooks_host.from|lightning_fabric|pytorch_lightning|oracle.*Face"
         r"|faults_of_our_own|raises_nothing.(Lightning|Trainer)"
+        r"|framework_finds|doctor_says_what|differ_in_their|any_private_name.*(groups|recovery)|sites_binding|spares_the_comp"
     ),
 }
 # Here the backend matters least, so --lean runs a test that is marked `both` only once: on NCCL, unless left out there.
 ONCE = [
+    "test_ordinary_use",
+    "test_plain_cells",
     "test_away",
     "test_browser",
     "test_debugger",

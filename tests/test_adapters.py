@@ -179,16 +179,51 @@ def test_a_command_that_hangs_is_ended_and_named():
     assert "`sleep 60` ended with status 124 and said:\nno answer" in str(runner.run(["sleep", "60"], timeout=0.1))
 
 
+EIGHT, TWO = (f"#SBATCH -N 2 --ntasks-per-node={tasks} --gpus-per-node=4" for tasks in (4, 1))
+
+
 @pytest.mark.parametrize(
     ("lines", "expected"),
     [
         (["#SBATCH -N2 --ntasks-per-node=4 --gres=gpu:a100:4", "srun python a.py"], []),
-        (["#SBATCH --nodes 2 --gpus-per-node=4", "srun torchrun a.py"], []),
+        (
+            [
+                "#SBATCH --nodes 2 --gpus-per-node=4",
+                "srun torchrun --nnodes=2 --nproc-per-node=gpu --rdzv-backend=c10d a.py",
+            ],
+            [],
+        ),
         (["#SBATCH -G 1", "module load x", "#SBATCH -t 5", "python a.py"], ["Line 4: this directive comes after"]),
         (["#SBATCH --ntasks-per-node=4 --gpus=4", "srun python a.py"], ["--ntasks-per-node stands without"]),
         (["#SBATCH -n 4 --gpus=4", "python a.py"], ["Without srun"]),
         (["#SBATCH -n 1 --gpus=8", "srun python a.py"], ["1 task(s) do not match 8"]),
-        (["#SBATCH -n 4 --gpus=4", "srun torchrun a.py"], ["4 tasks each start a launcher"]),
+        (["#SBATCH -n 4 --gpus=4", "srun torchrun --nproc-per-node=4 a.py"], ["4 tasks each start a launcher"]),
+        ([EIGHT, "a=$(srun -N1 -n1 hostname -i)", "srun torchrun \\", " --nproc_per_node=4 a.py"], ["8 tasks each"]),
+        ([EIGHT, "srun -n $SLURM_NNODES torchrun --nnodes 2 --nproc-per-node 4 --rdzv-backend c10d a.py -n 3"], []),
+        ([EIGHT, "srun torchrun --nnodes 8 --nproc-per-node 1 a.py"], []),
+        ([EIGHT, "pip install deepspeed  # it's slow", "srun python a.py --deepspeed"], []),
+        ([EIGHT, "python prepare.py", "srun apptainer exec --nv a.sif python -u a.py"], []),
+        ([EIGHT, 'export L="accelerate launch"', 'srun bash -c "$L a.py" 2>&1 | tee log'], ["8 tasks each"]),
+        ([EIGHT, "srun ./train.sh"], ["Can't tell"]),
+        ([TWO, "srun hostname", "python -m torch.distributed.run a.py"], ["Without srun"]),
+        ([TWO, "srun torchrun --standalone --nproc_per_node=gpu a.py"], ["torchrun is told of 1"]),
+        (
+            [TWO, "srun torchrun --nnodes=2 --nproc_per_node=8 a.py"],
+            ["torchrun starts 8", "torchrun has no --node-rank"],
+        ),
+        ([TWO, "deepspeed --hostfile hosts a.py"], []),
+        (["#SBATCH -N XXX -G 4", "srun python a.py"], ["Can't tell"]),
+        ([TWO, "srun torchrun --nnodes 2 --nproc-per-node 4 --node-rank 0 a.py"], ["Every node gets the same"]),
+        ([TWO, "srun torchrun --nnodes 2 --nproc-per-node 4 --node-rank $SLURM_NODEID a.py"], ["Every node gets"]),
+        ([TWO, "srun sh -c 'cd x;torchrun --nnodes 2 --nproc-per-node 4 --node-rank $SLURM_NODEID a.py'"], []),
+        ([TWO, "srun torchrun --nnodes 2 --nproc-per-node 4 --node-rank 0 --rdzv-backend c10d a.py"], []),
+        ([TWO, "cd x && srun -n1 torchrun --nnodes $SLURM_NNODES --nproc-per-node 4 a.py"], ["torchrun waits for 2"]),
+        ([TWO, "for r in 0 1; do srun -n1 torchrun --nnodes 2 --nproc-per-node 4 --node-rank $r a.py & done"], []),
+        (["#SBATCH -G 4", "torchrun --nproc-per-node 2 a.py &", "torchrun --nproc-per-node 2 b.py"], ["Can't tell"]),
+        (["#SBATCH -G 4", "torchrun --nproc-per-node 4 a.py --nnodes 2 --nproc-per-node 2"], []),
+        (["#SBATCH -G 4", "deepspeed --num_gpus 2 a.py"], ["deepspeed starts 2"]),
+        (["#SBATCH -G 4", "accelerate launch --num_processes 8 a.py"], ["accelerate launch starts 8"]),
+        ([TWO, "srun torchrun $OPTIONS a.py"], ["Can't tell"]),
     ],
 )
 def test_traps_in_a_batch_script(lines, expected):
@@ -198,7 +233,7 @@ def test_traps_in_a_batch_script(lines, expected):
 
 
 def test_doctor_names_what_it_found_and_where_each_value_came_from(place):
-    place.configure('[defaults]\ntime = "1h"\nenv = {TOKEN = "hunter2"}')
+    place.configure('[defaults]\ntime = "1h"\nenv = {TOKEN = "hunter2"}\nsetup = ["A=hunter2", "login hunter2"]')
     said = place.shell("doctor", WORLD_SIZE="1")
     expected = ("scheduler: none answers", "WORLD_SIZE=1", "torch: 2.", "/dev/shm", "lo 127.0.0.1", "time = 3600, from")
     assert all(text in said for text in expected), said

@@ -150,7 +150,7 @@ def test_a_ranks_widget_answers_the_front_end(nb):
     result = nb.ok("%%ddp\nimport ipywidgets\nslider = ipywidgets.IntSlider()\nslider")
     change = {"comm_id": result.displays[0][VIEW]["model_id"], "data": {"method": "update", "state": {"value": 7}}}
     nb.client.shell_channel.send(nb.client.session.msg("comm_msg", change))
-    until(lambda: nb.each("slider.value") == [7, 0, 0, 0])
+    until(lambda: nb.each("slider.value") == [7] * 4)
 
 
 def test_a_flood_is_cut_and_the_log_keeps_all_of_it(nb):

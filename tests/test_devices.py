@@ -119,7 +119,7 @@ def test_free_gpus_are_taken_first_and_check_follows_each_load(place, gpus):
     gpus.set(busy, 0, 0)
     nb = place.kernel()
     nb.ok(f"{START} --gpus 2")
-    assert nb.each(f"{ENV}['CUDA_VISIBLE_DEVICES']") == [f"{gpus.uuid(1)},{gpus.uuid(2)}"] * 2
+    assert nb.each(f"{ENV}['CUDA_VISIBLE_DEVICES']") == ["1,2"] * 2  # libraries read them as numbers
     nb.send("%hpc_ddp check")
     nb.wait(lambda result: "Loading rank 0" in result.raw)
     gpus.set(busy, 95, 0)
@@ -187,6 +187,16 @@ def test_the_mps_server_and_the_hosts_cached_pages_dont_make_a_gpu_busy(place, g
     with subprocess.Popen([server], stdin=subprocess.PIPE) as mps:
         gpus.set({"pids": [mps.pid]}, {"used": 9000, "numa_node": 1}, {"used": 9000}, {"used": 900}, {"pids": [1]})
         assert [gpu.get("busy", False) for gpu in listed(place)] == [False, False, True, False, True]
+
+
+def test_an_old_pynvml_package_hides_no_gpu(place, gpus):
+    """It takes the place of nvidia-ml-py's module, lacks newer names, and answers in bytes."""
+    (place.folder / "sitecustomize.py").write_text("""import pynvml
+pynvml.nvmlDeviceGetUUID = lambda handle, get=pynvml.nvmlDeviceGetUUID: get(handle).encode()
+del pynvml.nvmlMemory_v2, pynvml.nvmlDeviceGetNumaNodeId""")
+    gpus.set({"used": 9000}, 0)
+    found = listed(place, PYTHONPATH=str(place.folder))
+    assert [(gpu["uuid"], gpu.get("busy", False)) for gpu in found] == [(gpus.uuid(0), True), (gpus.uuid(1), False)]
 
 
 def test_no_driver_and_no_variable_means_no_gpu(place):

@@ -18,7 +18,9 @@ def kinds(status):
 def test_nccl_starts_with_one_forked_rank_on_each_gpu(nb, backend):
     status, size = nb.status(), backend.size
     assert (status["backend"], status["world_size"]) == ("nccl", size)
-    assert nb.each("[torch.cuda.current_device(), dist.get_backend()]") == [[n, "nccl"] for n in range(size)]
+    assert nb.each("[torch.cuda.current_device(), dist.get_backend()]") == [
+        [n % backend.devices, "nccl"] for n in range(size)
+    ]
     uuids = nb.each("f'GPU-{torch.cuda.get_device_properties(device).uuid}'")
     assert uuids == [rank["gpu"]["uuid"] for rank in status["ranks"]]
     assert nb.each("'hpc_session.engine.forker' in __import__('sys').orig_argv") == [True] * size
@@ -38,18 +40,18 @@ while steps < 60 or not is_seen.item():
     loss = nn.functional.cross_entropy(model(images[rank:1500:world_size]), labels[rank:1500:world_size])
     optimizer.zero_grad(); loss.backward(); optimizer.step(); steps += 1
     dist.all_reduce(is_seen.fill_(os.path.exists('seen')))""")
-    active = f"All {backend.size} GPUs active" if backend.size > 1 else "The GPU is active"
+    active = f"All {backend.size} {'GPUs' if backend.devices > 1 else 'ranks'} active"
     nb.wait(lambda result: any(active in view["text/html"] for view in result.views("monitor")))
     status = shared_place.status()
     (shared_place.folder / "seen").touch()
     assert nb.wait().status == "ok"
-    assert len({rank["gpu"]["uuid"] for rank in status["ranks"]}) == backend.size
+    assert len({rank["gpu"]["uuid"] for rank in status["ranks"]}) == backend.devices
     assert all(rank["gpu"]["memory_used"] > 100 << 20 for rank in status["ranks"])
     assert "stray" not in kinds(status)
     nb.ok("%hpc_ddp pull model\nimport torch, hpc_session\nx, y = map(torch.from_numpy, hpc_session.load_digits())")
     assert nb.value("(model.eval()(x[1500:].view(-1, 1, 8, 8)).argmax(1) == y[1500:]).float().mean().item()") > 0.85
     contexts = nb.each("[n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]")
-    assert contexts == [[rank] for rank in range(backend.size)]
+    assert contexts == [[rank % backend.devices] for rank in range(backend.size)]
 
 
 def test_tensors_on_the_notebooks_own_gpu_can_be_pushed(place, backend):
@@ -133,6 +135,21 @@ for group in groups:
         [1010, 1100, 1001, 1000, 1000],
     ]
     nb.ok("%hpc_ddp restart")
+
+
+@two
+def test_a_collective_from_a_new_thread_makes_no_context_on_another_gpu(nb, backend):
+    nb.ok("""%%ddp
+import threading
+x = torch.ones(1, device=device)
+(thread := threading.Thread(target=dist.all_reduce, args=[x])).start(); thread.join()""")
+    contexts = "[n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]"
+    assert nb.each(f"[x.item(), {contexts}]") == [[backend.size, [n % backend.devices]] for n in range(backend.size)]
+
+
+def test_groups_that_pile_up_are_named_once(nb):
+    assert nb.ok("%%ddp\nfor _ in range(33): dist.new_group([0])").text.count("32 NCCL groups") == 1
+    nb.ok("%%ddp\ndist.destroy_process_group()")
 
 
 def test_a_checkpoint_is_loaded_into_meta_tensors_on_the_gpu(nb, tmp_path):

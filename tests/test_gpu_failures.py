@@ -181,13 +181,16 @@ exchange(); torch.cuda.synchronize()""")
         "dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1)])",
         "dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1), dist.P2POp(dist.isend, x.expand(2, 2), 1)])",
         "dist.all_gather([x.repeat(n + 1) for n in range(world_size)], x.repeat(9))",
-        "with suppress(ValueError): dist.all_gather([x.repeat(n + 1) for n in range(world_size)], x.repeat(9))",
+        "with suppress(Exception): dist.all_gather([x.repeat(n + 1) for n in range(world_size)], x.repeat(9))",
     ],
     ids=["while it connects", "half made", "uneven all_gather", "caught"],
 )
 def test_a_batch_that_fails_is_closed(nb, call):
-    shown = recovers(nb, f"%%ddp\nfrom contextlib import suppress\nif rank == 0:\n    {call}")
-    assert ("results of later collectives are wrong" in shown) == ("suppress" in call)
+    cell = f"%%ddp\nfrom contextlib import suppress\nif rank == 0:\n    {call}"
+    if "suppress" in call and nb.each("dist.group.WORLD._get_backend(device).name()")[0] == "nccl2":
+        nb.ok(cell)  # it checks the sizes before it opens a batch
+    else:
+        assert ("results of later collectives are wrong" in recovers(nb, cell)) == ("suppress" in call)
     nb.ok("%%ddp\ndist.barrier(dist.new_group())")
     assert_trains(nb)
 
@@ -206,7 +209,9 @@ def test_a_network_error_fails_the_cell_as_one(nb, shared_place, body):
     shown = recovers(nb, f"%%ddp\n{body}")
     assert re.search(r"Network error: NCCL lost a connection of rank 2 \(.*logs --rank 2", shown), shown
     assert "may be corrupt" in shown
-    assert "ncclRemoteError" in "".join(path.read_text() for path in shared_place.home.glob("sessions/*/**/*.log"))
+    assert "or there was a network error" in "".join(
+        path.read_text() for path in shared_place.home.glob("sessions/*/**/*.log")
+    )
     assert_trains(nb)
 
 
@@ -282,6 +287,46 @@ def test_a_rank_that_waits_with_the_gil_is_diagnosed_from_outside(nb, first_line
     shown = nb.wait().text
     assert re.search(r"rank 0 holds Python's lock.* left the cell.*\n +File .<cell \d+>., line 3", shown), shown
     assert "%hpc_ddp restart" in shown
+
+
+@pytest.mark.pretend
+def test_a_rank_is_freed_while_a_first_launch_holds_the_contexts_lock(nb):
+    launch = "__import__('ctypes').CDLL(None).fakegpu_load(os.urandom(8).hex().encode())"
+    before = nb.each("weights()")
+    shown = recovers(
+        nb, f"%%ddp\nloss = model(x.expand(32)).sum()\nassert rank != 1\nloss.backward(); {launch}; step()"
+    )
+    assert "rank 1: AssertionError at line 3" in shown
+    assert nb.each("weights()") == before
+    assert "rank 0" in recovers(nb, f"%%ddp\nif rank == 0: dist.all_reduce(x); {launch}")
+    assert_trains(nb)
+
+
+@pytest.mark.pretend
+@pytest.mark.parametrize("launching", ["rank == 0", "True"], ids=["one", "all"])
+def test_different_collectives_behind_a_first_launch_fail_the_cell(nb, launching):
+    has_names = nb.each("torch.__version__ >= '2.15'")[0]
+    nb.ok(f"%hpc_ddp set --stall-timeout {'10m' if has_names else '4s'}")
+    launch = f"if {launching}: __import__('ctypes').CDLL(None).fakegpu_load(os.urandom(8).hex().encode())"
+    shown = recovers(nb, f"%%ddp\ndist.broadcast(x, 0) if rank else dist.all_reduce(x)\n{launch}\nx.item()")
+    nb.ok("%hpc_ddp set --stall-timeout 10m")
+    assert ("all_reduce" in shown and "broadcast" in shown) or not has_names, shown
+    assert_trains(nb)
+
+
+def test_a_coalesced_receive_that_is_aborted_is_said_to_be_corrupt(nb):
+    nb.ok("%%ddp\nif rank < 2: dist.recv(x, 1) if rank == 0 else dist.send(x, 0)")
+    cell = "%%ddp\nassert rank == 0\nwith dist._coalescing_manager(device=device, async_ops=True): dist.irecv(x, 1)"
+    assert "may be corrupt" in recovers(nb, cell)
+
+
+def test_torchs_own_check_of_collectives_takes_no_capability_and_no_recovery(place, backend):
+    nb = place.kernel()
+    nb.ok(f"{backend.start(2)} --env TORCH_DISTRIBUTED_DEBUG=DETAIL")
+    assert nb.status()["off"] == []
+    nb.ok(MODEL)
+    assert "rank 1: AssertionError" in nb.fails("%%ddp\nassert rank == 0\ndist.all_reduce(x)", 60)
+    assert_trains(nb)
 
 
 def test_survivors_of_a_death_are_warned_of_aborted_work(nb):

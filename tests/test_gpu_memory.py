@@ -82,9 +82,17 @@ def test_replicas_are_repaired_on_a_full_gpu(nb):
 def test_a_new_group_takes_memory_from_the_cache_or_is_refused_before_anyone_waits_in_nccl(nb):
     nb.ok("%%ddp\nkept = []")
     recovers(nb, "%%ddp --ranks 1\nfill(kept)")
-    assert "A new group needs GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
+    assert "of GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
     recovers(nb, "%%ddp --ranks 1\nfill(kept)")
     nb.ok("%%ddp\ndel kept; dist.barrier(dist.new_group())")
+
+
+@pytest.mark.pretend
+def test_the_room_that_a_new_group_needs_follows_what_the_first_took(place, backend):
+    nb = place.kernel(FAKEGPU_COMMUNICATOR_MIB="300")
+    nb.ok(backend.start(2))
+    nb.ok("%%ddp\nkept = torch.empty(torch.cuda.mem_get_info()[0] - (200 << 20), dtype=torch.uint8, device=device)")
+    assert "of GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
 
 
 @pytest.mark.pretend
@@ -92,7 +100,8 @@ def test_a_new_group_takes_memory_from_the_cache_or_is_refused_before_anyone_wai
 def test_nccl_itself_may_run_out_of_memory_when_it_connects(nb, full):
     nb.ok("%%ddp\nlarge, kept = torch.ones(1 << 20, device=device), []; dist.destroy_process_group()")
     cell = f"%%ddp\ntry: {full} and fill(kept)\nexcept torch.OutOfMemoryError: pass\ndist.all_reduce(large)"
-    assert "DistBackendError" in recovers(nb, cell)
+    shown = recovers(nb, cell)
+    assert all(text in shown for text in ("unhandled cuda error", "connected again")), shown
     nb.ok("%%ddp\ndel kept; torch.cuda.empty_cache(); dist.all_reduce(large.fill_(1))")
     assert nb.each("large[-1].item()") == [4] * 4
 

@@ -64,9 +64,9 @@ def test_exactly_one_global_rank_0_whatever_each_node_inherited():
     placements = placement.assign([node("a", 2), node("b", 1)], Request())
     inherited = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "RANK": "0", "PMIX_RANK": "0", "NCCL_DEBUG": "INFO"}
     environments = [
-        variables.for_rank(inherited, placement.variables(place, local, placements, ("a", 1)))
+        variables.for_rank(inherited, placement.variables(place, rank, placements, ("a", 1)))
         for place in placements
-        for local in range(place.size)
+        for rank in place.ranks
     ]
     names = ("RANK", "SLURM_PROCID", "LOCAL_RANK", "SLURM_LOCALID", "LOCAL_WORLD_SIZE", "SLURM_NTASKS")
     assert ["".join(env[name] for name in names) for env in environments] == ["000023", "111123", "220013"]

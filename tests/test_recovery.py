@@ -114,7 +114,8 @@ dist.barrier()""")
     ],
 )
 def test_a_deadlock_names_the_ranks_and_the_line(nb, cell, expected):
-    nb.ok("%%ddp\nx = torch.ones(1, device=device)")
+    # Behind a kernel's first launch, a wait has no name. `test_gpu_failures` has that case.
+    nb.ok("%%ddp\nx = torch.ones(1, device=device); x.repeat(2); dist.all_gather_object([None] * world_size, 0)")
     result = nb.run(cell)
     assert re.search(expected, result.error), result.text
     assert not re.search(r"\.cpp|Traceback|could not", result.text), result.text

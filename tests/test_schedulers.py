@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import LAB, SGE_ROOT, install_standin, lab, until, use_grid_engine
 
@@ -96,15 +97,30 @@ def test_refusals_waits_and_failed_agents_are_explained(place, site):
 
 
 @pytest.mark.parametrize("site", ["slurm", "pbs", "lsf", "sge", "flux"], indirect=True)
-def test_the_next_cell_says_that_the_job_was_cancelled(place, site):
+def test_a_cancelled_job_saves_if_it_is_given_time_and_the_next_cell_says_so(place, site):
     nb = site.kernel(place)
     nb.ok("%hpc_ddp start --gpus 1 --device cpu")
+    nb.ok("%%ddp --before-end\n__import__('time').sleep(1); open('saved', 'w').close()")
     site.run(
         *{"slurm": "scancel", "lsf": "bkill", "flux": "flux cancel"}.get(site.dialect, "qdel").split(),
         nb.status()["job_id"],
     )
     until(lambda: place.records()[0]["ended"])
     assert "the job was cancelled" in nb.fails("%%ddp\n1")
+    assert (place.folder / "saved").exists() == (site.dialect != "sge")  # which kills at once
+
+
+@pytest.mark.parametrize("site", ["pbs"], indirect=True)
+def test_pbs_suspends_the_ranks_with_their_job(place, site):
+    nb = site.kernel(place)
+    nb.ok("%hpc_ddp start --gpus 2 --nodes 2 --device cpu")
+    forked = place.processes("engine.forker")
+    site.run("qsig", "-s", "suspend", job := nb.status()["job_id"])
+    try:
+        until(lambda: len(forked) >= 4 and {process.status() for process in forked} == {psutil.STATUS_STOPPED})
+    finally:
+        site.run("qsig", "-s", "resume", job)
+    nb.assert_sums()
 
 
 @pytest.mark.parametrize(
@@ -156,7 +172,7 @@ def test_ranks_and_exported_jobs_take_only_the_granted_gpus_where_all_are_visibl
         90,
         (place.folder / "1st.log").read_text,
     )
-    numbers = sorted(path.read_text()[4] for path in place.folder.glob("took*"))
+    numbers = sorted(path.read_text() for path in place.folder.glob("took*"))
     assert numbers == ["1", "1", "2"]
 
 

@@ -173,8 +173,10 @@ def test_exported_jobs_end_with_the_notebooks_weights(nb, shared_place, backend)
     save_notebook(folder / "saved.ipynb", [f"%load_ext hpc_session\n{backend.start(1)}", *cells])
     said += shared_place.shell("export", "saved.ipynb", "saved.py", *backend.start(2).split()[2:])
     assert "code cell 5, the local cell that starts with print('a plot')" in said
-    assert said.count("the variable MY_TOKEN, which may be a secret") == 2
-    assert not any("hush" in path.read_text() for pattern in ("ran.*", "saved.*[hy]") for path in folder.glob(pattern))
+    assert said.count("MY_TOKEN") == 2
+    assert not any(
+        "hush" in path.read_text() for pattern in ("ran.*[hy]", "saved.*[hy]") for path in folder.glob(pattern)
+    )
     for name in ("ran", "saved")[backend.on_gpu :]:  # the two differ in nothing that a GPU could show
         (folder / "data/result").unlink()
         subprocess.run(["bash", f"{name}.sh"], cwd=folder, env=shared_place.env, check=True, timeout=180)

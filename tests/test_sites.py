@@ -148,7 +148,7 @@ def test_an_ordinary_user_keeps_variables_and_options_where_the_site_exports_not
     [
         contract.test_detects_submits_sums_and_gives_the_job_back,
         contract.test_refusals_waits_and_failed_agents_are_explained,
-        contract.test_the_next_cell_says_that_the_job_was_cancelled,
+        contract.test_a_cancelled_job_saves_if_it_is_given_time_and_the_next_cell_says_so,
     ],
 )
 def test_the_slurm_contract_holds_for_an_ordinary_user(users_place, clause):

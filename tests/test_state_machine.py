@@ -13,6 +13,7 @@ from hpc_session.coordinator import events
 from hpc_session.coordinator.closing import Stage
 from hpc_session.coordinator.states import RankState, SessionState
 from hpc_session.protocol import messages
+from hpc_session.schedulers.replies import VANISHED, JobStatus
 from hpc_session.settings.request import Request
 
 SIZE = 4
@@ -263,6 +264,25 @@ class Supervision(RuleBasedStateMachine):
         else:
             world.notebook, world.asked = NOTEBOOK + str(next(self.notebooks)).encode(), []
             world.ask(messages.Attach(), world.notebook)
+
+    @precondition(lambda self: self.world.session.has_started and not self.world.is_network_bad)
+    @rule(fault=st.sampled_from(["an empty reply", "a closed connection"]))
+    def a_passing_fault_ends_nothing(self, fault):
+        world = self.world
+        world.pass_time(2)
+        if world.session.closing or world.releases() or not world.session.nodes.all_answer(world.now):
+            return
+        if fault == "an empty reply":
+            world.handle(JobStatus("ended", VANISHED))
+            world.handle(JobStatus("running", hosts=tuple(world.hosts)))
+        else:
+            world.unplugged.add(b"gpu02")
+            world.pass_time(6)
+            world.unplugged.discard(b"gpu02")
+        world.pass_time(2)
+        ending = world.session.closing and world.session.closing.ending
+        assert world.session.nodes.all_answer(world.now)
+        assert not (ending and ending.blamed) and all(VANISHED not in str(each) for each in world.releases())
 
     @rule(ranks=st.sampled_from([None, [0]]))
     def register_a_before_end_cell(self, ranks):

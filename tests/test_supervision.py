@@ -170,7 +170,7 @@ def test_the_manual_lists_every_patch_and_this_torch_takes_them_all(nb):
     nb.ok("%%ddp --ranks 0\nimport lightning; from hpc_session.engine.patches import applied\n%hpc_ddp pull applied")
     section = (ROOT / "docs/architecture.md").read_text().partition("## What is patched")[2]
     assert [name for name in nb.value("sorted(applied)") if not re.search(rf"[`.]{name}`", section)] == []
-    assert [note for note in nb.status()["notes"] if "failed" in note] == []
+    assert [note for note in nb.status()["notes"] if "failed" in note or "is off" in note] == []
 
 
 @pytest.mark.both(needs=2)
@@ -182,15 +182,15 @@ def test_faults_of_our_own_are_told_once_and_cells_still_end(place, backend):
     nb.ok(f"{backend.start(2)} --stall-timeout 3s")
     said = nb.ok("%%ddp\nimport sys; sys.path.insert(0, '.'); import lightning_fabric.connector").text
     assert said.count("adapter for lightning_fabric failed") == 1
-    spoil = "c = torch._C._distributed_c10d; c._dump_fr_trace = c._dump_nccl_trace = lambda *_: b'a new format'"
-    assert nb.ok(f"%%ddp\n{spoil}; dist.barrier()").text.count("tracer failed") == 1
+    spoil = "from hpc_session.engine.tracing.tracer import Tracer; Tracer.trace = lambda *_: {}['a new format']"
+    assert nb.ok(f"%%ddp\n{spoil}; dist.barrier()").text.count("Finding deadlocks is off") == 1
     waiting = "x = torch.ones(1, device=device); dist.all_reduce(x); x.item()"
     result = nb.run(f"%%ddp\nif rank == 1: raise ValueError('boom')\n{waiting}", 60)
-    assert ("ValueError at line 2: boom" in result.error, "tracer" in result.text) == (True, False)
+    assert ("ValueError at line 2: boom" in result.error, "is off" in result.text) == (True, False)
     assert "No rank can go on" in nb.fails(f"%%ddp\nif rank == 0: {waiting}", 60)
     nb.ok("%%ddp\n__import__('time').sleep(4)")
     nb.assert_sums()
-    assert sum("tracer failed" in note for note in nb.status()["notes"]) == 1
+    assert sum("Finding deadlocks is off" in note for note in nb.status()["notes"]) == 1
 
 
 @pytest.mark.both(needs=1)
@@ -200,7 +200,7 @@ def test_a_start_proves_the_tracer_and_takes_any_environment(place, backend):
     off = "--env TORCH_FR_BUFFER_SIZE=0 --env TORCH_NCCL_TRACE_BUFFER_SIZE=0"
     said = nb.ok(f"{backend.start(1)} --env HPC_DDP_FORK=0 {off}").text
     has_recorder = backend.on_gpu or nb.each("torch.__version__ >= '2.8'")[0]
-    assert ("flight recorder" in said) == has_recorder
+    assert ("flight recorder" in said) == (has_recorder and nb.each("torch.__version__ < '2.15'")[0])
     seen = "[list((e := __import__('os').environb)[b'FULL_NAME']), len(e[b'SITE_PATH_5']), b'HPC_DDP_HANDOVER' in e]"
     assert nb.each(seen) == [[list(b"Ren\xe9e"), 27_000, False]]
 

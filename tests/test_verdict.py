@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from hpc_session.coordinator.cells import deadlock
 from hpc_session.engine.tracing.flight_recorder import summarize
+from hpc_session.engine.tracing.tracer import USES_HOOKS
 from hpc_session.protocol.messages import GroupTrace, PeerWait, Trace
 
 SCENES = json.loads((TESTS / "data" / "nccl-records.json").read_text())
@@ -87,6 +88,7 @@ def test_each_recorded_scene_is_understood():
 
 @pytest.mark.gpu
 @pytest.mark.pretend
+@pytest.mark.skipif(USES_HOOKS, reason="this torch's flight recorder is not read")
 def test_the_installed_torch_records_the_scenes_alike(place):
     argv = [sys.executable, TESTS / "lab" / "record_nccl.py", place.folder / "records.json"]
     subprocess.run(argv, env=place.env, check=True, timeout=170)

@@ -15,6 +15,7 @@ from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import describe
 from hpc_session.settings import config
 from hpc_session.settings.request import Request
+from hpc_session.wording import some
 
 
 @dataclass
@@ -201,7 +202,7 @@ def _cancel(record: records.Record | None) -> Interrupted:
 
 
 def attach(name: str | None = None) -> Session:
-    """Gets a running session back, with its variables: this notebook's, the only one, or the one named."""
+    """Gets a session back, with its variables: this notebook's, the only one that is no notebook's, or by name."""
     running = own.live()
     if running and own.session and name in (None, running.record.name):
         return own.session if running.connection.is_open else own.adopt(Attachment(running.record))
@@ -210,9 +211,21 @@ def attach(name: str | None = None) -> Session:
     left = [] if name else _left_by_this_notebook()
     if not name and not left and (news := news_of_this_notebook()) and not registry.unfinished()[0]:
         raise HpcSessionError(news)
-    attachment = Attachment(left[-1] if left else registry.find(name))
+    record = left[-1] if left else registry.find(name)
+    if not name and not left and frontend.kernel() and record.owner and record.owner.file:
+        raise no_session("attach")
+    attachment = Attachment(record)
     attachment.connection.told.update(attachment.snapshot().notes)  # the monitor shows them
     return own.adopt(attachment)
+
+
+def no_session(command: str) -> HpcSessionError:
+    """For a command that names none, in a notebook that has none."""
+    if not (others := [record.name for record in registry.unfinished()[0]]):
+        return HpcSessionError("No session is running. `%hpc_ddp start --gpus N` starts one.")
+    return HpcSessionError(
+        f"This notebook has no session. For another's ({some(others)}), name it: `%hpc_ddp {command} {others[-1]}`."
+    )
 
 
 def left_behind() -> list[str]:

@@ -39,6 +39,8 @@ _DEBUGGER = "`%debug` opens the frames that failed. They are kept until the next
 _INSISTENT = 5  # so many interrupts leave a cell to itself
 _TO_START = 5.0
 
+_TO_COMPLETE = 20.0  # Jedi's first look at torch takes seconds
+
 
 @dataclass
 class Order:
@@ -111,9 +113,8 @@ class Attachment:
     def announce(self, snapshot: Snapshot) -> None:
         self.tell_notes(snapshot.notes)
         hosts, ranks = dict.fromkeys(rank.host for rank in snapshot.ranks), len(snapshot.ranks)
-        what = (
-            f"{count(ranks, 'rank')} on {count(ranks, 'GPU')}" if snapshot.unit == "GPU" else count(ranks, "CPU rank")
-        )
+        gpus = count(ranks // self.record.request.ranks_per_gpu, "GPU")
+        what = count(ranks, "CPU rank") if snapshot.unit == "CPU rank" else f"{count(ranks, 'rank')} on {gpus}"
         frontend.say(f"Session {snapshot.name} is ready: {what}, verified over {snapshot.backend}, on {some(hosts)}.")
 
     def engines(self) -> messages.EngineList:
@@ -310,7 +311,7 @@ class Attachment:
         with contextlib.suppress(HpcSessionError), Link(self.record) as asker:
             if self.connection.is_open and asker.snapshot(patience).state == "ready":
                 engines = asker.ask(messages.GetEngines(), messages.EngineList, patience)
-                return self.connection.consult(kind, content, engines, patience)
+                return self.connection.consult(kind, content, engines, _TO_COMPLETE)
         return None
 
     def restart(self) -> Snapshot:

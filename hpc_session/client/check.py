@@ -1,6 +1,7 @@
 """`check`: proves the map from ranks to GPUs by loading each in turn, and measures speed and bandwidth."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
@@ -13,6 +14,7 @@ from hpc_session.protocol import cells
 from hpc_session.snapshot import Snapshot
 from hpc_session.wording import name_ranks, some
 
+_TO_REST = 3.0
 LOAD_SECONDS = 2.0  # NVML averages over up to a second, and agents sample more often than that
 RISE = 20  # percentage points
 OUTLIER = 0.7
@@ -21,10 +23,10 @@ SOCKET_LIKE = 0.15  # of a port's speed
 
 def check(session: Attachment) -> None:
     session.engines()
-    snapshot = session.snapshot()
-    turns, nodes = defaultdict(list), defaultdict(list)
+    snapshot = _once_at_rest(session)
+    turns, nodes = defaultdict[int, list[int]](list), defaultdict[str, list[int]](list)
     for rank in snapshot.ranks:
-        turns[rank.local_rank].append(rank.rank)  # one GPU of every node at a time
+        turns[len(nodes[rank.host])].append(rank.rank)  # one rank of every node at a time
         nodes[rank.host].append(rank.rank)
     speeds, peaks, rests = dict[int, float](), {}, defaultdict[int, list[float]](list)
     line = frontend.StatusLine()
@@ -50,6 +52,14 @@ def check(session: Attachment) -> None:
             f"The reading of {name_ranks(unconfirmed)} did not rise under load. Another process may keep that "
             "device busy, or the rank computes elsewhere than the monitor shows. `%hpc_ddp doctor` checks the set-up."
         )
+
+
+def _once_at_rest(session: Attachment) -> Snapshot:
+    """The readings may still be those of the cell before. A single GPU gets no other rest during the check."""
+    deadline = time.monotonic() + _TO_REST
+    while any((rank.load or 0) > 50 for rank in session.snapshot().ranks) and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return session.snapshot()
 
 
 def _known(load: float | None) -> list[float]:
@@ -107,12 +117,14 @@ def report(
     if across:
         hosts = some(dict.fromkeys(rank.host for rank in snapshot.ranks), 4)
         lines.append(f"all_reduce across {hosts}: {across / 1e9:.2f} GB/s bus bandwidth")
-        if across < SOCKET_LIKE * fabric:
+        if across < SOCKET_LIKE * fabric and snapshot.unit != "rank":
             lines.append(
                 f"That is SLOW for nodes whose InfiniBand or RoCE ports carry {fabric / 1e9:.1f} GB/s: NCCL probably "
                 "uses plain sockets. Start with `--env NCCL_DEBUG=INFO`, and look for NET/IB in the log. In a "
                 "container, libibverbs may be missing."
             )
+    if snapshot.unit == "rank":
+        lines.append("Ranks share GPUs, so these bandwidths say nothing of the links between GPUs.")
     confirmed = len(peaks) - len(unconfirmed)
     lines.append(f"{confirmed} of {len(snapshot.ranks)} {snapshot.unit}s confirmed.")
     return "\n".join(lines), unconfirmed

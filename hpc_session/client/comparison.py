@@ -98,7 +98,8 @@ def _difference(name: str, camps: list[list[int]], summaries: Mapping[int, cells
         return f"{name} differs: {some(values, 4)}."
     every_path = dict.fromkeys(path for sample in samples for path in sample.parts)
     paths = [path for path in every_path if len({sample.parts.get(path) for sample in samples}) > 1]
-    shown = [path.removeprefix("parameters.").removeprefix("buffers.") for path in paths if path]
+    shown = [path.removeprefix("parameters.").removeprefix("buffers.").removeprefix("settings.") for path in paths]
+    shown = list(filter(None, shown))
     where = f", in {some(shown, 3)}" if shown else ""
     if len(camps) == len(summaries):
         who = "on every rank"
@@ -106,4 +107,6 @@ def _difference(name: str, camps: list[list[int]], summaries: Mapping[int, cells
         who = f"between {' and '.join(map(name_ranks, camps[:4]))}{' and others' if camps[4:] else ''}"
     if all(path.startswith("buffers.") for path in paths):
         return f"{name} has equal parameters. Its buffers differ {who}{where}, as running statistics usually do."
+    if all(path.startswith(("buffers.", "settings.")) for path in paths):
+        return f"{name} has equal parameters, but differs {who}{where}. `sync` copies buffers, and no other attribute."
     return f"{name} differs {who}{where}."

@@ -118,8 +118,15 @@ class Connection:
             return reply.get(timeout=patience)
         return None
 
-    def _to_widget(self, rank: int, kind: str, content: dict[str, Any], buffers: list[Any]) -> None:
-        self._soon(lambda: self._engines and self._engines.send(rank, kind, content, buffers))
+    def _to_widget(self, shown: int, alias: str, content: dict[str, Any], buffers: list[Any]) -> None:
+        """All ranks that have made the widget get it, or a slider's value would differ among them."""
+
+        def send() -> None:
+            for rank in range(len(engines.identities)) if (engines := self._engines) else ():
+                assert engines
+                engines.send(rank, "comm_msg", content if rank == shown else content | {"comm_id": alias}, buffers)
+
+        self._soon(send)
 
     def _soon(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -19,14 +20,31 @@ _log = logging.getLogger(__name__)
 def this_notebook() -> Owner | None:
     if not frontend.kernel():
         return None
+    path, file = _notebook()
+    return Owner(printable(_connection_file()), printable(file), printable(path))
+
+
+def connections() -> int | None:
+    """How many pages are connected to this kernel, if a Jupyter server says."""
+    answer = _ask_server(f"kernels/{_kernel_id()}")[1]
+    return answer.get("connections") if isinstance(answer, dict) else None
+
+
+def _connection_file() -> str:
     from ipykernel.connect import get_connection_file
 
     try:
-        kernel = get_connection_file()
+        return str(get_connection_file())
     except (RuntimeError, OSError):
-        kernel = ""
-    path, file = _notebook(Path(kernel))
-    return Owner(printable(kernel), printable(file), printable(path))
+        return ""
+
+
+def _kernel_id() -> str:
+    return Path(_connection_file()).stem.removeprefix("kernel-")
+
+
+def _server_file() -> Path:
+    return Path(_connection_file()).parent / f"jpserver-{os.environ.get('JPY_PARENT_PID')}.json"
 
 
 def owns(owner: Owner | None, record: Record) -> bool:
@@ -40,12 +58,11 @@ def owns(owner: Owner | None, record: Record) -> bool:
     )
 
 
-def _notebook(connection_file: Path) -> tuple[str, str]:
+def _notebook() -> tuple[str, str]:
     """Its path, and what identifies its file."""
-    server = connection_file.parent / f"jpserver-{os.environ.get('JPY_PARENT_PID')}.json"
     named = str(frontend.shell().user_ns.get("__vsc_ipynb_file__") or "")
-    if not named and server.exists():
-        if path := _ask_server(server, connection_file.stem.removeprefix("kernel-")):
+    if not named and _server_file().exists():
+        if path := _present_path():
             return path, _identify(path)[0]
         # The name at the kernel's start. A file that has been made since is another notebook.
         file, born = _identify(path := os.environ.get("JPY_SESSION_NAME", ""))
@@ -63,17 +80,23 @@ def _identify(path: str) -> tuple[str, int]:
     return file, int(born) if born.isdecimal() else 0
 
 
-def _ask_server(info_file: Path, kernel_id: str) -> str:
+def _present_path() -> str:
     """The Jupyter server that has started this kernel knows the notebook's present name."""
+    root, sessions = _ask_server("sessions")
+    found = [each for each in sessions or () if (each.get("kernel") or {}).get("id") == _kernel_id()]
+    paths = [each["path"] for each in found if each.get("type") == "notebook"]
+    return os.path.join(root, paths[0]) if paths else ""
+
+
+def _ask_server(route: str) -> tuple[str, Any]:
+    """Its root folder, and its answer or None."""
     try:
-        info = json.loads(info_file.read_bytes())
+        info = json.loads(_server_file().read_bytes())
         token = os.environ.get("JUPYTERHUB_API_TOKEN") or info["token"]
-        url = f"{info['url']}api/sessions?no_track_activity=1"
+        url = f"{info['url']}api/{route}?no_track_activity=1"
         request = urllib.request.Request(url, headers={"Authorization": f"token {token}"})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=3) as reply:
-            found = [each for each in json.load(reply) if each["kernel"]["id"] == kernel_id]
-        paths = [each["path"] for each in found if each["type"] == "notebook"]
-        return os.path.join(info["root_dir"], paths[0]) if paths else ""
+            return info["root_dir"], json.load(reply)
     except (OSError, ValueError, LookupError, TypeError):
-        _log.debug("The Jupyter server did not name this notebook.", exc_info=True)
-        return ""
+        _log.debug("The Jupyter server did not answer about %s.", route, exc_info=True)
+        return "", None

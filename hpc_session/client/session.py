@@ -138,6 +138,10 @@ class Session:
         ranks = self._attachment.select(rank, "--rank") or [0]
         pulled = transfer.pull(self._attachment, list(names), ranks, gather)
         single = str(rank).strip().isdecimal()
+        for name, found in comparison.compare(self._attachment, names).items() if gather and single else ():
+            if found.is_equal is False:
+                remedy = f"`%hpc_ddp pull {name} --rank all` brings every rank's"
+                frontend.say(f"{found.text} Only shards are joined, so the rest is rank {rank}'s. {remedy}.", "stderr")
         values = tuple(pulled[0][name] if single else [each[name] for each in pulled] for name in names)
         return values[0] if len(names) == 1 else values
 

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 _TO_ANSWER = 1.0
 _TO_HEED = 8.0  # a step after this shows that a handler won't end the training. Hugging Face's Trainer waits 3 s
-_USUAL_GRACE = 30.0  # between a scheduler's SIGTERM and its SIGKILL
 _LONGEST_SAVE = 60.0  # between two steps, that a stop waits for
 _PRESS_EVERY = 2.0
 _TO_GIVE_UP = 10.0  # on a cell that is past its deadline, or on an agent
@@ -78,7 +77,7 @@ class Closing:
         plan, lifetime = self._session.plan, self._session.lifetime
         if self.ending.kind == "signal" and plan.is_in_a_job:
             is_known = self.ending.cause is JobEnd.PREEMPTED and plan.submits and lifetime.ends_at
-            return min(self._margin, (lifetime.ends_at or 0) - self._began if is_known else _USUAL_GRACE)
+            return min(self._margin, (lifetime.ends_at or 0) - self._began if is_known else plan.grace)
         return (self.ending.kind == "time limit" and lifetime.lead) or self._margin
 
     def _enter(self, stage: Stage, now: float) -> None:

@@ -66,5 +66,7 @@ def _cause(prints: Mapping[int, messages.Fingerprint]) -> str:
         return "the learning rate differs by rank. Does it follow a loss or a counter that each rank has for itself?"
     return (
         "their gradients were reduced. So the optimizer's state differs, or the code changes gradients or weights "
-        "by something that each rank has for itself, such as its own random numbers."
+        "by something that each rank has for itself, such as its own random numbers. If the step or the "
+        "clipping is compiled, each rank may also round in its own way: "
+        "`--env TORCHINDUCTOR_DETERMINISTIC=1` ends that."
     )

@@ -166,7 +166,9 @@ class Job:
         while not self._released:
             self.poll_now.clear()
             status = self.status()
-            if status.state == "never" and not self.poll_now.wait(2.5):  # the first reason can be a passing, vague one
+            # The first reason can be a passing, vague one, and no node can contradict an empty reply yet.
+            is_doubted = status.state == "never" or (status.reason == VANISHED and not self._has_run)
+            if is_doubted and not self.poll_now.wait(2.5):
                 status = self.status()
             report(status)
             has_begun = status.state == "running" and any(self.folder.glob("node-*.log"))  # it may still fail to start
@@ -177,9 +179,10 @@ class Job:
         """The launch commands that have ended, by host, with their status."""
         return {host: str(child.returncode) for host, child in self.children.items() if child.poll() is not None}
 
-    def failure(self, starting: bool) -> Ending | None:
+    def failure(self, starting: bool, has_silent_node: bool = False) -> Ending | None:
         """Set if something that should be running has ended."""
-        failed = (self._failed_nodes() if starting else {}) or self._exited()
+        nodes = self._failed_nodes() if starting or has_silent_node else {}
+        failed = {host: code for host, code in nodes.items() if starting or code != _TERMINATED} or self._exited()
         if not failed:
             return None
         if not any(failed) and not isinstance(self.plan.launch, Commands):

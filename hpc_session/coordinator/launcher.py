@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from hpc_session.coordinator import startup
 from hpc_session.coordinator.events import Ending
 from hpc_session.coordinator.nodes import Nodes
-from hpc_session.coordinator.roster import Rank
+from hpc_session.coordinator.roster import Rank, Roster
 from hpc_session.protocol import messages, timeouts
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.replies import Grant
@@ -52,6 +52,10 @@ class Launcher:
             order.env = self.env
             self._nodes.send(agent, order)
         return ranks
+
+    def check(self, roster: Roster) -> list[str]:
+        assert self._layout
+        return self._layout.check(roster)
 
     def end_ranks(self) -> None:
         for agent in self._layout.agents if self._layout else ():

@@ -173,8 +173,11 @@ class Loop:
     def _chores(self, now: float) -> None:
         due = [name for name, when in self._due.items() if now >= when]
         self._due |= {name: now + _CHORES[name] for name in due}
-        if "children" in due and self._started.is_set() and (ending := self.job.failure(not self.core.session.roster)):
-            self._handle(ending)
+        if "children" in due and self._started.is_set():
+            session = self.core.session
+            has_silent_node = bool(session.nodes.silent(self.core.clock(now)))
+            if ending := self.job.failure(not session.roster, has_silent_node):
+                self._handle(ending)
         if "events" in due:
             self._write_events()
         if "report" in due and self.plan.request.report_to:

@@ -12,7 +12,7 @@ from hpc_session.wording import some
 
 SILENCE = timeouts.long(40)  # outlasts a network pause of 20 s and TCP's back-off after it
 QUIET = 3.0  # long enough to ask the scheduler why
-UNREACHABLE = 2.5  # outlasts a reconnection
+UNREACHABLE = 2.5  # for a closed connection, once there is other evidence of the end
 
 
 @dataclass
@@ -76,10 +76,15 @@ class Nodes:
             node.unreachable_since = now
             self._outbox.events.add(f"{node.host} has disconnected")
 
-    def loss(self, now: float) -> Ending | None:
-        """Each lost node is reported once."""
+    def all_answer(self, now: float) -> bool:
+        is_closed = any(node.unreachable_since is not None or node.is_lost for node in self.by_peer.values())
+        return bool(self.by_peer) and not is_closed and not self.silent(now)
+
+    def loss(self, now: float, is_ending: bool) -> Ending | None:
+        """Each lost node is reported once. A closed connection alone proves no more than silence does."""
         nodes = [node for node in self.by_peer.values() if not node.is_lost]
-        gone = [n for n in nodes if n.unreachable_since is not None and now - n.unreachable_since > UNREACHABLE]
+        patience = UNREACHABLE if is_ending else SILENCE
+        gone = [node for node in nodes if node.unreachable_since is not None and now - node.heard > patience]
         lost = gone or [node for node in nodes if now - node.heard > SILENCE]
         for node in lost:
             node.is_lost = True

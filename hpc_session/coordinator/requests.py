@@ -118,6 +118,6 @@ class Requests:
         if session.state is SessionState.BROKEN and (
             begin.ranks is None or not set(begin.ranks) <= roster.within(RankState.IDLE)
         ):
-            advice = explain.survivors(roster, session.plan.request.step_guard)
+            advice = explain.survivors(roster, session.is_guarded)
             return messages.Refused(f"The session is broken: {session.why_broken}.\n{advice}")
         return None

@@ -30,6 +30,8 @@ class Rank:
     has_gpu: bool  # whether readings of a GPU are expected
     uuid: str | None = None
     on_nccl: bool = False
+    shares_gpu: bool = False
+    cpus: int | None = None  # how many it may run on
     pid: int | None = None
     stage: str = "spawn"
     state: RankState = RankState.STARTING  # only the roster changes it
@@ -42,6 +44,7 @@ class Rank:
     reading: messages.Reading | None = None
     read_at: float = 0
     active_at: float = float("-inf")
+    compiled_at: float = float("-inf")  # when it was last seen in torch.compile
     mean_load: float | None = None  # these three follow the last few seconds
     mean_cpu: float | None = None
     mean_pending: float | None = None  # how often it is found inside a collective
@@ -83,6 +86,7 @@ class Rank:
 
     def note_trace(self, trace: messages.Trace, now: float) -> None:
         self.trace, self.traced_at = trace, now
+        self.compiled_at = now if trace.is_compiling else self.compiled_at
         if trace.pace and trace.cell == self.cell and self.state is RankState.RUNNING:
             self.pace.add(trace.pace)
         self.mean_pending = _blend(self.mean_pending or 0, trace.in_collective, 0.1)
@@ -98,10 +102,13 @@ class Rank:
             self.cell_loads = self.cell_loads[0] + load, self.cell_loads[1] + 1
             self._step.append(load)
             # CPU time comes in ticks of 2%, so one tick in a quiet rank is not work.
-            if load >= GPU_ACTIVE if self.has_gpu else min(load, self.mean_load) >= min(5, self.cpu_share / 3):
+            uses_cpu = min(reading.cpu_percent or 0, self.mean_cpu or 0) >= min(5, self.cpu_share / 3)
+            # The load of a shared GPU may be another rank's.
+            if load >= GPU_ACTIVE and (uses_cpu or not self.shares_gpu) if self.has_gpu else uses_cpu:
                 self.active_at = now
         steps = self.pace.latest.steps if self.pace.latest else 0
-        if steps > self._steps_seen and not self.has_gpu:  # it trains, however little CPU a busy machine leaves it
+        # It trains, however little CPU a busy machine leaves it.
+        if steps > self._steps_seen and (not self.has_gpu or (self.shares_gpu and (load or 0) >= GPU_ACTIVE)):
             self.active_at = now
         self._steps_seen = steps
         if now - self._step_began >= HISTORY_STEP:
@@ -118,6 +125,7 @@ class Roster:
         self._by_state: defaultdict[RankState, set[int]] = defaultdict(set)
         self._by_state[RankState.STARTING] = set(range(len(ranks)))
         self.lost: set[int] = set()  # dead, or with a broken CUDA context, which completes no collective either
+        self.off: dict[str, str] = {}  # the capabilities that any of them lacks, and what the user is told of each
         self.generation = 0  # of the process group
         self.on_nccl = any(rank.on_nccl for rank in ranks)
         self.slack = 0.03 * len(ranks)  # seconds more for everything: large rehearsals share few cores

@@ -1,12 +1,13 @@
 """From the agents' reports to ranks that can be started, and what to say when that goes wrong. Pure."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hpc_session import placement, versions
-from hpc_session.coordinator.cells.explain import NETWORK_REMEDIES
+from hpc_session import capabilities, placement, versions
+from hpc_session.coordinator.cells.explain import MEMLOCK, NETWORK_REMEDIES
 from hpc_session.coordinator.roster import Rank, Roster
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses, messages
@@ -17,6 +18,8 @@ from hpc_session.units import format_bytes, format_duration
 from hpc_session.wording import count, name_ranks, some
 
 SMALL_SHM = 1 << 30
+# NVIDIA asks for this wherever communicators are aborted: a rank can hang while it binds NVLink SHARP's memory.
+_NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
 _STAGES = {
     "spawn": "did not get as far as its GPU",
     "device": "could not reach the first node, where the ranks meet",
@@ -29,7 +32,7 @@ def is_complete(plan: Plan, reports: Sequence[messages.NodeReport], hosts: Seque
     request = plan.request
     if plan.here or (hosts and len(reports) >= len(hosts)):
         return bool(reports)
-    if plan.awaits_grant or not request.world_size:  # so only the scheduler's list of hosts can tell
+    if plan.awaits_grant or not request.devices:  # so only the scheduler's list of hosts can tell
         return False
     enough = request.cpu_ranks or sum(len(report.gpus) for report in reports) >= (request.gpus or 1)
     return bool(plan.submits and enough) and len(reports) >= (request.nodes or 1)
@@ -77,11 +80,14 @@ class Layout:
         notes = _version_notes(nodes, self.plan.python)
         torches = {node.versions.get("torch", "") for node in nodes}
         notes += [f"{text} {versions.REMEDY}" for text in map(versions.untested_torch, sorted(torches)) if text]
-        if request.backend == "nccl" and (old := [node for node in nodes if _has_old_nccl(node)]):
+        notes += _nccl_notes(nodes) if request.backend == "nccl" else []
+        if request.ranks_per_gpu > 1:
             notes.append(
-                f"NCCL {old[0].versions['NCCL']} on {some(node.host for node in old)} is slow to abort, so recovering "
-                "from a failed cell may need a restart. torch 2.7 and later come with NCCL 2.26 or newer."
+                f"{request.ranks_per_gpu} ranks share each GPU, its memory and its readings. That is for learning and "
+                "for trying DDP, and not for speed: they take turns, so one rank alone would train faster."
             )
+        if not request.training_hooks:
+            notes.append(f"--training-hooks is off. {capabilities.CAPABILITIES['training'].cost}")
         if other := next((node.activated_python for node in nodes if node.activated_python), None):
             notes.append(
                 f"--setup activates the Python {other}, but the ranks use the notebook's, and its packages. For the "
@@ -103,12 +109,25 @@ class Layout:
         if homeless := [node.host for node in nodes if not node.has_cwd]:
             cwd = messages.printable(self.plan.cwd)
             notes.append(f"{cwd} does not exist on {some(homeless)}, so relative paths differ there.")
-        gpus = [gpu for place in self.placements for gpu in place.gpus]
+        gpus = [gpu for place in self.placements for gpu in place.gpus * place.ranks_per_gpu]
         if busy := [rank for rank, gpu in enumerate(gpus) if gpu.busy]:
             notes.append(f"Another process already uses the GPU of {name_ranks(busy)}; no free one was left.")
         if request.device == "cpu" and gpus:
             notes.append("--device cpu: the GPUs are held, but the ranks compute on the CPU.")
         return notes
+
+    def check(self, roster: Roster) -> list[str]:
+        """Once all ranks are ready. Raises unless each has its GPU, and returns notes for the user."""
+        placement.require_distinct(((rank.uuid, rank.host) for rank in roster), self.plan.request.ranks_per_gpu)
+        placement.require_chosen([rank.uuid for rank in roster], self.placements)
+        node_cpus = {rank: place.node.cpus for place in self.placements for rank in place.ranks}
+        if not (bound := [rank for rank in roster if rank.cpus and rank.cpus < node_cpus[rank.rank]]):
+            return []
+        return [
+            f"Of the {node_cpus[bound[0].rank]} CPUs on {bound[0].host}, {name_ranks(rank.rank for rank in bound)} may "
+            f"use only {bound[0].cpus}, and all ranks there have the same ones. Take OMP_PROC_BIND, OMP_PLACES and "
+            "their like out of --env."
+        ]
 
     def spawn(
         self, epoch: int, store_port: int, secret: str, controller: dict[str, object]
@@ -118,11 +137,14 @@ class Layout:
         for place, agent, interface in zip(self.placements, self.agents, self.interfaces, strict=True):
             sockets = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
             fabric = {"NCCL_SOCKET_IFNAME": self._fabric} if self._fabric else {}
-            orders[agent] = messages.Spawn(epoch, [], controller, sockets | fabric)
-            for local_rank, rank in enumerate(place.ranks):
+            orders[agent] = messages.Spawn(epoch, [], controller, _NCCL_DEFAULTS | sockets | fabric)
+            for rank in place.ranks:
+                local_rank = place.local_rank(rank)
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
-                env = placement.variables(place, local_rank, self.placements, store)
+                env = placement.variables(place, rank, self.placements, store)
                 env |= variables.asked_for(request, env)
+                if place.ranks_per_gpu > 1 and request.backend == "nccl":
+                    env |= placement.for_shared_gpus(place.node.versions["NCCL"], place.group_rank(rank))
                 spec = messages.EngineSpec(
                     rank=rank,
                     local_rank=local_rank,
@@ -135,17 +157,25 @@ class Layout:
                     store=store,
                     prefix=f"{secret}/{epoch}",
                     step_guard=request.step_guard,
+                    training_hooks=request.training_hooks,
+                    ranks_per_gpu=place.ranks_per_gpu,
                 )
                 orders[agent].specs.append(spec)
                 share, has_gpu = 100 * place.node.cpus / place.size, bool(uuid) or request.backend == "nccl"
                 roster.append(Rank(rank, local_rank, place.node.host, agent, spec.identity, share, has_gpu, uuid))
-                roster[-1].on_nccl = request.backend == "nccl"
+                roster[-1].on_nccl, roster[-1].shares_gpu = request.backend == "nccl", place.ranks_per_gpu > 1
         return roster, orders
 
 
-def _has_old_nccl(node: messages.NodeReport) -> bool:
-    version = node.versions.get("NCCL")
-    return bool(version and not node.amd and tuple(map(int, version.split("."))) < (2, 26))
+def _nccl_notes(nodes: Sequence[messages.NodeReport]) -> list[str]:
+    notes = []
+    if flawed := [node for node in nodes if not node.amd and versions.nccl_flaw(node.versions.get("NCCL", "9"))]:
+        version = flawed[0].versions["NCCL"]
+        notes.append(f"NCCL {version} on {some(node.host for node in flawed)} {versions.nccl_flaw(version)}")
+    if len(nodes) > 1 and (limited := [node for node in nodes if node.lockable_bytes is not None]):
+        size = format_bytes(limited[0].lockable_bytes or 0)
+        notes.append(f"On {some(node.host for node in limited)}, a process may lock only {size} of memory. {MEMLOCK}")
+    return notes
 
 
 def _version_notes(nodes: Sequence[messages.NodeReport], notebook_python: str) -> list[str]:
@@ -164,7 +194,12 @@ def _version_notes(nodes: Sequence[messages.NodeReport], notebook_python: str) -
 
 def failed(rank: Rank, text: str) -> str:
     on_device = "`hpc-ddp doctor` on that node checks its driver, and whether torch's CUDA fits it."
-    if rank.pid is None:  # its node could not import torch
+    if re.search("start new thread|Resource temporarily unavailable", text):
+        return (
+            f"{rank.label} could not start: {text}\nYou have reached your limit of processes and threads there. End "
+            "other kernels and sessions, or ask for fewer ranks. `ulimit -u` or the administrators know the limit."
+        )
+    if rank.pid is None or text.startswith(HpcSessionError.__name__):  # these say what to do themselves
         return f"{rank.label} could not start: {text}"
     return f"{rank.label} could not start: {text}\n{on_device if rank.stage == 'spawn' else NETWORK_REMEDIES}"
 

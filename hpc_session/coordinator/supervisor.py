@@ -11,7 +11,7 @@ import dataclasses
 import traceback
 from collections.abc import Iterator
 
-from hpc_session import placement
+from hpc_session.capabilities import CAPABILITIES
 from hpc_session.coordinator import endings, startup
 from hpc_session.coordinator.cells import causes, explain
 from hpc_session.coordinator.cells.cell import Cell
@@ -35,8 +35,10 @@ from hpc_session.coordinator.transcripts import Transcripts
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import Plan
-from hpc_session.schedulers.replies import JobStatus
+from hpc_session.schedulers.replies import VANISHED, JobStatus
 from hpc_session.wording import some
+
+_TO_BELIEVE_VANISHED = 300.0  # while all of the job's nodes answer
 
 
 class Supervisor:
@@ -58,6 +60,7 @@ class Supervisor:
         self.notes = list(map(messages.printable, plan.notes))
         self._machine = Machine("session", SessionState.QUEUED, outbox.events)
         self._faulty: set[str] = set()
+        self._vanished_at: float | None = None  # since when the scheduler has not known the job
         self._cells = self._broken_by = 0
         self.drift = Drift()
         self._starting_since = now
@@ -84,6 +87,11 @@ class Supervisor:
     @property
     def why_broken(self) -> str:
         return explain.broken(self.roster, self.breakage)
+
+    @property
+    def is_guarded(self) -> bool:
+        request = self.plan.request
+        return request.step_guard and request.training_hooks and "training" not in self.roster.off
 
     def say(self, text: str) -> None:
         """Under the running cell, if there is one."""
@@ -112,12 +120,15 @@ class Supervisor:
     # Faults of our own
 
     def on_fault(self, fault: messages.Fault, where: str = "") -> None:
-        if fault.part in self._faulty:
+        if fault.part in self._faulty or fault.part in self.roster.off:
             return
-        self._faulty.add(fault.part)
-        self.notes.append(text := messages.printable(f"{where}: {fault.text}" if where else fault.text))
+        if fault.part in CAPABILITIES:  # until a restart, which may bring another torch
+            self.roster.off[fault.part] = text = fault.text
+        else:
+            self._faulty.add(fault.part)
+            self.notes.append(text := messages.printable(f"{where}: {fault.text}" if where else fault.text))
         self.outbox.events.add(f"fault in {fault.part}")
-        if self.state in (SessionState.QUEUED, SessionState.STARTING):
+        if not self.has_started:
             self.outbox.log(text)  # a client shows the notes once the session is ready
         else:
             self.notebook.say(text, lasting=True)
@@ -139,6 +150,8 @@ class Supervisor:
         reason = status.cause.value if status.cause else status.reason
         if status.cause and self.closing and self.closing.ending.kind == "signal":
             self.closing.ending = Ending(reason, cause=status.cause, kind="signal")
+        since = now if self._vanished_at is None else self._vanished_at
+        self._vanished_at = since if status.reason == VANISHED else None
         if status.state == "queued":
             self.queued = status
         elif status.state == "running":
@@ -151,7 +164,10 @@ class Supervisor:
                 self.lifetime.set_limit(status.seconds_left, now)
         elif status.state == "never":
             self.end(Ending(f"The job can never start. {reason}.\nAsk for less, or for another partition."), now)
-        elif status.state == "ended":
+        elif status.reason == VANISHED and self.nodes.all_answer(now):  # one reply may be empty by mistake
+            if now - since > _TO_BELIEVE_VANISHED:
+                self.close(Ending(reason, True, cause=status.cause), now)
+        elif status.state == "ended" and not (self.closing and self.nodes.all_answer(now)):  # the ranks may be saving
             reason += "" if self.launcher.epoch else " before the ranks started"
             self.end(Ending(reason, True, unreported=self.launcher.unreported, cause=status.cause), now)
         elif status.state == "unknown":  # a scheduler that is down does not end a healthy session
@@ -194,7 +210,7 @@ class Supervisor:
             self.end(overdue, now)
         elif self.roster and not self.roster.within(RankState.STARTING):
             try:
-                placement.require_distinct((rank.uuid, rank.host) for rank in self.roster)
+                self.notes += [note for note in self.launcher.check(self.roster) if note not in self.notes]
             except HpcSessionError as error:
                 return self._fail_start(str(error), now)
             self._rest(now)
@@ -279,14 +295,14 @@ class Supervisor:
             self.roster.order(None, messages.Cut(0))
             what = explain.death(rank) if rank.is_dead else f"The session is broken: {self.why_broken}."
             if not self.closing:
-                self.notebook.say(f"{what}\n{explain.survivors(self.roster, self.plan.request.step_guard)}")
+                self.notebook.say(f"{what}\n{explain.survivors(self.roster, self.is_guarded)}")
 
     def _update_roster(self, rank: Rank, event: messages.RankEvent, now: float) -> None:
         match event:
             case messages.Spawned(pid):
                 rank.pid, rank.read_at = pid, now
-            case messages.Progress(stage, uuid):
-                rank.stage, rank.uuid = stage, uuid or rank.uuid
+            case messages.Progress(stage, uuid, cpus):
+                rank.stage, rank.uuid, rank.cpus = stage, uuid or rank.uuid, cpus
                 if stage == "ready":
                     self.roster.move([rank.rank], RankState.IDLE)
             case messages.Traced(trace) | messages.Recovered(trace) | messages.Finished(_, trace):
@@ -328,7 +344,7 @@ class Supervisor:
             self.notebook,
             self.outbox.events,
             stall_timeout=self.lifetime.request.stall_timeout,
-            is_guarded=self.plan.request.step_guard,
+            is_guarded=self.is_guarded,
             has_group=has_group,
             is_from_notebook=is_from_notebook,
             now=now,
@@ -445,7 +461,7 @@ class Supervisor:
             self.end(self.closing.ending, now)
 
     def watch_lifetime(self, now: float) -> None:
-        if loss := self.nodes.loss(now):
+        if loss := self.nodes.loss(now, is_ending=bool(self.closing)):
             self.close(loss, now)
             live = self.nodes.live
             for rank in [rank for rank in self.roster if rank.agent not in live]:

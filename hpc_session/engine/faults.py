@@ -24,15 +24,21 @@ def log(text: str) -> None:
     _send(messages.Log(messages.printable(text)))
 
 
-def report(part: str, consequence: str, error: BaseException | None = None) -> None:
-    if part in _reported:
-        return
-    _reported.add(part)
-    cause = f" ({error!r:.200})" if error is not None else ""
-    if error is not None:
+def summary(error: BaseException) -> str:
+    return messages.printable(f"{type(error).__name__}: {error!s:.200}".partition("\n")[0])
+
+
+def tell(part: str, text: str) -> None:
+    if part not in _reported:
+        _reported.add(part)
+        _send(messages.Fault(part, messages.printable(text)))
+
+
+def report(part: str, consequence: str, error: BaseException) -> None:
+    if part not in _reported:
         log("".join(traceback.format_exception(error)))
-    text = f"hpc_session's {part} failed{cause}. {consequence} If a library here is very new, upgrade hpc_session."
-    _send(messages.Fault(part, messages.printable(text)))
+        advice = "If a library here is very new, upgrade hpc_session."
+        tell(part, f"hpc_session's {part} failed ({summary(error)}). {consequence} {advice}")
 
 
 @contextlib.contextmanager

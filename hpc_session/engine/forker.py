@@ -32,7 +32,9 @@ def serve() -> None:
     given = psutil.Process().environ()  # before Python has added to it
     signals.handle(lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    channel.send(imported := _import_again(sys.argv[2]) if sys.argv[2:] else _import())
+    imported = _import_again(sys.argv[2]) if sys.argv[2:] else _import()
+    problems = _prove(imported)  # before the answer, after which the agent ends all children that aren't ranks
+    channel.send(imported)
     sources.note_modules()
     installs = sources.installs()
     wake, waker = socket.socketpair()
@@ -61,8 +63,10 @@ def serve() -> None:
                     is_same = is_same and installs == sources.installs() and not sources.changed(sources.loaded)
                     if not is_same or isinstance(imported, messages.Failed):
                         _start_afresh(request, channel, children)
+                    problems = _prove(imported)
                     channel.send(imported)
                     continue
+                request.problems = problems
                 if (pid := os.fork()) == 0:
                     _become(request, descriptors, inherited, [channel.socket, wake, waker])
                 children.add(pid)
@@ -113,6 +117,14 @@ def _import() -> messages.Imported:
     if gpu_build:
         builds["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
     return messages.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
+
+
+def _prove(imported: messages.Imported | messages.Failed) -> dict[str, str]:
+    if isinstance(imported, messages.Failed):
+        return {}
+    from hpc_session.engine import proofs
+
+    return proofs.find_problems(imported.gpu_build)
 
 
 def _become(

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hpc_session.engine import faults, launchers, patches
+from hpc_session.engine import faults, launchers, patches, switches
+from hpc_session.values import spawning
 
 Adapter = Callable[[Any], None]
 _UNADAPTED = "It may not use all ranks: check its world size, and name its devices, nodes and strategy yourself."
@@ -36,18 +37,22 @@ class _AfterImport:
 
         def execute(original: Any, module: ModuleType) -> None:
             original(module)
-            with faults.guard(f"adapter for {name.partition('.')[0]}", _UNADAPTED):
-                adapter(module)
+            _adapt(name, adapter, module)
 
         if spec and spec.loader:
             patches.wrap(spec.loader, "exec_module", execute)
         return spec
 
 
+def _adapt(name: str, adapter: Adapter, module: ModuleType) -> None:
+    with faults.guard(f"adapter for {name.partition('.')[0]}", _UNADAPTED):
+        adapter(module)
+
+
 def after_import(adapters: dict[str, Adapter]) -> None:
     """Applies each to its module, once that has been imported."""
     for name in adapters.keys() & sys.modules.keys():
-        adapters[name](sys.modules[name])
+        _adapt(name, adapters[name], sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(adapters))
 
 
@@ -67,7 +72,8 @@ def install(on_all_ranks: Callable[[], bool], more: dict[str, Adapter]) -> None:
         "accelerate.launchers": functools.partial(launchers.adapt_accelerate, on_all_ranks),
         **more,
     }
-    launchers.adapt_torch(on_all_ranks)
+    switches.install("launchers", lambda: launchers.adapt_torch(on_all_ranks))
+    spawning.install()
     if on_cpu:  # otherwise each rank silently trains a copy of its own
         os.environ["ACCELERATE_USE_CPU"] = "true"
         adapters["accelerate.state"] = _accelerate_on_cpu

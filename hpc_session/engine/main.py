@@ -1,6 +1,7 @@
 """A rank's start: its surroundings, its GPU, the process group, and then the ipyparallel engine."""
 
 import faulthandler
+import functools
 import importlib
 import os
 import signal
@@ -13,13 +14,16 @@ import msgspec
 import numpy
 import torch
 
-from hpc_session.engine import faults, frameworks, torch_private
+from hpc_session import versions
+from hpc_session.engine import faults, frameworks, switches
+from hpc_session.engine.compat import compiler
 from hpc_session.engine.kernel import app, job_signals
 from hpc_session.engine.kernel.capture import Capture
 from hpc_session.engine.kernel.executor import Executor
 from hpc_session.engine.recovery import rendezvous
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.side_thread import SideThread
+from hpc_session.engine.tracing.tracer import USES_HOOKS
 from hpc_session.engine.training import adapters
 from hpc_session.protocol import messages, signals
 from hpc_session.protocol.channel import Channel
@@ -33,9 +37,14 @@ _REQUIRED = {
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or the watchdog sleeps a minute for each failed collective
+    # Otherwise the two steps in which a communicator is aborted would free it twice, or never.
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "0",
+    "NCCL_ENQUEUE_REARCH_ENABLE": "0",
+    "NCCL_COMM_BLOCKING": "1",
+}
+_FOR_FLIGHT_RECORDER = {
     "TORCH_NCCL_ENABLE_TIMING": "1",  # tells a collective that waits from one that is only queued
     "TORCH_NCCL_CUDA_EVENT_CACHE": "1",  # keeps alive the events that the flight recorder queries
-    "TORCH_DIST_USE_NCCL2": "0",  # a second NCCL backend, which supervision doesn't know
 }
 _DEFAULTS = {
     "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # about how the session made the group
@@ -48,7 +57,7 @@ _RECORDER_ENTRIES = {"gloo": "256", "nccl": "2000"}
 
 
 def preload() -> None:
-    torch_private.preload()
+    compiler.preload()
     app.build()
     importlib.invalidate_caches()  # the listings of folders would be out of date when a rank uses them
 
@@ -57,10 +66,11 @@ def run_forked(request: messages.Fork, descriptors: list[int], inherited: dict[s
     if (spec := request.spec) is None:
         signals.handle(signal.SIG_IGN)
         return rendezvous.serve(descriptors[0])
-    recorder = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE"
-    own = variables.for_rank(request.defaults | inherited, spec.env)
+    name = "TORCH_FR_BUFFER_SIZE" if versions.release(torch.__version__) >= (2, 8) else "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    recorder = {name: "0" if USES_HOOKS else _RECORDER_ENTRIES[spec.backend]}
+    own = variables.for_rank(request.defaults | inherited, spec.env, spec.ranks_per_gpu)
     os.environ.clear()
-    os.environ.update(_DEFAULTS | {recorder: _RECORDER_ENTRIES[spec.backend]} | own | _REQUIRED)
+    os.environ.update(_DEFAULTS | recorder | own | _REQUIRED | ({} if USES_HOOKS else _FOR_FLIGHT_RECORDER))
     if sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec):
         _start_afresh(request, descriptors)
     _run(request, descriptors)
@@ -83,19 +93,27 @@ def _run(request: messages.Fork, descriptors: list[int]) -> None:
     numpy.random.seed()
     torch.set_num_threads(spec.threads)
     _keep_freed_pages()
-    group = Group(spec)
-    executor = Executor(group, output, channel)
-    SideThread(channel, executor).start()
+    switches.begin(request.problems, spec.backend == "nccl", spec.training_hooks)
+    fail = functools.partial(_fail, channel)
     try:
+        group = Group(spec)
+        executor = Executor(group, output, channel)
+        SideThread(channel, executor).start()
         channel.send(messages.Progress("device", group.claim_device()))
         group.form(0, lambda stage: channel.send(messages.Progress(stage)))
     except Exception as error:
-        traceback.print_exc()
-        channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
-        time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
+        fail(error)
     executor.tracer.prove()
+    group.prove_on_gpu()
     frameworks.install(executor.is_on_all_ranks, adapters.for_modules(executor.observer))
-    app.serve(spec, request.controller, request.followed, executor, lambda: channel.send(messages.Progress("ready")))
+    ready = messages.Progress("ready", cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else None)
+    app.serve(spec, request.controller, request.followed, executor, lambda: channel.send(ready), fail)
+
+
+def _fail(channel: Channel, error: Exception) -> None:
+    traceback.print_exception(error)
+    channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
+    time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
 
 
 def _keep_freed_pages() -> None:

@@ -1,39 +1,56 @@
 """The one way in which a rank changes other libraries. `docs/architecture.md` lists each change.
 
-Setting an attribute that has been renamed raises nothing, and does nothing. So a missing target is reported.
+Setting an attribute that has been renamed raises nothing, and does nothing. So here a missing target is an error.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpc_session.engine import faults
-
 applied: set[str] = set()
+_transactions: list[contextlib.ExitStack] = []
+
+
+@contextlib.contextmanager
+def transaction(keep: bool = True) -> Iterator[None]:
+    """Takes the patches made inside back, if there is an error or they are not to be kept."""
+    with contextlib.ExitStack() as undo:
+        _transactions.append(undo)
+        try:
+            yield
+        finally:
+            _transactions.pop()
+        if keep:
+            undo.pop_all()
+
+
+def on_undo(action: Callable[[], object]) -> None:
+    if _transactions:
+        _transactions[-1].callback(action)
 
 
 def replace(owner: Any, name: str, value: Any, *, optional: bool = False) -> None:
     """`optional`: some supported versions lack it, and need no change."""
-    if _is_there(owner, name, optional):
-        setattr(owner, name, value)
+    if optional and not hasattr(owner, name):
+        return
+    getattr(owner, name)
+    if name in vars(owner):
+        on_undo(functools.partial(setattr, owner, name, vars(owner)[name]))
+    else:
+        on_undo(functools.partial(delattr, owner, name))
+    setattr(owner, name, value)
+    applied.add(name)
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:
     """Replaces a function by `around(original, *arguments)`."""
-    if _is_there(owner, name, optional):
-        original = getattr(owner, name)
+    if optional and not hasattr(owner, name):
+        return
+    original = getattr(owner, name)
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
 
-        setattr(owner, name, wrapper)
-
-
-def _is_there(owner: Any, name: str, optional: bool) -> bool:
-    if is_there := hasattr(owner, name):
-        applied.add(name)
-    elif not optional:
-        target = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
-        faults.report(f"change to {target}", "This version lacks it, so diagnoses and recovery may be incomplete.")
-    return is_there
+    replace(owner, name, wrapper)

@@ -1,4 +1,4 @@
-"""The side thread that takes the coordinator's orders while the main thread is busy or stuck."""
+"""The side thread that takes the coordinator's orders while the main thread is busy or stuck. It never calls CUDA."""
 
 import os
 import signal
@@ -28,7 +28,6 @@ class SideThread(threading.Thread):
         os.killpg(0, signal.SIGKILL)  # the agent is gone: take this rank's own group of processes along
 
     def _obey(self, order: messages.Order) -> None:
-        self.executor.group.use_device()
         match order:
             case messages.Probe(closely):
                 self.executor.answer_probe(closely)
@@ -62,7 +61,6 @@ class SideThread(threading.Thread):
 
     def _reply(self, number: int, question: messages.Question) -> None:
         try:
-            self.executor.group.use_device()
             self.channel.send(messages.Answer(number, self._answer(question)))
         except Exception as error:
             text = str(error) if isinstance(error, HpcSessionError) else f"{error!r:.300}"
@@ -71,6 +69,7 @@ class SideThread(threading.Thread):
     def _answer(self, question: messages.Question) -> Any:
         """Unless it has a thread of its own, it must be quick, and never wait for the GPU: orders queue behind it."""
         if isinstance(question, messages.ProfileQuestion):
+            self.executor.group.use_device()
             return self.executor.profiler.answer(question, self.executor.number if self.executor.busy else None)
         match question:
             case messages.Stack():

@@ -30,3 +30,7 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -41,7 +41,9 @@ class Agent:
         self.has_cwd = _settle_in(ticket)
         self.driver = open_driver()
         self.gpus = self.driver.visible()
-        self.forker = ForkerHandle(max(1, host.usable_cpus() // (ticket.ranks_per_node or len(self.gpus) or 1)))
+        host.allow_locked_memory()
+        threads = max(1, host.usable_cpus() // (ticket.ranks_per_node or len(self.gpus) or 1))
+        self.forker = ForkerHandle(threads, ticket.env)
         self.sampler = Sampler(self.driver)
         self.ranks: dict[str, RankHandle] = {}
         self.store_pid: int | None = None
@@ -323,6 +325,7 @@ class Agent:
             versions={"Python": sys.version.split()[0], "hpc_session": __version__, **imported.versions},
             gpu_build=imported.gpu_build,
             shm_bytes=host.shm_bytes(),
+            lockable_bytes=host.lockable_bytes(),
             has_cwd=self.has_cwd,
             activated_python=host.activated_python(),
         )

@@ -5,26 +5,33 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hpc_session import __version__, surroundings
 from hpc_session.processes import descendants, kill, kill_tree
 from hpc_session.protocol import messages
 from hpc_session.protocol.channel import Channel
+from hpc_session.surroundings import BINDINGS
+
+# As under torchrun, or each loader worker's NumPy takes a rank's share.
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class ForkerHandle:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, chosen: Collection[str]) -> None:
+        """`chosen`: the variables that the user has given by --env."""
         ours, theirs = socket.socketpair()
+        inherited = {name: value for name, value in os.environ.items() if name in chosen or name not in BINDINGS}
         # Thread pools are sized when their library loads, which is before the ranks are known.
-        self._env = env = dict(os.environ) | {"OMP_NUM_THREADS": str(threads)}
+        self._defaults = surroundings.DEFAULTS | ({} if "OMP_NUM_THREADS" in chosen else _ONE_BLAS_THREAD)
+        self._env = inherited | {"OMP_NUM_THREADS": str(threads)}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hpc_session.engine.forker", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=env,
-                start_new_session=True,
+                env=self._defaults | self._env,
+                process_group=0,  # no session of its own, since PBS knows a job's processes by that
             )
         self.channel = Channel(ours, messages.FromForker)
         self.is_lost = False
@@ -35,7 +42,10 @@ class ForkerHandle:
         """So that the next ranks have the notebook's variables, and the packages that are installed now."""
         env, self.followed = surroundings.follow(self._env, changes)
         self.unanswered += 1
-        self._send(messages.Refresh({os.fsencode(k): os.fsencode(v) for k, v in env.items()}, __version__), [])
+        self._send(
+            messages.Refresh({os.fsencode(k): os.fsencode(v) for k, v in (self._defaults | env).items()}, __version__),
+            [],
+        )
 
     def fork(self, request: messages.Fork, descriptors: Sequence[int]) -> None:
         self._send(request, descriptors)

@@ -53,6 +53,11 @@ def _nvml(function: Callable[..., T], *arguments: Any) -> T | None:
         return None
 
 
+def _text(answer: str | bytes | None) -> str | None:
+    """The old package pynvml gives bytes."""
+    return answer.decode() if isinstance(answer, bytes) else answer
+
+
 class Nvidia(Driver):
     def __init__(self) -> None:
         pynvml.nvmlInit()
@@ -77,7 +82,7 @@ class Nvidia(Driver):
         return [part for part in parts if part is not None]
 
     def _identify(self, handle: Any, token: str | None) -> list[Gpu]:
-        if not (uuid := _nvml(pynvml.nvmlDeviceGetUUID, handle)):
+        if not (uuid := _text(_nvml(pynvml.nvmlDeviceGetUUID, handle))):
             return []
         self._handles[uuid] = handle
         return [self._describe(token or uuid, uuid)]
@@ -85,14 +90,15 @@ class Nvidia(Driver):
     def read(self, uuid: str) -> GpuStatus:
         if (handle := self._handles.get(uuid)) is None:
             return GpuStatus(uuid=uuid)
-        status = GpuStatus(uuid=uuid, name=_nvml(pynvml.nvmlDeviceGetName, handle))
+        status = GpuStatus(uuid=uuid, name=_text(_nvml(pynvml.nvmlDeviceGetName, handle)))
         try:
             status.utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         except pynvml.NVMLError as error:
             status.lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
         # The first version of this call, which is all that old drivers have, counts the driver's own memory as used.
         read_memory = pynvml.nvmlDeviceGetMemoryInfo
-        if memory := _nvml(read_memory, handle, pynvml.nvmlMemory_v2) or _nvml(read_memory, handle):
+        second = getattr(pynvml, "nvmlMemory_v2", None)  # the old package pynvml hides nvidia-ml-py's module
+        if memory := (second and _nvml(read_memory, handle, second)) or _nvml(read_memory, handle):
             status.memory_used, status.memory_total = memory.used, memory.total
         milliwatts = _nvml(pynvml.nvmlDeviceGetPowerUsage, handle)
         status.power_watts = None if milliwatts is None else milliwatts / 1000
@@ -106,7 +112,8 @@ class Nvidia(Driver):
 
     def _holds_host_pages(self, uuid: str) -> bool:
         """Where a GPU is a NUMA node, as on Grace Hopper, Linux keeps its caches there."""
-        return _nvml(pynvml.nvmlDeviceGetNumaNodeId, self._handles[uuid]) is not None
+        read = getattr(pynvml, "nvmlDeviceGetNumaNodeId", None)
+        return read is not None and _nvml(read, self._handles[uuid]) is not None
 
 
 def _is_mps_server(pid: int) -> bool:
@@ -178,10 +185,8 @@ def open_driver() -> Driver:
 
 
 if __name__ == "__main__":
-    found = (driver := open_driver()).visible()
+    found = open_driver().visible()
     if sys.argv[1:]:  # an exported job asks which to take, as CUDA_VISIBLE_DEVICES spells them
-        print(
-            ",".join(gpu.token if driver.amd else gpu.uuid or gpu.token for gpu in free_first(found, int(sys.argv[1])))
-        )
+        print(",".join(gpu.token for gpu in free_first(found, int(sys.argv[1]))))
     else:
         print(msgspec.json.encode(found).decode())

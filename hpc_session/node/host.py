@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import shutil
 import socket
 import sys
@@ -15,6 +16,8 @@ from hpc_session.protocol import messages
 from hpc_session.schedulers import variables
 
 CONNECT_TIMEOUT = 5
+_FABRIC_DEVICES = Path("/sys/class/infiniband")
+_ENOUGH_LOCKED = 4 << 30
 
 
 def usable_cpus() -> int:
@@ -35,6 +38,18 @@ def alias() -> str | None:
 
 def shm_bytes() -> int | None:
     return shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None
+
+
+def allow_locked_memory() -> None:
+    """A job gets the soft limit of whoever submitted it, and Jupyter's may be lower than a login shell's."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+def lockable_bytes() -> int | None:
+    """None unless the node has InfiniBand or RoCE, and too low a limit for it."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return limit if 0 <= limit < _ENOUGH_LOCKED and any(_FABRIC_DEVICES.glob("*")) else None
 
 
 def configured_for_nccl() -> set[str]:

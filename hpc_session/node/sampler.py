@@ -77,10 +77,13 @@ class Sampler(threading.Thread):
         if subject.uuid:
             reading.gpu = self.driver.read(subject.uuid)
             others = [pid for pid in subject.gpu_pids if pid not in subject.family]
-            reading.visitors = [other.rank for other in everyone if any(pid in other.family for pid in others)]
+            reading.visitors = [
+                other.rank for other in everyone if other.uuid != subject.uuid and other.family.keys() & others
+            ]
             unknown = sum(not any(pid in other.family for other in everyone) for pid in others)
-            # In a container the driver may report the host's pids; one of those is then the rank itself.
-            disguised = subject.on_gpu and subject.pid not in subject.gpu_pids
+            # In a container the driver may report the host's pids; some of those are then the GPU's own ranks.
+            own = [other for other in everyone if other.on_gpu and other.uuid == subject.uuid]
+            disguised = sum(other.pid not in subject.gpu_pids for other in own)
             reading.strangers = max(0, unknown - disguised)
         return reading
 

@@ -13,6 +13,7 @@ from hpc_session.protocol.messages import Following, Message, Pause
 REQUEST, EVENT = "hpc_request", "hpc_event"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 BAR = "hpc_session_bar"  # in the metadata of a display that stands for a progress widget
+ALIAS = "alias"  # in a widget's metadata: what its counterparts on the other ranks are known by
 OUTPUT_LIMIT = 990_000  # bytes of text in a cell, leaving room for the notes within 1 MB
 T = TypeVar("T")
 

@@ -11,9 +11,10 @@ from msgspec import Struct
 from hpc_session.devices import Gpu
 from hpc_session.snapshot import Finding, GpuStatus, Level, Sample, Snapshot
 
-VERSION = b"hpc-session/6"
+VERSION = b"hpc-session/7"
 BASIC_VERSION = b"hpc-session/1"  # of the messages in `Basic`
 MAX_MESSAGE = 64 << 20
+UNSEEN = "a collective"  # the name of one that a rank can only count, since CUDA doesn't answer
 SHORT_CELL = 3.0  # seconds; a longer one gets a line that sums it up
 T = TypeVar("T")
 
@@ -96,6 +97,7 @@ class GroupTrace(Struct, omit_defaults=True):
     pending: Op | None = None  # the oldest
     pending_for: float = 0
     recent: list[Op] = []
+    called: list[Op] = []  # in its place while CUDA doesn't answer, so that it is unknown which are over
     queued: bool = False  # the pending one is behind other work on the GPU, and waits for no rank yet
     gpu_side: str | None = None  # set while the main thread waits on the gloo side of an NCCL group
     sent: dict[int, int] = {}  # on NCCL, how many sends and receives were posted so far, by peer
@@ -160,6 +162,7 @@ class Trace(Struct, omit_defaults=True):
     threads: Literal["none", "busy", "communicating"] = "none"  # the user's, besides the main thread
     steps: int = 0  # its optimizers', in that cell
     is_saving: bool = False  # the main thread is writing a checkpoint. Known only once the session is ending
+    is_compiling: bool = False
     pause: Pause | None = None
     pace: Pace | None = None
 
@@ -281,6 +284,7 @@ class Spawned(Message):
 class Progress(Message):
     stage: Literal["device", "store", "group", "ready"]
     uuid: str | None = None
+    cpus: int | None = None  # how many it may run on, once it is ready
 
 
 class Failed(Message):
@@ -490,6 +494,7 @@ class NodeReport(Message, kw_only=True):
     versions: dict[str, str] = {}
     gpu_build: bool = False  # whether its torch has CUDA or ROCm, and NCCL
     shm_bytes: int | None = None
+    lockable_bytes: int | None = None  # where it has InfiniBand, and a limit on locked memory
     has_cwd: bool = True
     activated_python: str = ""  # one that --setup has put on PATH, and that the ranks don't use
 
@@ -550,6 +555,8 @@ class EngineSpec(Struct, kw_only=True):
     store: tuple[str, int]
     prefix: str
     step_guard: bool = True
+    training_hooks: bool = True
+    ranks_per_gpu: int = 1
 
 
 class OpenStore(Message):
@@ -597,6 +604,7 @@ class Fork(Message):
     controller: dict[str, object] = {}
     defaults: dict[str, str] = {}  # the forker has the node's variables itself
     followed: list[str] = []  # those among them that have the notebook's value
+    problems: dict[str, str] = {}  # the forker adds why each capability that has failed its proof did so
 
 
 class Forked(Message):

@@ -20,7 +20,7 @@ from hpc_session.schedulers import containers, node_script, user_options
 from hpc_session.schedulers.base import OR_MARK_FAILURE, Scheduler, exported_body
 from hpc_session.schedulers.plan import NewJob, OwnJob, Plan
 from hpc_session.schedulers.replies import Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
-from hpc_session.settings.request import Request, flag
+from hpc_session.settings.request import END_MARGIN, Request, flag
 from hpc_session.units import format_duration
 from hpc_session.wording import count
 
@@ -42,6 +42,8 @@ class BatchScheduler(Scheduler):
     advice: ClassVar[Mapping[str, str]] = {}  # for a refusal that holds this pattern
     cancels_at_the_limit: ClassVar[bool] = False  # True where the time limit looks like a cancellation
     pass_signal_on: ClassVar[str] = ""  # a shell command for a signal $name that only the job's script has got
+    grace: ClassVar[int]  # seconds between its signal and its kill, by default
+    launcher_ends_at_signals: ClassVar[bool] = False  # True where it passes one on, and doesn't wait for its tasks
 
     # Its environment variables, by name or as regular expressions
     job_id_variable: ClassVar[str]
@@ -52,6 +54,7 @@ class BatchScheduler(Scheduler):
     host_file_variable: ClassVar[str] = ""
     node_name_variable: ClassVar[str] = ""
     cpu_count_variable: ClassVar[str] = ""
+    cpu_share_variable: ClassVar[str] = ""  # a task's own number of them
 
     @abstractmethod
     def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
@@ -190,7 +193,8 @@ class BatchScheduler(Scheduler):
     def plan(self, draft: Plan, site: "Site", folder: Path, job_name: str) -> Plan:
         request = draft.request
         command = node_script.run_script(request, folder / "agent.sh", draft.cwd)
-        own = site.allocation(self, request)
+        grace = site.survey(self, request).grace
+        own, draft.grace = site.allocation(self, request), self.grace if grace is None else grace
         left = site.seconds_left(self, own.job_id) if own else None
         if left is not None and (request.time or 0) > left:
             draft.notes = [
@@ -227,7 +231,8 @@ class BatchScheduler(Scheduler):
             )
         carries = self.carries_variables(request)
         read = node_script.read_variables(folder) * carries
-        script = self.script(request, directives, read + self._launch_agents(request, command))
+        linger = node_script.await_nodes(folder, request.end_margin or END_MARGIN) * self.launcher_ends_at_signals
+        script = self.script(request, directives, read + self._launch_agents(request, command) + linger)
         in_agent = "" if containers.uses_pyxis(request) else read  # that runs in the image, which has its own PATH
         agent_script = node_script.agent_file(draft.agent, folder, self.node_name_variable, in_agent)
         submit = self.submit(request, directives, job_name, "job.sh")
@@ -257,7 +262,7 @@ class BatchScheduler(Scheduler):
         return f"(\n{text}) &\n{node_script.await_child(self.pass_signal_on)}exit $status\n"
 
     def _with_size(self, request: Request, site: "Site") -> Request:
-        if request.world_size or request.whole_nodes:
+        if request.devices or request.whole_nodes:
             return request
         if request.nodes or not site.gpus:
             raise HpcSessionError(
@@ -307,7 +312,7 @@ def fill_nodes(request: Request, each: int | None) -> Request:
 
 def layout(request: Request) -> list[int] | None:
     """Ranks on each node, or None where the scheduler may choose."""
-    total = request.world_size or request.nodes or 1
+    total = request.devices or request.nodes or 1
     if each := request.gpus_per_node:
         return [min(each, total - first) for first in range(0, total, each)]
     if request.nodes or request.cpu_ranks or request.whole_nodes:

@@ -55,7 +55,7 @@ def _detect(request: Request, site: Site) -> Scheduler:
             f"Both {' and '.join(scheduler.title for scheduler in found)} answer here. "
             f"Choose with {' or '.join(f'--scheduler {scheduler.name}' for scheduler in found)}."
         )
-    if not found and not request.world_size and not site.env.keys() & VISIBILITY_VARIABLES:
+    if not found and not request.devices and not site.env.keys() & VISIBILITY_VARIABLES:
         for scheduler in BATCH_SCHEDULERS.values():
             if scheduler.job_id_variable in site.env and not scheduler.hides_other_gpus:
                 raise HpcSessionError(

@@ -22,6 +22,7 @@ _CAUSES = {"timeout": JobEnd.TIME_LIMIT, "cancel": JobEnd.CANCELLED, "node-failu
 class Flux(BatchScheduler):
     name = "flux"
     title = "Flux"
+    grace = 5  # exec.kill-timeout
     submit_command = "flux batch"
     prefix = "# flux:"
     job_id_variable = "FLUX_ENCLOSING_ID"
@@ -43,7 +44,7 @@ class Flux(BatchScheduler):
         values: dict[str, object] = {"job-name": job_name, "output": log, "nodes": sizes and len(sizes)}
         if not request.whole_nodes:  # which is what nodes without slots mean
             is_even = sizes and len(set(sizes)) == 1
-            slots, each = (len(sizes), sizes[0]) if sizes and is_even else (request.world_size, 1)
+            slots, each = (len(sizes), sizes[0]) if sizes and is_even else (request.devices, 1)
             values |= {"nslots": slots, "cores-per-slot": each * batch.cpus_per_rank(request)}
             values["gpus-per-slot"] = 0 if request.cpu_ranks else each
         values |= {"time-limit": request.time and f"{request.time}s", "queue": request.partition}

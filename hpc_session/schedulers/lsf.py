@@ -41,6 +41,7 @@ def _record(reply: Reply) -> dict[str, str]:
 class Lsf(BatchScheduler):
     name = "lsf"
     title = "LSF"
+    grace = 20  # SIGINT, SIGTERM and SIGKILL, each JOB_TERMINATE_INTERVAL after the other
     submit_command = "bsub <"
     prefix = "#BSUB"
     reads_late_directives = True
@@ -79,7 +80,7 @@ class Lsf(BatchScheduler):
             self.refuse(request, "mem", "constraint", "gpu_type")
             return [["-nnodes", str(len(sizes))]]
         self.refuse(request, "whole_nodes")
-        ranks = sizes[0] * len(sizes) if sizes and not request.gpus_per_node else request.world_size or 1
+        ranks = sizes[0] * len(sizes) if sizes and not request.gpus_per_node else request.devices or 1
         is_even = bool(sizes) and ranks == max(sizes or [0]) * len(sizes or [])
         # GPUs are counted by host, beside a slot for each CPU. Without an even shape they go by slot.
         cpus = DEFAULT_CPUS_PER_GPU if is_even and not request.cpus_per_gpu and not request.cpu_ranks else 1

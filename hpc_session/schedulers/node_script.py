@@ -1,5 +1,6 @@
 """The shell text that runs on each node: set-up commands, the container and the Python."""
 
+import glob
 import os
 import shlex
 from collections.abc import Iterable, Mapping
@@ -90,11 +91,17 @@ def agent_file(block: str, folder: Path, node_name_variable: str, first: str = "
     node = f"${{{node_name_variable}:-$(uname -n)}}" if node_name_variable else "$(uname -n)"
     log = f'{shlex.quote(str(folder))}/node-"{node}"'
     return (
-        f"#!/bin/bash\nexec >>{log}.log 2>&1\n{first}"
+        f"#!/bin/bash\nexec >>{log}.log 2>&1\n: >{log}.running\n{first}"
         f"( trap '' {_names(signals.WARNINGS)}; {block} 3<{shlex.quote(str(folder / 'ticket.json'))} ) &\n"
         f"{await_child('kill -s $name $child')}"
-        f"[ $status = 0 ] || echo $status >{log}.failed\nexit $status\n"
+        f"[ $status = 0 ] || echo $status >{log}.failed\nrm -f {log}.running\nexit $status\n"
     )
+
+
+def await_nodes(folder: Path, seconds: int) -> str:
+    """For a job's script, whose end would have all nodes killed while they save. A lost node keeps its file."""
+    running = shlex.quote(f"{glob.escape(str(folder))}/node-*.running")
+    return f"for _ in $(seq {5 * seconds}); do compgen -G {running} >/dev/null || break; sleep 0.2; done\n"
 
 
 def agent_input(block: str, ticket: bytes, alias: str | None) -> bytes:

@@ -39,6 +39,8 @@ class Pbs(BatchScheduler):
     job_variables = r"PBS_.*|NCPUS"
     site_variables = r"PBS_(CONF_FILE|DEFAULT|SERVER.*|EXEC|HOME)"
     host_file_variable = "PBS_NODEFILE"
+    grace = 10  # the queue's kill_delay
+    launcher_ends_at_signals = True
     hides_other_gpus = False  # that takes a hook, which is off by default
     advice: ClassVar[Mapping[str, str]] = {
         r"violates queue and/or server resource limits": (
@@ -89,7 +91,7 @@ class Pbs(BatchScheduler):
     def resources(self, request: Request) -> list[str]:
         self.refuse(request, "qos")
         if request.job_wide:
-            ranks, nodes = request.world_size or 1, len(batch.layout(request) or [0])
+            ranks, nodes = request.devices or 1, len(batch.layout(request) or [0])
             wanted = {"ncpus": ranks * batch.cpus_per_rank(request), "ngpus": 0 if request.cpu_ranks else ranks}
             lines = [f"{name}={value}" for name, value in wanted.items() if value]
             return lines + ([f"mem={request.mem * nodes}mb"] if request.mem else [])

@@ -45,6 +45,7 @@ class Plan(Struct, kw_only=True):
     grants: dict[str, Grant] = {}  # of the notebook's own job
     awaits_grant: bool = False  # a new job's agents may see GPUs that aren't the job's
     seconds_left: int | None = None
+    grace: int = 30  # seconds between the scheduler's signal and its kill
     notes: list[str] = []
     inherited: list[str] = []  # the variables that the notebook's cells have set
     job_id: str | None = None  # of the notebook's own job, which is never cancelled

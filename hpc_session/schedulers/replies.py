@@ -84,3 +84,4 @@ class Survey:
     counts_gpus: bool | None = None
     only_whole_nodes: bool = False
     gpus_each: int | None = None  # where the nodes with GPUs are alike
+    grace: int | None = None

@@ -61,6 +61,7 @@ def gpu_resource(complexes: str, name: str | None) -> Resource | None:
 class GridEngine(BatchScheduler):
     name = "sge"
     title = "Grid Engine"
+    grace = 60  # a queue's `notify` time. Without -notify, qdel kills with no signal that can be caught
     submit_command = "qsub"
     prefix = "#$"
     reads_late_directives = True
@@ -125,7 +126,7 @@ class GridEngine(BatchScheduler):
     def _job(self, request: Request, site: "Site") -> tuple[list[list[str]], bool]:
         """The directives for its size, and whether its shape is the one that was asked for."""
         resource = None if request.cpu_ranks else self._resource(request, site)
-        ranks, sizes, slots = request.world_size or 1, batch.layout(request), self._slots_per_rank(request, resource)
+        ranks, sizes, slots = request.devices or 1, batch.layout(request), self._slots_per_rank(request, resource)
         if resource and resource.counted != "YES":
             sizes = sizes or [ranks]
             if len(set(sizes)) > 1 or (resource.counted == "JOB" and len(sizes) > 1):

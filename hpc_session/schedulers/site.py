@@ -35,6 +35,7 @@ class Site:
 
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     silent: dict[str, str] = field(default_factory=dict)  # installed but not answering, with the reply
+    gpu_problem: str = ""  # why the GPUs could not be listed
     _surveys: dict[str, Survey] = field(default_factory=dict)
 
     @cached_property
@@ -58,6 +59,7 @@ class Site:
     def gpus(self) -> list[Gpu]:
         """In another process, so that the driver is never loaded into the notebook."""
         reply = run([sys.executable, "-P", "-m", "hpc_session.node.gpus"], env=self.env)
+        self.gpu_problem = reply.err.strip().rpartition("\n")[2] or str(reply) if reply.code else ""
         return [] if reply.code else msgspec.json.decode(reply.out.splitlines()[-1], type=list[Gpu])
 
     @cached_property

@@ -72,6 +72,7 @@ class Slurm(BatchScheduler):
     title = "Slurm"
     submit_command = "sbatch"
     prefix = "#SBATCH"
+    grace = 30  # KillWait
     launcher_needs_job_variables = False
     pass_signal_on = "scancel --quiet --signal=$name $SLURM_JOB_ID"
     job_id_variable = "SLURM_JOB_ID"
@@ -91,6 +92,7 @@ class Slurm(BatchScheduler):
     }
     node_name_variable = "SLURMD_NODENAME"
     cpu_count_variable = "SLURM_CPUS_ON_NODE"
+    cpu_share_variable = "SLURM_CPUS_PER_TASK"
     advice: ClassVar[Mapping[str, str]] = {
         r"Invalid generic resource|GRES option unsupported": "If this site grants whole nodes, add --whole-nodes.",
         r"uenv": "Inside a uenv, add --extra=--uenv-passthrough=use.",
@@ -116,8 +118,11 @@ class Slurm(BatchScheduler):
         if not lines:
             return Survey()
         counts = {sum(int(number) for _, number in _gpus_in(line)) for line in lines} - {0}
-        is_linear = re.search(r"^SelectType += select/linear", ask(["scontrol", "show", "config"]), re.MULTILINE)
-        return Survey(bool(counts), bool(is_linear), min(counts) if len(counts) == 1 else None)
+        config = ask(["scontrol", *_on(_cluster(request)), "show", "config"])
+        is_linear = re.search(r"(?m)^SelectType += select/linear", config)
+        wait = re.search(r"(?m)^KillWait += (\d+) sec", config)
+        each = min(counts) if len(counts) == 1 else None
+        return Survey(bool(counts), bool(is_linear), each, int(wait[1]) if wait else None)
 
     def shape(self, request: Request, nodes: Survey) -> Request:
         return batch.fill_nodes(request, nodes.gpus_each) if request.whole_nodes else request

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Torque(Pbs):
     name = "torque"
     title = "Torque"
+    grace = 2  # the server's kill_delay, for qdel
     probes = ((("qstat", "--version"), r"^[Vv]ersion: \d"), (("qstat", "-B"), r"^Server\s"))
     exit_causes: ClassVar[Mapping[str, JobEnd]] = {"-11": JobEnd.TIME_LIMIT, "-10": JobEnd.OUT_OF_MEMORY}
 
@@ -34,7 +35,8 @@ class Torque(Pbs):
         for size, number in Counter(sizes).items():
             terms = [str(number), f"ppn={size * batch.cpus_per_rank(request)}"]
             # The default mode, exclusive-thread, admits one thread, and torch uses several.
-            terms += [] if request.cpu_ranks else [f"gpus={size}", "exclusive_process"]
+            mode = "exclusive_process" if request.ranks_per_gpu == 1 else "shared"
+            terms += [] if request.cpu_ranks else [f"gpus={size}", mode]
             groups.append(":".join(terms + [term for term in (request.gpu_type, request.constraint) if term]))
         memory = f"{request.mem * len(sizes)}mb" if request.mem else None  # Torque's mem is the whole job's
         optional = {"mem": memory, "qos": request.qos, "advres": request.reservation}

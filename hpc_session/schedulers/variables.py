@@ -54,10 +54,13 @@ def asked_for(request: Request, own: Mapping[str, str]) -> dict[str, str]:
     return {name: value for scheduler in _BATCH for name, value in scheduler.imitate(request, own).items()}
 
 
-def for_rank(inherited: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+def for_rank(inherited: Mapping[str, str], own: Mapping[str, str], ranks_per_gpu: int = 1) -> dict[str, str]:
     """A rank's whole environment: nothing inherited contradicts its own variables."""
     env = {name: value for name, value in inherited.items() if not is_misleading(name)} | dict(own)
     for scheduler in _BATCH:
         if any(name in inherited for name in (scheduler.job_id_variable, *scheduler.rank_variables)):
             env |= {theirs: own[ours] for theirs, ours in scheduler.rank_variables.items()}
+            if scheduler.cpu_share_variable and (cpus := inherited.get(scheduler.cpu_count_variable, "")).isdecimal():
+                share = max(1, int(cpus) // (int(own["LOCAL_WORLD_SIZE"]) * ranks_per_gpu))
+                env[scheduler.cpu_share_variable] = str(share)
     return env

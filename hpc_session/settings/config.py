@@ -11,12 +11,12 @@ from typing import Any
 from hpc_session.errors import HpcSessionError, nearest
 from hpc_session.schedulers import FALLBACK, FOR_HOSTS
 from hpc_session.settings.options import convert
-from hpc_session.settings.request import CHANGEABLE, MAX_RANKS, Request
+from hpc_session.settings.request import CHANGEABLE, MAX_RANKS, MAX_RANKS_PER_GPU, Request
 from hpc_session.units import format_duration
 
 MAX_FILE = 1_000_000
 CALL = "this call"
-_GPU_SHAPE = ("gpus", "gpus_per_node", "gpu_type")
+_GPU_SHAPE = ("gpus", "gpus_per_node", "gpu_type", "ranks_per_gpu")
 
 
 @dataclass
@@ -191,12 +191,18 @@ def _complete_shape(values: dict[str, Any]) -> None:
     ranks = gpus or values.get("cpu_ranks")
     if ranks and nodes and nodes > ranks:
         raise HpcSessionError(f"{nodes} nodes for {ranks} ranks would leave some empty. Ask for fewer nodes.")
-    if ranks and ranks > MAX_RANKS:
-        raise HpcSessionError(f"{ranks} GPUs are more than a session supports. Ask for at most {MAX_RANKS}.")
+    if (sharing := values.get("ranks_per_gpu", 1)) > MAX_RANKS_PER_GPU:
+        raise HpcSessionError(
+            f"--ranks-per-gpu {sharing} is too many, since each rank takes its own part of the GPU's memory. Ask for "
+            f"at most {MAX_RANKS_PER_GPU}, or use --cpu-ranks."
+        )
+    if ranks and ranks * sharing > MAX_RANKS:
+        raise HpcSessionError(f"{ranks * sharing} ranks are more than a session supports. Ask for at most {MAX_RANKS}.")
 
 
 def _rehearsal(values: dict[str, Any]) -> dict[str, Any]:
     """The same number of ranks on this machine's CPUs, without what only a cluster has."""
-    kept = ("rehearse", "env", "name", "start_timeout", "report_to", *CHANGEABLE)
-    ranks = values.get("gpus") or values.get("cpu_ranks") or 2
+    kept = ("rehearse", "env", "name", "start_timeout", "report_to", "training_hooks", *CHANGEABLE)
+    sharing = values.get("ranks_per_gpu", 1)
+    ranks = values.get("cpu_ranks") or (values.get("gpus") or 0) * sharing or max(2, sharing)
     return {"cpu_ranks": ranks, "scheduler": FALLBACK.name, **{key: values[key] for key in kept if key in values}}

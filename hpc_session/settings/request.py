@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 MAX_RANKS = 4096
+MAX_RANKS_PER_GPU = 16
 END_MARGIN = 300
 CHANGEABLE = ("idle_timeout", "linger", "stall_timeout", "end_margin")  # while the session runs
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
@@ -44,6 +45,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     end_margin: int | None = None  # None: `END_MARGIN`, or less before a short time limit
     signal: tuple[str, int] | None = None  # its name, and how long before the time limit
     step_guard: bool = True
+    training_hooks: bool = True
+    ranks_per_gpu: int = 1
     name: str | None = None
     rehearse: bool = False
     max_gpus: int | None = None
@@ -60,8 +63,13 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     report_to: str | None = None
 
     @property
-    def world_size(self) -> int | None:
+    def devices(self) -> int | None:
+        """What a scheduler is asked for: GPUs, or CPU ranks."""
         return self.cpu_ranks or self.gpus
+
+    @property
+    def world_size(self) -> int | None:
+        return self.devices and self.devices * self.ranks_per_gpu
 
     @property
     def backend(self) -> str:

@@ -11,7 +11,7 @@ from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.settings.request import flag
-from hpc_session.ui.parser import Call, is_on
+from hpc_session.ui.parser import Call
 from hpc_session.views import text
 from hpc_session.wording import name_ranks
 
@@ -29,7 +29,7 @@ def _answer(call: Call, own: records.Record | None) -> str:
         from hpc_session.ui import doctor
 
         options = {key: value for key, value in call.options.items() if key != "probe"}
-        if is_on(call, "probe"):
+        if "probe" in call.options:
             for line in doctor.probe_site(options):
                 frontend.say(line)
             return ""
@@ -84,7 +84,7 @@ def _logs(call: Call, record: records.Record) -> str:
     rank, size = None if given is None else int(given), record.request.world_size
     if size and (rank or 0) >= size:
         raise HpcSessionError(f"There is no rank {rank}; this session has {name_ranks(range(size))}.")
-    if not is_on(call, "follow"):
+    if "follow" not in call.options:
         return registry.logs(record, rank)
     with contextlib.suppress(KeyboardInterrupt):
         log_follower.follow(record, rank, size or registry.snapshot(record).world_size or log_follower.MOST_RANKS)
@@ -112,7 +112,7 @@ def _stop(call: Call, own: records.Record | None) -> str:
     for record in chosen:
         was_over = records.is_over(record)
         try:
-            stopping.stop(record, now=is_on(call, "now"))
+            stopping.stop(record, now="now" in call.options)
         except HpcSessionError as error:
             problems.append(error)
         if was_over or records.is_over(records.reload(record) or record):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from hpc_session import __version__, records, versions
+from hpc_session import __version__, capabilities, records, versions
 from hpc_session.client import probe
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import addresses
@@ -27,7 +28,8 @@ _ASK_TORCH = """
 import json, torch
 nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
 version = ".".join(map(str, torch.cuda.nccl.version())) if nccl else None
-print(json.dumps([torch.__version__, torch.version.cuda or torch.version.hip, version, torch.cuda.is_available()]))
+toolkit = torch.version.cuda or torch.version.hip
+print(json.dumps([torch.__version__, toolkit, version, torch.cuda.is_available(), bool(torch.version.hip)]))
 """
 
 
@@ -116,6 +118,9 @@ def _devices(site: Site) -> Iterator[Line]:
         remedy = "NCCL cannot connect MIG slices: use --gpus 1." * (sum(gpu.is_slice for gpu in gpus) > 1)
         blind = "No driver library answers, so the monitor has no readings. Check nvidia-smi, or install amdsmi."
         yield "GPUs", f"{len(gpus)}: {found}", remedy or blind * (gpus[0].uuid is None)
+    elif site.gpu_problem:
+        remedy = "If the package pynvml is installed, remove it, and install nvidia-ml-py again."
+        yield "GPUs", f"they could not be listed ({site.gpu_problem})", remedy
     else:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         found = "none here" + ("" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden!r})")
@@ -125,7 +130,7 @@ def _devices(site: Site) -> Iterator[Line]:
     if reply.code:
         yield "torch", reply.err.strip().rpartition("\n")[2], "Install torch 2.6 or newer for this Python."
         return
-    version, toolkit, nccl, usable = msgspec.json.decode(reply.out.splitlines()[-1])
+    version, toolkit, nccl, usable, is_amd = msgspec.json.decode(reply.out.splitlines()[-1])
     remedy = ""
     if not toolkit or not nccl:
         remedy = "For GPUs, install a CUDA build (see pytorch.org), or name another Python with --python."
@@ -134,6 +139,21 @@ def _devices(site: Site) -> Iterator[Line]:
     yield "torch", f"{version}, CUDA or ROCm {toolkit or 'absent'}, NCCL {nccl or 'absent'}", remedy
     if untested := versions.untested_torch(version):
         yield "torch", untested, versions.REMEDY
+    if nccl and (flaw := versions.nccl_flaw(nccl)) and not is_amd:
+        yield "NCCL", nccl, f"It {flaw}"
+    yield from _capabilities(site)
+
+
+def _capabilities(site: Site) -> Iterator[Line]:
+    reply = runner.run([sys.executable, "-P", "-m", "hpc_session.engine.proofs"], 300, env=site.env)
+    if reply.code:
+        yield "capabilities", reply.err.strip().rpartition("\n")[2], f"No rank can start. {versions.REMEDY}"
+        return
+    problems = msgspec.json.decode(reply.out.splitlines()[-1], type=dict[str, str])
+    for name in capabilities.with_dependents(problems):
+        yield "capability", f"{name} is off", capabilities.describe(name, problems.get(name, ""))
+    if not problems:
+        yield "capabilities", "all that can be proven without a GPU work with this torch", ""
 
 
 def _folder() -> Iterator[Line]:
@@ -147,6 +167,12 @@ def _folder() -> Iterator[Line]:
     )
 
 
+def _without_values(setting: str | Sequence[str]) -> list[str]:
+    """Only the first word of each, up to its `=`. A report is pasted into tickets, and any value may be a secret."""
+    texts = [setting] if isinstance(setting, str) else setting
+    return [re.sub(r"(?s)([=\s]).*", r"\1...", text.strip()) for text in texts]
+
+
 def _configuration(profile: str | None) -> Iterator[Line]:
     try:
         files = config.read_files()
@@ -154,7 +180,7 @@ def _configuration(profile: str | None) -> Iterator[Line]:
         if profiles := sorted({name for file in files for name in file.profiles}):
             yield "profiles", ", ".join(profiles), ""
         for key, (value, source) in config.layered({"profile": profile}, files).items():
-            shown = [pair.partition("=")[0] + "=..." for pair in value] if key == "env" else value
+            shown = _without_values(value) if key in ("env", "setup", "extra", "directives", "launch") else value
             yield "setting", f"{key} = {'off' if value is None and key != 'gpus' else shown!r}, from {source}", ""
     except HpcSessionError as error:
         yield "configuration", str(error), "Correct the file; until then no session starts."

@@ -12,9 +12,14 @@ from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.settings.request import flag
 from hpc_session.ui import parser
 
-ALWAYS_LOCAL = re.compile(r"%hpc_ddp(\s|$)|%(re)?load_ext\s+hpc_session\b|%debug\s*$|%pdb\b")
+_ALWAYS_LOCAL = re.compile(
+    r"([\w, ]+=\s*)?%hpc_ddp(\s|$)|%(re)?load_ext\s+hpc_session\b|%debug[ \t]*(#.*)?$|%pdb\b", re.MULTILINE
+)
 # All ranks at once would write the same files.
-_NEVER_AUTO = re.compile(r"(%%local|%%writefile|[%!](pip|uv|conda|mamba))\b")
+_INSTALL = r"([%!](pip3?|uv|conda|mamba)|!\S*(python\S*|executable\S*) -m pip)\b"
+_NEVER_AUTO = re.compile(rf"%%(local|writefile)\b|{_INSTALL}")
+# The ranks follow the notebook into a folder, and not the other way round. A variable in its name is theirs.
+_LOCAL_IN_AUTO = re.compile(rf"{_INSTALL}|%cd\b(?!.*[${{])")
 _OWN_HELP = re.compile(r"\s*\?*%{0,2}(hpc_ddp|ddp|local)\?*\s*")
 _CODE = re.compile(r"^[ \t]*(?!%hpc_ddp|%%local|%(re)?load_ext|%autoreload|%env|%cd|%debug)[^\s#]", re.MULTILINE)
 
@@ -31,12 +36,17 @@ def runs_on_ranks(cell: str, is_auto: bool | None = None) -> bool:
     )
 
 
-def segments(cell: str, first_line: int) -> Iterator[tuple[int, str]]:
+def is_local(code: str, is_auto: bool) -> bool:
+    """Whether a rank cell's line runs in the notebook. `is_auto`: the cell has no `%%ddp`."""
+    return bool(_ALWAYS_LOCAL.match(code) or (is_auto and _LOCAL_IN_AUTO.match(code)))
+
+
+def segments(cell: str, first_line: int, is_auto: bool) -> Iterator[tuple[int, str]]:
     """Splits a rank cell at the lines that always run locally. Yields each part with its first line's number."""
     pending: list[str] = []
     local = continued = False
     for line in cell.splitlines(keepends=True):
-        starts = bool(ALWAYS_LOCAL.match(line)) and not "".join(pending).count('"""') % 2
+        starts = is_local(line, is_auto) and not "".join(pending).count('"""') % 2
         if pending and not continued and (starts or local):
             yield from _part(pending, first_line, local)
             first_line, pending = first_line + len(pending), []
@@ -57,9 +67,10 @@ class Router:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.first_line = 2  # of the code in the running cell, as the editor counts
-        self.cell_number = 0
+        self.cell_number, self.is_auto_cell = 0, False
+        self.error_before_ranks = id(None)  # the notebook's last one, when the latest rank cell began
         self.local_cells: list[str] = []  # those with code of the user's, for `export` to name
-        self._depth = 0
+        self._depth, self._is_wrapped = 0, False
         shell.input_transformers_cleanup.insert(0, self._route)
         shell.events.register("pre_run_cell", self._enter)
         shell.events.register("post_run_cell", self._leave)
@@ -69,8 +80,13 @@ class Router:
         is_users = self._depth == 1 and not self._is_the_editors()
         if is_users and not runs_on_ranks(info.raw_cell) and _CODE.search(info.raw_cell):
             self.local_cells.append(f"cell {self.cell_number}")
-        head = re.match(r"\s*%%ddp\b.*\n", info.raw_cell)
-        self.first_line = 1 + (head[0].count("\n") if head else 0)
+        head = re.match(r"\s*(%%(?!ddp).*\n\s*)*%%ddp\b.*\n", info.raw_cell)
+        if self._depth == 1 or not self._is_wrapped:  # %%capture runs the rest of its cell as another
+            self.first_line, self._is_wrapped = 1 + (head[0].count("\n") if head else 0), bool(head and head[1])
+        self.is_auto_cell = not head and runs_on_ranks(info.raw_cell)
+
+    def note_rank_cell(self) -> None:
+        self.error_before_ranks = id(getattr(sys, "last_value", None))
 
     def _leave(self, _: Any) -> None:
         self._depth = max(0, self._depth - 1)
@@ -103,12 +119,19 @@ def install_completion(shell: Any) -> None:
         shell.set_hook("complete_command", lambda _, event: _own_matches(event.text_until_cursor), str_key="%hpc_ddp")
 
 
-def install_debugger(shell: Any) -> None:
+def install_debugger(shell: Any, router: Router) -> None:
     """`%debug` and `%pdb` open the ranks' frames where the last error was theirs."""
     local = shell.debugger
 
+    def is_theirs() -> bool:
+        error, session = getattr(sys, "last_value", None), own.live()
+        if not session or isinstance(error, HpcSessionError | Interrupted):
+            return bool(session)
+        # A background cell's failure raises nothing here.
+        return id(error) == router.error_before_ranks and session.snapshot().last_cell in ("error", "interrupted")
+
     def debugger(force: bool = False) -> None:
-        if not isinstance(getattr(sys, "last_value", None), HpcSessionError | Interrupted) or not own.live():
+        if not is_theirs():
             local(force)
         elif force or shell.call_pdb:
             try:

@@ -1,5 +1,6 @@
 """`%hpc_ddp`, `%%ddp` and `%%local`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,32 +32,38 @@ class Magics:
     def ddp(self, line: str, cell: str) -> None:
         words = parser.split(line, self.shell.user_ns)
         call = parser.parse_options(Call("ddp"), parser.CELL, words, "%%ddp")
-        segments = list(editing.segments(cell, self.router.first_line))
+        segments = list(editing.segments(cell, self.router.first_line, is_auto := self.router.is_auto_cell))
+        self.router.note_rank_cell()
         trace = Path(call.options["trace"]).expanduser() if "trace" in call.options else None
-        is_profiled = parser.is_on(call, "profile") or bool(trace)
-        if later := [switch for switch in ("background", "before_end") if parser.is_on(call, switch)]:
+        is_profiled = "profile" in call.options or bool(trace)
+        if later := [switch for switch in ("background", "before_end") if switch in call.options]:
             if is_profiled:
                 raise HpcSessionError(
                     f"A {flag(later[0])} cell can't have --profile. While a cell runs, `%hpc_ddp profile` samples it."
                 )
             if len(later) > 1:
                 raise HpcSessionError("Give --background or --before-end, not both.")
-            if any(editing.ALWAYS_LOCAL.match(code) for _, code in segments):
+            if any(editing.is_local(code, is_auto) for _, code in segments):
                 raise HpcSessionError(f"A {flag(later[0])} cell can't hold a %hpc_ddp line. Move it to another cell.")
             attachment, order = self._prepare(call, cell, self.router.first_line)
             (attachment.submit if later == ["background"] else attachment.register)(order)
             return
         for first_line, code in segments:
-            if editing.ALWAYS_LOCAL.match(code):
-                magic, *rest = code.strip().split(maxsplit=1)
-                if (value := self.shell.run_line_magic(magic[1:], "".join(rest))) is not None:
-                    display(value)
+            if editing.is_local(code, is_auto):
+                self._run_here(re.sub(r"^(%debug)\s*#.*", r"\1", code.strip()))
                 continue
             attachment, order = self._prepare(call, code, first_line)
             if is_profiled:
                 attachment.run_profiled(order, trace)
             else:
                 attachment.run(order)
+
+    def _run_here(self, line: str) -> None:
+        if not line.startswith("%"):  # an assignment, or a shell command
+            return exec(self.shell.transform_cell(line), self.shell.user_ns)
+        magic, *rest = line.split(maxsplit=1)
+        if (value := self.shell.run_line_magic(magic[1:], "".join(rest))) is not None:
+            display(value)
 
     def _prepare(self, call: Call, code: str, first_line: int) -> tuple[Attachment, Order]:
         ranks, show, name = call.options.get("ranks"), call.options.get("show"), f"cell {self.router.cell_number}"
@@ -123,7 +130,7 @@ class Magics:
 
     def _pull(self, call: Call) -> None:
         names = _names(call)
-        values = own.require()[1].pull(*names, rank=call.options.get("rank", 0), gather=parser.is_on(call, "gather"))
+        values = own.require()[1].pull(*names, rank=call.options.get("rank", 0), gather="gather" in call.options)
         self.shell.user_ns.update(zip(names, values if len(names) > 1 else [values], strict=True))
 
     def _compare(self, call: Call) -> None:
@@ -141,7 +148,7 @@ class Magics:
         if others := call.options.keys() - {"force"}:
             option = flag(min(others))
             raise HpcSessionError(f"{option} needs the saved notebook: `%hpc_ddp export NOTEBOOK.ipynb FILE.py ...`.")
-        own.require()[1].export(call.arguments[0], force=parser.is_on(call, "force"))
+        own.require()[1].export(call.arguments[0], force="force" in call.options)
         if local := self.router.local_cells:
             frontend.say(f"Not carried over: what ran in the notebook itself, in {some(local, 40)}")
 
@@ -161,9 +168,13 @@ def _own_record(call: Call) -> records.Record | None:
     """After a kernel's restart it is the session that this notebook had. Its output outlasts it."""
     if own.attachment:
         return own.attachment.record
-    found = [] if call.first or call.name in ("list", "doctor") else api.of_this_notebook()
-    live = [record for record in found if records.is_live(record)]
-    return next(reversed(live or (found if call.name in ("logs", "wait") else [])), None)
+    if call.first or call.name in ("list", "doctor", "export"):
+        return None
+    found = api.of_this_notebook()
+    live = [record for record in found if not records.is_over(record)]
+    if not (meant := live or (found if call.name in ("logs", "wait") else [])):
+        raise api.no_session(call.name)
+    return meant[-1]
 
 
 def _names(call: Call) -> list[str]:
@@ -197,11 +208,12 @@ def load(shell: Any) -> None:
     for function, kind in ((Magics.hpc_ddp, "line"), (Magics.ddp, "cell"), (Magics.local, "cell")):
         no_var_expand(function)
         shell.register_magic_function(getattr(magics, function.__name__), kind, function.__name__)
+    shell.events.register("pre_run_cell", lambda _: monitor.before_cell())
     shell.events.register("post_run_cell", lambda _: monitor.after_cell())
     shell.events.register("post_run_cell", lambda _: functions.forget_replaced())
     shell.events.register("post_run_cell", lambda _: _tell_kept_news())
     shell.events.register("post_run_cell", _explain_missing_name)
     editing.install_completion(shell)
-    editing.install_debugger(shell)
+    editing.install_debugger(shell, magics.router)
     if not own.attachment and (news := api.news_of_this_notebook()):
         frontend.say(news, "stderr")

@@ -6,11 +6,12 @@ It is a display that is updated, and no widget. So a reloaded or reopened notebo
 import secrets
 import threading
 import time
+from typing import Any
 
 from msgspec.structs import replace
 
 from hpc_session import records
-from hpc_session.client import registry
+from hpc_session.client import audience, registry
 from hpc_session.client.link import Ended, Link, NoAnswer
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
@@ -21,6 +22,8 @@ PERIOD = 0.7
 _AT_REST = 2.0  # between updates, while no cell runs and the verdict stays
 _REMEDY = "<code>%hpc_ddp monitor</code> shows it now."
 _monitors: dict[records.Process, "Monitor"] = {}
+# The request that updates belong to. Jupyter counts them as activity, and VS Code shows them, only under a cell's.
+_latest_cell: dict[str, Any] = {}
 
 
 class Monitor:
@@ -52,7 +55,8 @@ class Monitor:
                         snapshot = link.snapshot(3)
                     except NoAnswer:
                         snapshot = registry.snapshot(self.record, 0)
-                    if snapshot.cell is not None or snapshot.verdict != verdict or time.monotonic() - sent > _AT_REST:
+                    has_news = snapshot.cell is not None or snapshot.verdict != verdict
+                    if (has_news or time.monotonic() - sent > _AT_REST) and audience.wants_update(sent):
                         verdict, sent = snapshot.verdict, time.monotonic()
                         self._update(self.bundle(snapshot))
         except HpcSessionError as error:
@@ -61,7 +65,7 @@ class Monitor:
 
     def _update(self, data: dict[str, str]) -> None:
         # Not through IPython's publisher, which `%%capture` replaces, and which keeps a copy of all it sends.
-        frontend.EarlierCell().publish(data, None, self.display_id, update=True)
+        frontend.EarlierCell(_latest_cell).publish(data, None, self.display_id, update=True)
 
     def _finish(self, ended: Snapshot) -> None:
         _monitors.pop(self.record.process, None)
@@ -81,10 +85,16 @@ def show(record: records.Record) -> None:
     snapshot = registry.snapshot(record)
     if not frontend.kernel() or not records.is_live(record):
         return frontend.say(text.render(snapshot))
+    before_cell()
     if not (monitor := _monitors.get(record.process)):
         monitor = _monitors[record.process] = Monitor(record, snapshot)
         monitor.thread.start()
     frontend.publish(monitor.bundle(snapshot) | {"text/plain": text.render(snapshot)}, None, monitor.display_id)
+
+
+def before_cell() -> None:
+    global _latest_cell
+    _latest_cell = frontend.Screen().parent()
 
 
 def after_cell() -> None:

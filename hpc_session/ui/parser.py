@@ -121,13 +121,6 @@ class Call:
         return self.arguments[0] if self.arguments else None
 
 
-def is_on(call: Call, switch: str) -> bool:
-    """`--now=no` must not mean `--now`."""
-    if call.options.get(switch, True) is not True:
-        raise HpcSessionError(f"{flag(switch)} takes no value. Write it alone, or leave it out.")
-    return switch in call.options
-
-
 def commands(where: Where) -> dict[str, Command]:
     return {name: command for name, command in COMMANDS.items() if command.only in (None, where)}
 
@@ -188,6 +181,8 @@ def parse_options(call: Call, command: Command, words: Sequence[str], program: s
         if key not in command.options:
             hint = nearest(flag(key), map(flag, command.options)) or f" Usage: {program} {command.usage}"
             raise HpcSessionError(f"Unknown option {word.partition('=')[0][:100]}.{hint}")
+        if value is not None and not command.options[key] and key not in OPTIONS:  # `--all=no` must not mean `--all`
+            raise HpcSessionError(f"{flag(key)} takes no value. Write it alone, or leave it out.")
         if value is None and command.options[key]:
             if not rest or (rest[0].startswith("--") and key != "extra"):
                 raise HpcSessionError(f"{flag(key)} needs a value. `{PROGRAM['magic']}?` shows examples.")

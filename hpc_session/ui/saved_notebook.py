@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,27 @@ from hpc_session.schedulers.batch import BatchScheduler
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
 from hpc_session.settings.options import ALIASES
-from hpc_session.settings.request import MAX_RANKS
+from hpc_session.settings.request import MAX_RANKS, flag
 from hpc_session.ui import editing, parser
 from hpc_session.units import parse_ranks
 
 _NOT_FOR_A_JOB = {"raises-exception", "skip-execution"}  # tags, as nbclient reads them
 _CHANGES_NO_RANK = re.compile(r"%((re)?load_ext\s+(hpc_session|autoreload)|autoreload|aimport|debug|pdb|%local)\b")
 _MOVES = re.compile(r"os\.chdir|sys\.path\.(append|insert|extend)")
+_COMPUTED = "(computed in the notebook)"
+
+
+class _Computed:
+    """Stands for a variable that only running the notebook would show. No expression can use it."""
+
+    def __str__(self) -> str:
+        return _COMPUTED
+
+    def __bool__(self) -> bool:
+        raise TypeError(_COMPUTED)
+
+    def __eq__(self, _: object) -> bool:
+        raise TypeError(_COMPUTED)
 
 
 class _Output(msgspec.Struct):
@@ -55,7 +70,13 @@ def export(call: parser.Call) -> str:
     if not reader.program.has_cells:
         raise HpcSessionError(f"{path} has no cell that runs on the ranks. Is it saved? Such a cell begins with %%ddp.")
     given = {ALIASES.get(key, key): value for key, value in call.options.items() if key != "force"}
-    request = config.resolve(_overlaid(reader.options, given), config.read_files(folder)).request
+    for key, value in (options := _overlaid(reader.options, given)).items():
+        if _COMPUTED in str(value):
+            raise HpcSessionError(
+                f"The notebook computes the value of {flag(key)}, and export runs no cell. Give {flag(key)} here, or "
+                "write the value itself into the `start` line."
+            )
+    request = config.resolve(options, config.read_files(folder)).request
     for step in reader.program.steps:
         if isinstance(step, Cell) and step.ranks and step.ranks[-1] >= (request.world_size or MAX_RANKS):
             raise HpcSessionError(
@@ -65,7 +86,7 @@ def export(call: parser.Call) -> str:
     scheduler = choice.choose(request, Site(), must_answer=False)
     if isinstance(scheduler, BatchScheduler) and not request.world_size:
         raise HpcSessionError(f"Say how many GPUs {scheduler.title} should allocate for the job, as in --gpus 8.")
-    said = job.write(reader.program, request, scheduler, str(folder), target, parser.is_on(call, "force"))
+    said = job.write(reader.program, request, scheduler, str(folder), target, "force" in call.options)
     return "\n".join([said, *reader.warnings])
 
 
@@ -84,7 +105,29 @@ def _overlaid(of_start: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
         options["gpu_type"] = options["gpus"].rpartition(":")[0]
     for key in config.displaced(given):
         options.pop(key, None)
-    return options | given | ({"env": options["env"] + given["env"]} if "env" in options.keys() & given else {})
+    env = {pair.partition("=")[0]: pair for pair in (*options.get("env", ()), *given.get("env", ()))}
+    return options | given | ({"env": list(env.values())} if env else {})
+
+
+def _changed_by(statement: ast.AST, constants: dict[str, Any], of_functions: set[str]) -> Iterator[str]:
+    """The variables that it may change. It adds those that its functions can change to `of_functions`."""
+    is_function = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef)
+    for node in ast.walk(statement):
+        match node:
+            case ast.Global(names):
+                of_functions.update(names)
+                yield from names
+            case ast.Subscript(ast.Name(name), _, ast.Store()) if is_function:
+                of_functions.add(name)
+                yield name
+            case ast.Name(name, ast.Store() | ast.Del()) if not is_function:
+                yield name
+            case ast.Name(name) if isinstance(constants.get(name), list | dict | set):
+                yield name
+            case ast.alias("*") | ast.Name("exec" | "globals"):
+                yield from list(constants)
+            case ast.alias(name, other):
+                yield other or name
 
 
 class Reader:
@@ -93,6 +136,7 @@ class Reader:
         self.options: dict[str, Any] = {}  # of the last `start`
         self._is_auto = False
         self._constants: dict[str, Any] = {}  # which a magic's line may use, as in --gpus $n
+        self._globals: set[str] = set()  # any call may change these
 
     def read(self, cell: _Cell, name: str) -> None:
         text = "".join(cell.source).replace("\r\n", "\n")
@@ -117,9 +161,10 @@ class Reader:
             ranks = None if chosen.lower() == "all" else parse_ranks(chosen, MAX_RANKS)
         except ValueError as error:
             raise HpcSessionError(f"--ranks {chosen}: {error}.") from None
-        for _, part in editing.segments(code, 1):
-            if editing.ALWAYS_LOCAL.match(part):
-                self._read_magic(part.strip(), name)
+        for _, part in editing.segments(code, 1, is_auto=not head):
+            if editing.is_local(part, is_auto=not head):
+                if not self._read_magic(part.strip(), name):
+                    self.program.lost.append(f"{part.strip()}, in {name}")
             else:
                 self.program.steps.append(Cell(name, part, ranks))
         if has_failed:
@@ -129,6 +174,7 @@ class Reader:
         """Takes from it what the ranks follow, and names it if it has anything else."""
         lines, is_whole = text.replace("\\\n", " ").split("\n"), True
         if re.match(r"\s*%%(?!local)", text):
+            self._forget(re.findall(r"\w+", text))
             return self.program.lost.append(describe(name, "local", text))
         magics = {number: line for number, line in enumerate(lines, start=1) if line.startswith(("%", "!"))}
         python = "\n".join("pass" if number in magics else line for number, line in enumerate(lines, start=1))
@@ -136,15 +182,26 @@ class Reader:
             statements = ast.parse(python).body
         except (SyntaxError, ValueError):
             statements, is_whole = [ast.Pass(lineno=number, col_offset=0) for number in magics], False
+            self._forget(re.findall(r"\w+", re.sub(r"(?m)^%hpc_ddp.*", "", text)))
         for statement in statements:
             magic = magics.get(statement.lineno)
+            self._forget(_changed_by(statement, self._constants, self._globals))
             is_whole &= self._read_magic(magic.strip(), name) if magic else self._read_statement(statement)
         if not is_whole:
             self.program.lost.append(describe(name, "local", text))
 
+    def _forget(self, names: Iterable[str]) -> None:
+        self._constants |= {name: _Computed() for name in list(names) if name in self._constants}
+
     def _read_magic(self, line: str, name: str) -> bool:
         """Returns whether it is dealt with."""
-        if line.startswith("%hpc_ddp"):
+        if line.endswith("?") and len(line.split()) == 1:
+            return True
+        if re.match(r"%(run|store)\b", line):
+            self._forget(self._constants)
+        if re.match(r"%time\b|%hpc_ddp\s+pull\b|\w+\s*=", line):
+            self._forget(re.findall(r"\w+", line))
+        if re.match(r"%hpc_ddp(\s|$)", line):
             self._read_command(parser.parse_magic(line.removeprefix("%hpc_ddp"), self._constants), line, name)
         elif variable := script.assignment(line):
             self.program.set_variable(*variable)
@@ -154,13 +211,20 @@ class Reader:
             return bool(_CHANGES_NO_RANK.match(line))
         return True
 
+    def _marked(self, value: Any) -> Any:
+        """An expression that uses a computed variable has been left as it was typed."""
+        if not isinstance(value, str):
+            return list(map(self._marked, value)) if isinstance(value, list) else value
+        used = re.findall(r"\w+", " ".join(re.findall(r"(?<!\$)\{.*?\}", value)))
+        return value + _COMPUTED * any(isinstance(self._constants.get(name), _Computed) for name in used)
+
     def _read_command(self, call: parser.Call, line: str, name: str) -> None:
         if call.name in ("start", "restart") and self.program.has_cells:
             self.program.lost.append(
                 f"the fresh ranks of {name}; in the job, later cells see the earlier ones' variables"
             )
         if call.name == "start":
-            self.options = call.options
+            self.options = {key: self._marked(value) for key, value in call.options.items()}
             self._is_auto |= call.options.get("auto") in (True, "true", "yes", "on", "1")
         elif call.name in ("auto", "stop"):
             self._is_auto = call.name == "auto" and call.arguments[0].lower() == "on"
@@ -177,8 +241,9 @@ class Reader:
                 case ast.Import(names):
                     return all(each.name in ("os", "sys") for each in names)
                 case ast.Assign([ast.Name(variable)], value):
-                    self._constants.pop(variable, None)
-                    self._constants[variable] = ast.literal_eval(value)
+                    self._constants[variable] = _Computed()
+                    if variable not in self._globals:
+                        self._constants[variable] = ast.literal_eval(value)
                 case ast.Assign([ast.Subscript(owner, key)], value) if ast.unparse(owner) == "os.environ":
                     self.program.set_variable(str(ast.literal_eval(key)), str(ast.literal_eval(value)))
                     return True

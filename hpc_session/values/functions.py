@@ -7,6 +7,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 _supplied: dict[str, Any] = {}  # names that only came along, which a later parcel may replace
@@ -28,11 +29,22 @@ def rebind(reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     return make, (code, _Namespace(), *arguments), state, None, None, partial(_set_state, set_state)
 
 
-def _set_state(original: Callable[..., None], function: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    here, needs = namespace(), state[1]["__globals__"]
+def is_of_a_cell(value: Any) -> bool:
+    """Whether it is a class or a function from a cell's top level, and its name still means it."""
+    is_main = issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
+    return is_main and namespace().get(value.__qualname__) is value
+
+
+def offer(needs: dict[str, Any]) -> None:
+    """While a parcel arrives: takes those that this side has not defined itself."""
+    here = namespace()
     for name, value in needs.items():
         if name not in here or (name in _supplied and here[name] is _supplied[name]):
-            here[name] = _arriving[name] = value  # at once, since unpickling may call the function
+            here[name] = _arriving[name] = value
+
+
+def _set_state(original: Callable[..., None], function: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    offer(state[1]["__globals__"])  # at once, since unpickling may call the function
     original(function, (state[0], state[1] | {"__globals__": {}}))
 
 

@@ -2,12 +2,15 @@
 
 import importlib
 import io
+import marshal
 import mmap
 import pickle
+import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType
+from importlib.util import MAGIC_NUMBER
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -58,19 +61,53 @@ def empty(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _tensor(data: Any, dtype: str, shape: tuple[int, ...], parameter: bool, requires_grad: bool) -> Any:
+def _tensor(data: Any, dtype: str, shape: tuple[int, ...], order: list[int], parameter: bool, has_grad: bool) -> Any:
+    """`order` lists its dimensions as they lie in memory."""
     torch = importlib.import_module("torch")
-    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-    memoryview(tensor.reshape(-1).view(torch.uint8).numpy())[:] = memoryview(data).cast("B")
-    return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+    tensor = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device="cpu")
+    memoryview(tensor.permute(order).reshape(-1).view(torch.uint8).numpy())[:] = memoryview(data).cast("B")
+    return torch.nn.Parameter(tensor, has_grad) if parameter else tensor.requires_grad_(has_grad)
+
+
+def _attributes(tensor: Any) -> dict[str, Any]:
+    """Without those that can't be pickled, such as a handle that a library has left there."""
+    kept = {}
+    for name, value in vars(tensor).items():
+        try:
+            if not isinstance(value, sys.modules["torch"].Tensor):
+                cloudpickle.dumps(value)
+            kept[name] = value
+        except Exception as error:
+            print(f"A tensor's attribute {name} was left out: {error}.", file=sys.stderr)
+    return kept
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
+def _code(magic: bytes, python: str, data: bytes) -> CodeType:
+    """Another Python's bytecode would crash this one."""
+    if magic != MAGIC_NUMBER:
+        raise ValueError(
+            f"they hold code that was compiled by Python {python}, and this is {platform.python_version()}. Define "
+            "such functions and classes in a cell on this side, or in a module"
+        )
+    code: CodeType = marshal.loads(data)
+    return code
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     check_size: SizeCheck
     gather: Gather | None
+    definitions: list[Any]
     _tensors = 0  # bytes
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _code, (MAGIC_NUMBER, platform.python_version(), marshal.dumps(value))
+        if functions.is_of_a_cell(value):
+            self.definitions.append(value)
         if isinstance(value, FunctionType) and value.__globals__ is functions.namespace():
             reduced = super().reducer_override(value)
             return reduced if reduced is NotImplemented else functions.rebind(reduced)
@@ -86,13 +123,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         self._tensors += value.numel() * value.element_size()
         self.check_size(self._tensors)  # before it is copied from its GPU
-        plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-        if not plain or value.is_quantized or value.is_nested:
+        is_parameter = type(value).__reduce_ex__ is torch.nn.Parameter.__reduce_ex__  # which drops a subclass too
+        if (
+            not (is_parameter or type(value) is torch.Tensor)
+            or value.layout != torch.strided
+            or value.is_quantized
+            or value.is_nested
+        ):
             return NotImplemented if value.is_cpu else (same, (value.detach().cpu(),))
-        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        order = list(range(value.dim()))
+        order = order if value.is_contiguous() else sorted(order, key=lambda dim: -(value.stride(dim) or LIMIT))
+        flat = value.detach().cpu().resolve_conj().resolve_neg().permute(order).contiguous().reshape(-1)
         data = pickle.PickleBuffer(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
-        dtype, parameter = str(value.dtype).removeprefix("torch."), isinstance(value, torch.nn.Parameter)
-        return _tensor, (data, dtype, tuple(value.shape), parameter, value.requires_grad and value.is_leaf)
+        dtype, has_grad = str(value.dtype).removeprefix("torch."), value.requires_grad and value.is_leaf
+        arguments = data, dtype, tuple(value.shape), order, is_parameter, has_grad
+        return _tensor, arguments, _attributes(value) or None, None, None, _set_attributes
 
 
 def _refuse_shards(value: Any) -> None:
@@ -111,8 +156,9 @@ def _refuse_shards(value: Any) -> None:
 def _dump(value: Any, check_size: SizeCheck, gather: Gather | None) -> Parcel:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
-    pickler.check_size, pickler.gather = check_size, gather
+    pickler.check_size, pickler.gather, pickler.definitions = check_size, gather, []
     pickler.dump(value)
+    pickler.dump(list(pickler.definitions))
     packed = Parcel([file.getbuffer(), *(buffer.raw() for buffer in buffers)])
     check_size(total(packed.sizes))
     return packed
@@ -166,7 +212,9 @@ def unpack(data: bytearray | mmap.mmap, sizes: list[int]) -> tuple[dict[str, Any
         start += total([size])
     try:
         with functions.arriving() as needs:
-            values = pickle.loads(parts[0], buffers=parts[1:])
+            unpickler = pickle.Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
+            values = unpickler.load()
+            functions.offer({each.__qualname__: each for each in unpickler.load()})  # torch.save looks them up by name
     except Exception as error:
         raise HpcSessionError(
             f"The values cannot be rebuilt where they arrived ({type(error).__name__}: {error}). Both sides need "

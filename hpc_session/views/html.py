@@ -122,7 +122,7 @@ def _heat_map(snapshot: Snapshot) -> str:
         f"<div><small>{escape(host)} · {ranks[0].rank}-{ranks[-1].rank}</small>{''.join(map(_tile, ranks))}</div>"
         for host, ranks in text.nodes(snapshot)
     )
-    what = "GPU utilization" if snapshot.unit == "GPU" else "CPU use"
+    what = "CPU use" if snapshot.unit == "CPU rank" else "GPU utilization"
     legend = f'<div class="f m">{what} of each rank, in percent. ‖ waiting, ✕ dead, ? no reading.</div>'
     odd = text.exceptions(snapshot)
     return f'<div class="g">{nodes}</div>{legend}' + (_table(odd[:8]) if odd else "")

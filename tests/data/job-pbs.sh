@@ -18,4 +18,5 @@ for host in "${hosts[@]}"; do
   pbsdsh -n "$(awk -v h="$host" '$1 == h {print NR - 1; exit}' "$PBS_NODEFILE")" -- /bin/bash /sessions/a/agent.sh &
 done
 wait
+for _ in $(seq 1500); do compgen -G '/sessions/a/node-*.running' >/dev/null || break; sleep 0.2; done
 # qsub -x 1 job.sh

@@ -15,4 +15,5 @@ source /sessions/a/variables.sh 2>/dev/null
 trap '' TERM INT HUP USR1 USR2 XCPU
 hosts=($(awk '!seen[$1]++' "$PBS_NODEFILE"))
 pbsdsh -u /bin/bash /sessions/a/agent.sh
+for _ in $(seq 1500); do compgen -G '/sessions/a/node-*.running' >/dev/null || break; sleep 0.2; done
 # qsub -x 1 job.sh

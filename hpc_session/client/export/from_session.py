@@ -24,7 +24,7 @@ def export(session: Attachment, target: Path, force: bool) -> str:
     if not program.has_cells:
         raise HpcSessionError("No cell has succeeded on these ranks, so there is nothing to export.")
     program.lost += ["the cell that is still running"] if snapshot.state == "running" else []
-    request = request if request.world_size else replace(request, gpus=len(snapshot.ranks))
+    request = request if request.world_size else replace(request, gpus=len(snapshot.ranks) // request.ranks_per_gpu)
     return job.write(program, request, SCHEDULERS[snapshot.scheduler], cwd, target, force)
 
 

@@ -18,6 +18,7 @@ from hpc_session.protocol.cells import OUTPUT_LIMIT
 from hpc_session.wording import span
 
 _DISPLAY_COST = 500
+_MOST_HELD = 1000
 _MOST_SWITCHES = 40  # between the streams, at one time. Each costs a message, and Jupyter limits their rate
 
 
@@ -41,6 +42,7 @@ class CellOutput:
         self._shown, self._labelled, self._logs = shown, labelled, logs
         self._merger: Merger[Item] = Merger(shown)
         self._repeats, self._clears = Repeats(), Repeats()
+        self._held: list[tuple[Item, list[int]]] = []
         self._status = frontend.StatusLine(screen)
         self._partials: dict[int, tuple[str, str]] = {}
         self._bar_rank: int | None = None
@@ -136,6 +138,7 @@ class CellOutput:
         drawing = drawing or [rank for rank, (_, text) in self._partials.items() if text and text[0] != "\r"]
         if drawing and draws and not everything and self._left > 0:
             stream, text = self._partials[min(drawing)]
+            stream = self._stream if self.screen.is_rich else stream  # erased on another, it would leave an empty block
             self._status.draw(self._label([min(drawing)]) + text.lstrip("\r"), stream)
 
     def make_way(self) -> None:
@@ -157,6 +160,8 @@ class CellOutput:
             text = str(item.text)
             if text.startswith("\r") and self._bar_rank is not None and self._bar_rank not in ranks:
                 continue  # one progress bar is enough
+            if item.kind == "stdout" and self._holds_back(item, ranks):
+                continue
             if text.strip(" ") != "\r":
                 line = self._label(ranks) + text.strip("\r") + "\n"
                 if self._spend(len(line.encode()), ranks):
@@ -170,17 +175,26 @@ class CellOutput:
             self.screen.write("".join(text for _, text in run), stream)
             self._stream, self._awaits_output = stream, False
 
+    def _holds_back(self, item: Item, ranks: list[int]) -> bool:
+        """It may belong to a frame that has been cleared. Its rank's next clearing would show that."""
+        if is_behind := self._clears.is_behind("clear", ranks) and len(self._held) < _MOST_HELD:
+            self._held.append((item, ranks))
+        return is_behind
+
     def _display(self, item: Item, ranks: list[int]) -> None:
         assert item.event
         content: dict[str, Any] = item.event.content
         self._status.erase()
         if item.kind == "clear_output":
+            self._held = [(each, others) for each, its in self._held if (others := sorted({*its} - {*ranks}))]
             if self.screen.is_rich and not self._clears.is_late("clear", ranks):
                 self.screen.clear(content["wait"])
                 self._left, self._repeats = OUTPUT_LIMIT, Repeats()
                 self._updates.forget_shown()
                 if self.line and not self.is_captured:
                     self.line.is_placed, self._awaits_output = False, content["wait"]
+            return
+        if self._holds_back(item, ranks):
             return
         self._awaits_output = False
         data = dict(content["data"])
@@ -215,6 +229,9 @@ class CellOutput:
     def finish(self, outcome: messages.Outcome | None = None) -> None:
         line, self.line = self.line, None
         self.make_way()
+        self._clears = Repeats()
+        for item, ranks in self._held:
+            self._display(item, ranks) if item.event else self._write([(item, ranks)])
         if line:
             line.finish(outcome.glance if outcome else None)
         self._show_last_versions()

@@ -7,6 +7,7 @@ import time
 from typing import Literal
 
 from hpc_session import records
+from hpc_session.client import audience
 from hpc_session.client.link import Link
 from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
@@ -52,15 +53,18 @@ class LiveLine:
             self.is_placed = True
 
     def _feed(self, screen: frontend.Screen) -> None:
+        sent = time.monotonic()
         with contextlib.suppress(HpcSessionError), Link(self._record) as link:  # the line then says that it isn't live
             while not self._is_over.is_set():
                 if (snapshot := link.snapshot()).cell is not None:
                     now = line.render(glance := line.of(snapshot))
                     then = fading.notice(time.time(), "<code>%hpc_ddp wait</code> shows how the cell went on.") + now
                     page = line.STYLE + fading.STYLE + fading.wrap(now, then, self._record.identity, snapshot.cell)
+                    is_wanted = self.is_placed and audience.wants_update(sent)
                     with self._lock:
                         self._latest = {"text/plain": line.plain(glance), "text/html": page}
-                        if self.is_placed and not self._is_over.is_set():
+                        if is_wanted and self.is_placed and not self._is_over.is_set():
+                            sent = time.monotonic()
                             screen.publish(self._latest, None, self._id, update=True)
                 self._is_over.wait(_PERIOD)
 

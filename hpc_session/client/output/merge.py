@@ -60,6 +60,11 @@ class Repeats:
     def __init__(self) -> None:
         self._counts: dict[Hashable, Counter[int]] = {}
 
+    def is_behind(self, key: Hashable, ranks: Iterable[int]) -> bool:
+        """Whether these ranks produce the item too, and another has done so more often."""
+        counts = self._counts.get(key, Counter())
+        return all(0 < counts[rank] < max(counts.values(), default=0) for rank in ranks)
+
     def is_late(self, key: Hashable, ranks: Iterable[int]) -> bool:
         counts = self._counts.setdefault(key, Counter())
         shown = max(counts.values(), default=0)

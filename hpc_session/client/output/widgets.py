@@ -43,7 +43,7 @@ class Widgets:
         if event.kind == "comm_open":
             target, metadata = event.content["target_name"], {"version": event.metadata.get("version")}
             comm = create_comm(target_name=target, data=data, metadata=metadata, buffers=event.buffers, comm_id=name)
-            comm.on_msg(lambda message: self._from_frontend(event.rank, message))
+            comm.on_msg(lambda message: self._from_frontend(event.rank, event.metadata[cells.ALIAS], message))
             self.comms[name] = comm
         elif event.kind == "comm_close" and name in self.comms:
             self.comms.pop(name).close()
@@ -99,7 +99,7 @@ class Widgets:
         if kernel := frontend.kernel():
             kernel.session.send(kernel.iopub_socket, kind, content, parent=self._parent, buffers=buffers)
 
-    def _from_frontend(self, rank: int, message: dict[str, Any]) -> None:
+    def _from_frontend(self, rank: int, alias: str, message: dict[str, Any]) -> None:
         self._parent = message
         self._note_outputs(message["content"]["comm_id"], message["content"]["data"])
-        self._to_rank(rank, "comm_msg", message["content"], message.get("buffers") or [])
+        self._to_rank(rank, alias, message["content"], message.get("buffers") or [])

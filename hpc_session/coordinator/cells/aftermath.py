@@ -25,8 +25,12 @@ class Aftermath:
         # Queued work goes on completing after the cell, so here only a new call shows a thread.
         return any(_calls(self._traces.get(rank, end.trace)) != _calls(end.trace) for rank, end in finished.items())
 
-    def may_have_leftovers(self, peer_ops_before: int) -> bool:
+    def may_have_leftovers(self, peer_ops_before: int, finished: Mapping[int, messages.Finished]) -> bool:
         """After a failure: a call that it left unmatched would pair with one of a later cell."""
+        errors = {(end.kind, end.summary) for end in finished.values()}
+        is_alike = len(finished) == len(self._roster) and [kind for kind, _ in errors] == ["error"]
+        if is_alike and {"tracing", "recovery"} <= self._roster.off.keys():  # or each typo would cost the variables
+            return False
         return count_peer_ops(self._roster) != peer_ops_before or any(
             trace.peer_wait or trace.unfinished or any(group.enqueued is None for group in trace.groups or [])
             for trace in self._traces.values()

@@ -201,7 +201,9 @@ class Cell:
         waiting = {rank for wait in self.waits for rank in wait.ranks}
         is_paused = self._watch_pauses(now)
         all_wait = bool(self.running) and not is_paused and self.running | evidence.computing() <= waiting
-        self._watch_stall(all_wait, now)
+        stalled = [*self.waits, *deadlock.unseen(evidence.waits(WAITING_AFTER))]
+        is_still = self.running | evidence.computing() <= {rank for wait in stalled for rank in wait.ranks}
+        self._watch_stall(stalled if self.running and is_still and not is_paused else [], now)
         doomed = self._doomed(evidence, waits, all_wait, is_draining, now)
         self._cuts.cut(doomed, evidence.traces, now)
         if is_paused and not self.is_troubled:
@@ -276,15 +278,16 @@ class Cell:
             doomed |= self._stop.blocked(self.running, waits, now)
         return doomed
 
-    def _watch_stall(self, all_wait: bool, now: float) -> None:
+    def _watch_stall(self, waits: list[Wait], now: float) -> None:
+        """`waits` are those of all ranks, or none."""
         self.stall = None
-        if not all_wait or self.is_troubled:
+        if not waits or self.is_troubled:
             return
-        seconds = min(now - self.resumed, *(wait.seconds for wait in self.waits))
+        seconds = min(now - self.resumed, *(wait.seconds for wait in waits))
         limit = self.stall_timeout or float("inf")
         if seconds >= min(ANNOUNCE_STALL, limit / 2):
-            hosts = dict.fromkeys(self._roster[rank].host for wait in self.waits for rank in wait.ranks)
-            self.stall = causes.Stall(self.waits, list(hosts))
+            hosts = dict.fromkeys(self._roster[rank].host for wait in waits for rank in wait.ranks)
+            self.stall = causes.Stall(waits, list(hosts))
             self._say(explain.diagnosis(self.stall) + explain.stall_deadline(self.stall_timeout))
             if seconds >= limit:
                 self._diagnose(self.stall, self.running, now)
@@ -358,7 +361,7 @@ class Cell:
         step = landing.common_step(found.finished) if self._stop and not self._cuts else None
         has_failed = self.is_troubled and step is None
         is_spoilt = self.is_troubled and (
-            after.difference or (has_failed and after.may_have_leftovers(self._peer_ops_before))
+            after.difference or (has_failed and after.may_have_leftovers(self._peer_ops_before, found.finished))
         )
         regroup = bool(is_spoilt or self._cuts or not after.is_intact)
         has_trained = any(end.training for end in found.finished.values())

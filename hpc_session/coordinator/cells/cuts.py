@@ -11,7 +11,7 @@ from hpc_session.coordinator.roster import Roster
 from hpc_session.coordinator.states import RankState
 from hpc_session.protocol import messages
 
-UNFREEABLE = 30.0
+UNFREEABLE = 10.0  # a rank that comes free later still recovers
 _TO_BRACE = 3.0  # a rank that is frozen, or holds Python's lock, can't answer
 _TO_GET_FREE = 2.0
 _AGAIN_AFTER = 2.0  # a rank may have entered another group since
@@ -69,4 +69,5 @@ class Cuts:
         return bool(self._due) if self._first_sent is None else now - self._first_sent < _TO_GET_FREE
 
     def have_failed(self, doomed: Set[int], now: float) -> bool:
-        return any(now - self._first[rank] > UNFREEABLE for rank in doomed & self._roster.within(RankState.RUNNING))
+        limit = _TO_GET_FREE if "recovery" in self._roster.off else UNFREEABLE + 10 * self._roster.slack
+        return any(now - self._first[rank] > limit for rank in doomed & self._roster.within(RankState.RUNNING))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from hpc_session.protocol.messages import GroupTrace, Op, PeerWait, Trace
+from hpc_session.protocol.messages import UNSEEN, GroupTrace, Op, PeerWait, Trace
 from hpc_session.wording import name_ranks, ranks_do
 
 WAITING_AFTER = 2.0
@@ -31,6 +31,7 @@ class Wait:
     queued: bool = False
     mixes_devices: bool = False
     in_background: bool = False
+    called: Op | None = None  # the name of an unseen `op`, where another member's differs
 
     @property
     def is_deadlock(self) -> bool:
@@ -38,7 +39,7 @@ class Wait:
 
     @property
     def where(self) -> str:
-        return f"{_name(self.op, self.different)}{f' at {self.place}' if self.place else ''}"
+        return f"{_name(self.called or self.op, self.different)}{f' at {self.place}' if self.place else ''}"
 
 
 def find_waits(
@@ -52,7 +53,8 @@ def find_waits(
             continue
         for group in groups[rank].values():
             if group.pending and group.pending_for >= after:
-                key: object = (group.name, group.members, group.pending, trace.place, group.queued, group.in_background)
+                called = group.called[-1] if group.called else group.pending
+                key: object = (group.name, group.members, called, trace.place, group.queued, group.in_background)
                 if key not in waits:
                     waits[key] = Wait([], group.pending, trace.place, group.pending_for, queued=group.queued)
                     gone = {other for other in done if not _may_join(traces.get(other), group)}
@@ -82,9 +84,15 @@ def _may_join(trace: Trace | None, call: GroupTrace) -> bool:
 def is_draining(traces: Mapping[int, Trace], world_size: int, dead: Set[int]) -> bool:
     """Whether GPUs are getting through work that every member has enqueued. An abort would spoil that."""
     waits = find_waits(traces, world_size, set(range(world_size)), dead, after=0)
-    if any(wait.is_deadlock and not wait.queued for wait in waits):  # what is behind that can't finish either
+    # What is behind a deadlock can't finish either, and an unseen one may have any of the work behind it.
+    if any(wait.is_deadlock and (not wait.queued or wait.op.name == UNSEEN) for wait in waits):
         return False
     return any(not wait.is_deadlock and (wait.queued or wait.seconds < LONGEST_TRANSFER) for wait in waits)
+
+
+def unseen(waits: Iterable[Wait]) -> list[Wait]:
+    """Of ranks whose CUDA doesn't answer. They may be computing, but hardly for as long as a stall takes."""
+    return [wait for wait in waits if wait.op.name == UNSEEN]
 
 
 def has_queued_work(trace: Trace) -> bool:
@@ -103,6 +111,7 @@ def _judge(
     done: Set[int],
     dead: Set[int],
 ) -> None:
+    mine = next((op for op in own.called if op.number == wait.op.number), wait.op)
     for member in members:
         theirs = groups.get(member, {}).get(own.name)
         if member in dead:
@@ -112,9 +121,11 @@ def _judge(
         elif theirs is None or (theirs.enqueued or 0) < wait.op.number:
             (wait.finished if member in done else wait.absent).append(member)
         else:
-            op = next((op for op in (theirs.pending, *theirs.recent) if op and op.number == wait.op.number), wait.op)
-            if op != wait.op:
+            known = (*theirs.called, theirs.pending, *theirs.recent)
+            op = next((op for op in known if op and op.number == wait.op.number), mine)
+            if op != mine and UNSEEN not in (op.name, mine.name):
                 wait.different.setdefault(op, []).append(member)
+                wait.called = mine
             elif theirs.queued and theirs.pending and theirs.pending.number <= op.number:
                 wait.absent.append(member)
 

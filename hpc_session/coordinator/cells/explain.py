@@ -14,8 +14,12 @@ RENEWED = "The ranks are connected again and ready for the next cell. Your varia
 REPLACED = "The cell destroyed or replaced the process group, so the session has made a new one."
 RESTART = "`%hpc_ddp restart` gives fresh ranks in the same allocation."
 NETWORK_REMEDIES = (
-    "Try `--interface NAME` with the network that connects the nodes, `--env NCCL_P2P_DISABLE=1` or "
-    "`--env NCCL_NVLS_ENABLE=0`; `--env NCCL_DEBUG=INFO` shows NCCL's own log."
+    "Try `--interface NAME` with the network that connects the nodes, or `--env NCCL_P2P_DISABLE=1`; "
+    "`--env NCCL_DEBUG=INFO` shows NCCL's own log."
+)
+MEMLOCK = (
+    "InfiniBand needs more, so NCCL may fail in ibv_reg_mr or ibv_create_qp. Ask the site's administrators for an "
+    "unlimited memlock, or use the slower `--env NCCL_IB_DISABLE=1`."
 )
 MISPAIRED = (
     "Collectives that did not match have completed, with wrong results. If an optimizer has stepped since, load a "
@@ -39,7 +43,9 @@ def aborted(is_guarded: bool) -> str:
     text = "Pending NCCL work was aborted, so tensors and files written since it began may be corrupt."
     if is_guarded:
         return f"{text} No call of an optimizer's step() has used them."
-    return f"{text} The step guard is off, so if an optimizer stepped meanwhile, load a checkpoint."
+    return (
+        f"{text} The step guard is off or can't see the steps, so if an optimizer stepped meanwhile, load a checkpoint."
+    )
 
 
 def finishing(step: int) -> str:

@@ -1,6 +1,6 @@
 """The findings under the monitor's verdict, each with a hint that fits its cause. Pure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
 from hpc_session import slowness
@@ -32,11 +32,15 @@ def idle_ranks(ranks: Roster, cell: Cell, now: float) -> dict[int, float]:
     """For how long each idle rank of the running cell has been so."""
     waiting = waiting_ranks(cell)
     spans = {
-        rank.rank: now - max(rank.active_at, cell.began, cell.resumed)
+        rank.rank: now - max(rank.active_at, rank.compiled_at, cell.began, cell.resumed)
         for rank in ranks
         if rank.rank in cell.targets and rank.rank not in waiting and rank.load(now) is not None
     }
     return {rank: seconds for rank, seconds in spans.items() if seconds >= IDLE_AFTER}
+
+
+def compiling_ranks(ranks: Roster, among: Iterable[int], now: float) -> list[int]:
+    return [rank.rank for rank in ranks.pick(among) if now - rank.compiled_at < ACTIVE_FOR]
 
 
 def who(ranks: Roster, numbers: Sequence[int]) -> str:
@@ -51,7 +55,8 @@ def _of_the_cell(ranks: Roster, cell: Cell, now: float) -> list[Finding]:
     if cell.stall:
         found = [Finding("stalled", sorted(cell.running), *explain.stall(cell.stall))]
     else:
-        found = [_waiting(ranks, cell, now)] if cell.waits else _slowness(ranks, cell)
+        found = [_waiting(ranks, cell, now)] if cell.waits else []
+        found += [] if cell.waits or compiling_ranks(ranks, cell.running, now) else _slowness(ranks, cell)
     found += _growth(ranks, cell)
     is_explained = any(finding.kind in CAUSES for finding in found if finding.kind != "growth")
     if (idle := idle_ranks(ranks, cell, now)) and not is_explained:
@@ -66,7 +71,9 @@ def _waiting(ranks: Roster, cell: Cell, now: float) -> Finding:
     busy = any(ranks[number].has_gpu and (ranks[number].load(now) or 0) > 50 for number in waiting)
     hint = "A waiting GPU reads as busy, but does no work. " if busy else ""
     has_trained = any((pace := ranks[number].pace.latest) and pace.steps for number in waiting)
-    if not has_trained and any(ranks[number].pace.is_stepping for number in absent):
+    if compiling := compiling_ranks(ranks, absent, now):
+        hint += f"{_sentence(ranks_do(compiling, 'is', 'are'))} compiling, which can take minutes the first time."
+    elif not has_trained and any(ranks[number].pace.is_stepping for number in absent):
         hint += slowness.UNDER_RANK_0
     else:
         hint += "`hpc-ddp stacks` shows what the others are doing."
@@ -182,7 +189,8 @@ class Findings:
         found = _of_the_devices(ranks, now)
         if (number := cell.number if cell and not cell.pauses else 0) != self._cell:
             self._cell, self._seen = number, {kind: seen for kind, seen in self._seen.items() if not is_of_a_cell(kind)}
-        for rank in ranks if cell and (cell.pauses or cell.waits) else ():
+        is_compiling = cell and compiling_ranks(ranks, cell.running, now)  # which says nothing of the training's pace
+        for rank in ranks if cell and (cell.pauses or cell.waits or is_compiling) else ():
             rank.pace.begin_anew()
         if cell and cell.running and not cell.pauses:
             found += _of_the_cell(ranks, cell, now)

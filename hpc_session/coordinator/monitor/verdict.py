@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from hpc_session.coordinator.cells.cell import Cell
-from hpc_session.coordinator.monitor.findings import CAUSES, idle_ranks, is_active, who
+from hpc_session.coordinator.monitor.findings import CAUSES, compiling_ranks, idle_ranks, is_active, who
 from hpc_session.coordinator.roster import Roster
 from hpc_session.protocol import messages
 from hpc_session.snapshot import Finding, Level
@@ -39,6 +39,8 @@ def _by_activity(ranks: Roster, cell: Cell, unit: str, now: float) -> tuple[str,
     idle = idle_ranks(ranks, cell, now)
     if total < len(ranks):
         return f"Running on {name_ranks(cell.targets)} only: {len(active)} of {count(total, unit)} active", "neutral"
+    if compiling := compiling_ranks(ranks, cell.running, now):
+        return f"{ranks_do(compiling, 'is', 'are').capitalize()} compiling", "neutral"
     if len(active) == total:
         return f"All {total} {unit}s active" if total > 1 else f"The {unit} is active", "good"
     if len(unknown) == total:

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch.distributed as dist
@@ -22,6 +22,14 @@ from hpc_session.engine.debugging.keyboard import Keyboard
 from hpc_session.engine.kernel import frames
 from hpc_session.engine.kernel.interrupts import Interrupts
 from hpc_session.protocol import messages
+
+
+def _drop_debuggers_frames(link: TracebackType | None) -> None:
+    """After `q`, the traceback goes on from the line of the breakpoint into the debugger's own code."""
+    while link and (inner := link.tb_next):
+        if inner.tb_frame.f_globals.get("__name__") in ("bdb", "pdb", Debugger.__module__):
+            link.tb_next = None
+        link = link.tb_next
 
 
 class Entries:
@@ -51,6 +59,7 @@ class Entries:
     def post_mortem(self, error: BaseException | None) -> None:
         self._debuggers.add(debugger := Debugger(self._keyboard, self._interrupts))
         debugger.reset()
+        _drop_debuggers_frames(error.__traceback__ if error is not None else None)
         # A newer IPython lets `exceptions` go to the errors that have caused this one.
         debugger.interaction(None, error if hasattr(debugger, "do_exceptions") else error and error.__traceback__)
 

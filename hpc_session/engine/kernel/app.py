@@ -10,12 +10,8 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
-from ipykernel import ipkernel
-from ipykernel.compiler import XCachingCompiler
-from ipykernel.zmqshell import ZMQInteractiveShell
 from ipyparallel.apps.baseapp import BaseParallelApplication
 from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
@@ -23,6 +19,7 @@ from traitlets.config import Config
 from hpc_session.engine import faults
 from hpc_session.engine.kernel.executor import Executor
 from hpc_session.engine.kernel.requests import Requests
+from hpc_session.engine.kernel.shell import ZMQInteractiveShell
 from hpc_session.protocol import messages, relay
 
 _SETTINGS = {
@@ -30,12 +27,12 @@ _SETTINGS = {
     "IPEngine": {"enable_nanny": False, "timeout": 300.0, "log_level": logging.ERROR},
     "HistoryManager": {"enabled": False},
     "InteractiveShell": {"cache_size": 0, "display_page": True},  # cached results would hold GPU memory
-    "Completer": {"use_jedi": False},
 }
 
 
 class _Engine(IPEngine):  # type: ignore[misc]
     on_registered: Callable[[], None]
+    on_failed: Callable[[Exception], None]
 
     def init_signal(self) -> None:
         pass
@@ -59,14 +56,12 @@ class _Engine(IPEngine):  # type: ignore[misc]
             if url.endswith(used):  # nothing listens for tasks, and ZeroMQ would retry ten times a second
                 connect(socket, url, **options)
 
-        # For its debugger, the kernel looks at every module, which would copy their pages into each rank.
-        vars(ipkernel)["sys"] = SimpleNamespace(**vars(sys) | {"modules": {}})
         try:
             with _empty_profile():
                 await super().complete_registration(message, connect_if_used, *more)
-        finally:
-            vars(ipkernel)["sys"] = sys
-        self.on_registered()
+            self.on_registered()
+        except Exception as error:  # asyncio would only log it
+            self.on_failed(error)
 
 
 @functools.cache
@@ -78,9 +73,7 @@ def build() -> Any:
         config = Config({key: Config(values) for key, values in _SETTINGS.items()})
         engine = _Engine.instance(config=config)
         BaseParallelApplication.initialize(engine, [])
-        shell: Any = ZMQInteractiveShell.instance(
-            parent=engine, profile_dir=engine.profile_dir, compiler_class=XCachingCompiler
-        )
+        shell: Any = ZMQInteractiveShell.instance(parent=engine, profile_dir=engine.profile_dir)
         shell.extension_manager.load_extension("storemagic")
     return engine
 
@@ -109,6 +102,7 @@ def serve(
     followed: list[str],
     executor: Executor,
     ready: Callable[[], None],
+    failed: Callable[[Exception], None],
 ) -> None:
     def on_registered() -> None:
         engine.kernel.shell.kernel = engine.kernel
@@ -119,6 +113,7 @@ def serve(
     engine = build()
     engine.config.Session.session = engine.ident = spec.identity
     engine.connection_info_env, engine.on_registered = json.dumps(controller), on_registered
+    engine.on_failed = failed
     engine.init_engine()
     serve_more = engine.start
     while True:

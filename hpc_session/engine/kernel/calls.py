@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from hpc_session.engine.kernel import measure
-from hpc_session.engine.kernel.gathering import Gatherer, require_same_order
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.training import inspection
 from hpc_session.engine.training.observer import Observer
@@ -86,10 +85,12 @@ class Calls:
 
     def _pack(self, call: cells.Pack) -> tuple[list[int], list[bytes]]:
         keeps = call.gathers_for is None or self.group.spec.rank in call.gathers_for
-        gather = None if call.gathers_for is None else Gatherer(keeps).reduce
-        values = parcel.look_up(call.names, self.namespace, "on the ranks")
-        if gather:
-            require_same_order(values)
+        values, gather = parcel.look_up(call.names, self.namespace, "on the ranks"), None
+        if call.gathers_for is not None:
+            from hpc_session.engine.compat import gathering
+
+            gathering.require_same_order(values)
+            gather = gathering.Gatherer(keeps).reduce
         packed = parcel.pack(values, gather=gather)
         if not keeps:
             return [], []

@@ -3,13 +3,11 @@
 import contextlib
 import os
 import signal
-import sys
-from typing import Any
 
 import psutil
-from torch.utils.data._utils import signal_handling
 
-from hpc_session.engine import patches
+from hpc_session.engine import switches
+from hpc_session.engine.compat import loaders
 from hpc_session.processes import descendants, own_descendants
 
 
@@ -18,30 +16,23 @@ class Children:
         self._earlier: set[int] = set()
         self._told: set[int] = set()
         self._workers: dict[int, tuple[int, ...]] = {}  # of each data loader
-        patches.wrap(signal_handling, "_set_worker_pids", self._note_workers)
+        switches.install("loaders", lambda: loaders.on_workers(self._note_workers))
 
-    def _note_workers(self, original: Any, loader: int, pids: tuple[int, ...]) -> Any:
+    def _note_workers(self, loader: int, pids: tuple[int, ...]) -> None:
         self._workers = {key: old for key, old in self._workers.items() if any(map(psutil.pid_exists, old))}
         self._workers[loader] = pids
-        return original(loader, pids)
 
     def begin_cell(self) -> None:
         self._earlier, self._told = set(own_descendants()), set()
 
     def interrupt(self, again: bool = True) -> None:
         """Those that torch will need after the stop are spared."""
-        spared = {*self._earlier, *(pid for pids in list(self._workers.values()) for pid in pids), *_checkpointer()}
+        children = set(own_descendants())
+        spared = {*self._earlier, *(pid for pids in list(self._workers.values()) for pid in pids)}
+        spared.update(filter(loaders.is_helper, children - spared))
         spared.update(*map(descendants, list(spared)), () if again else self._told)
-        for pid in set(own_descendants()) - spared:
-            with contextlib.suppress(OSError, psutil.Error):  # it has just ended
-                if os.getpgid(pid) == os.getpgid(0) and not psutil.Process(pid).name().startswith("torch_shm"):
+        for pid in children - spared:
+            with contextlib.suppress(OSError):  # it has just ended
+                if os.getpgid(pid) == os.getpgid(0):
                     os.kill(pid, signal.SIGINT)
                     self._told.add(pid)
-
-
-def _checkpointer() -> list[int]:
-    """The process of `async_save`."""
-    saver = getattr(
-        sys.modules.get("torch.distributed.checkpoint._async_process_executor"), "_CHECKPOINT_PROCESS", None
-    )
-    return [process.pid] if (process := getattr(saver, "_save_process", None)) else []

@@ -17,7 +17,7 @@ _COLLECTIVE = re.compile(
 )
 _COLLECTIVES_IN = ("distributed/distributed_c10d.py", "distributed/_functional_collectives.py")
 _TRAINING = {
-    ("nn/modules/module.py", "_call_impl"): "model",
+    ("nn/modules/module.py", torch.nn.Module.__call__.__name__): "model",
     ("nn/parallel/distributed.py", "forward"): "DDP",
     ("autograd/__init__.py", "backward"): "backward",
     ("optim/optimizer.py", "wrapper"): "optimizer",

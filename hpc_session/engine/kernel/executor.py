@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from hpc_session.engine import faults, nccl_private
+from hpc_session.engine import faults, switches
+from hpc_session.engine.compat import batches, compiler, groups
 from hpc_session.engine.debugging.keyboard import Keyboard
 from hpc_session.engine.debugging.remains import Remains
-from hpc_session.engine.kernel import frames, job_signals, memory, streams
+from hpc_session.engine.kernel import frames, job_signals, memory, stop_errors, streams
 from hpc_session.engine.kernel.capture import Capture
 from hpc_session.engine.kernel.interrupts import Aborted, Interrupts
+from hpc_session.engine.query_thread import QueryThread
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.recovery.recoverer import Recoverer
 from hpc_session.engine.timing.pace import PaceMeter
@@ -37,6 +39,12 @@ _OPEN_BATCH = (
 )
 
 
+def _is_from_nccl(error: BaseException | None) -> bool:
+    """The newer backend has no class of its own for these."""
+    is_plain = type(error) is RuntimeError
+    return isinstance(error, dist.DistBackendError) or (is_plain and bool(re.match(r"NCCL \w+ failed", str(error))))
+
+
 class Executor:
     def __init__(self, group: Group, output: Capture, channel: Channel) -> None:
         self.group, self.output, self.channel = group, output, channel
@@ -47,13 +55,16 @@ class Executor:
         self.busy = True
         self.has_begun_before_end = False
         self._has_used_cpu_side = False
-        self.tracer = FailSafeTracer(group)
+        self.tracer = FailSafeTracer(group, cache := memory.Cache(group.device))
+        self._queries = QueryThread(group.use_device)
+        if group.on_gpu:
+            self._queries.start()
         self.interrupts = Interrupts(group.is_delicate, is_updating=lambda: self.observer.steps.is_writing)
         self.observer: Observer = Observer(group, lambda: self.number, self._land, self._abort)
         self.keyboard, self.remains = Keyboard(group.spec.rank, lambda: self.interrupts.was_requested), Remains()
         self.meter = PaceMeter(group, self.observer.steps)
         self.profiler = Profiler(group, self.meter)
-        self.observer.steps.listeners += [self.meter, self.profiler]
+        self.observer.steps.listeners += [self.meter, self.profiler, cache]
         self._recoverer = Recoverer(group, self.observer, channel)
         self._latest: messages.Finished | None = None
         self._lock = threading.Lock()
@@ -70,24 +81,47 @@ class Executor:
         return self.interrupts.was_delivered
 
     def trace(self, closely: bool) -> messages.Trace:
-        trace = self.tracer.trace(closely)
+        """On a GPU, this asks CUDA."""
+        trace = self._with_cell(self.tracer.trace(closely))
+        trace.pace = self.meter.read() if self.busy and not trace.cuda_error and not self.group.is_cut else None
+        return trace
+
+    def _trace_without_cuda(self, seconds: float) -> messages.Trace:
+        return self._with_cell(self.tracer.trace_without_cuda(seconds))
+
+    def _with_cell(self, trace: messages.Trace) -> messages.Trace:
         trace.cell, trace.steps = self.number, self.observer.steps.done
         trace.unfinished |= self._aborted_work
-        trace.pace = self.meter.read() if self.busy and not trace.cuda_error and not self.group.is_cut else None
         trace.pause = self.keyboard.pause
         trace.is_saving = self.observer.landing.is_saving
+        trace.is_compiling = bool(trace.place) and compiler.is_compiling(frames.main_stack())
         trace.interrupted_in = self.number if self.was_interrupted else 0
         return trace
 
+    def _look(self) -> messages.Trace:
+        """A close trace, for the thread that takes orders."""
+        if not self.group.on_gpu:
+            return self.trace(closely=True)
+        return self._queries.ask(lambda: self.trace(closely=True), self._trace_without_cuda)
+
     def answer_probe(self, closely: bool) -> None:
+        def report() -> None:
+            with self._reporting:
+                self.channel.send(*self._fingerprints(), messages.Traced(self.trace(closely)))
+
+        def report_without_cuda(seconds: float) -> None:
+            self.channel.send(messages.Traced(self._trace_without_cuda(seconds)))
+
         if self.observer.landing.is_overdue:
             self.land(messages.Land(self.number, None))
-        with self._reporting:
-            try:
-                self.channel.send(*self._fingerprints(), messages.Traced(self.trace(closely)))
-            except Exception:  # the agent sends no other probe until this one is answered
-                self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
-                raise
+        try:
+            if self.group.on_gpu:
+                self._queries.ask(report, report_without_cuda)
+            else:
+                report()
+        except Exception:  # the agent sends no other probe until this one is answered
+            self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
+            raise
 
     def _fingerprints(self) -> list[messages.Fingerprints]:
         return [messages.Fingerprints(cell, arrived) for cell, arrived in self.observer.drift.take_arrived().items()]
@@ -121,7 +155,7 @@ class Executor:
         self.observer.begin_cell()
         self.tracer.begin_cell()
         before = {name: id(value) for name, value in list(variables.items())} if self.group.on_gpu else {}
-        cpu_calls = nccl_private.calls_on_cpu() if self.group.on_gpu else 0
+        cpu_calls = groups.calls_on_cpu() if self.group.on_gpu else 0
         error = self._attempt(work)
         if os.getpid() != self._pid:  # the cell forked, and this is the child
             code = error.code if isinstance(error, SystemExit) else error
@@ -134,6 +168,8 @@ class Executor:
         if self.group.on_gpu:
             with faults.guard("check of NCCL's state", "After an error in a collective, restart the ranks."):
                 error = self._check_nccl(error, cpu_calls)
+        if error is not None and self.was_interrupted and self.group.is_cut and stop_errors.is_from_a_collective(error):
+            os.write(2, stop_errors.unfinished_handler(error).encode())
         self.output.flush()
         finished = self._ending(error)
         self.observer.end_cell(finished, self._on_all_ranks)
@@ -169,9 +205,9 @@ class Executor:
             return raised
 
     def _check_nccl(self, error: BaseException | None, cpu_calls_before: int) -> BaseException | None:
-        self._has_used_cpu_side |= nccl_private.calls_on_cpu() > cpu_calls_before
-        had_open_batch = nccl_private.close_batches()
-        self.group.is_damaged |= had_open_batch or isinstance(error, dist.DistBackendError)
+        self._has_used_cpu_side |= groups.calls_on_cpu() > cpu_calls_before
+        had_open_batch = switches.is_on("batches") and batches.close()
+        self.group.is_damaged |= had_open_batch or _is_from_nccl(error)
         return HpcSessionError(_OPEN_BATCH) if error is None and had_open_batch else error
 
     def _ending(self, error: BaseException | None) -> messages.Finished:
@@ -179,8 +215,12 @@ class Executor:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return finished
         finished.kind = "error"
-        if self.interrupts.was_requested:
-            finished.kind = "secondary" if self.group.is_cut or self.group.is_tainted else "interrupted"
+        is_cut = self.group.is_cut or self.group.is_tainted
+        may_be_of_garbage = is_cut and not self.interrupts.raised  # the stop has not arrived yet
+        if self.interrupts.was_requested and (
+            may_be_of_garbage or stop_errors.is_the_stop(error) or (is_cut and stop_errors.is_from_a_collective(error))
+        ):
+            finished.kind = "secondary" if is_cut else "interrupted"
             return finished
         finished.error, finished.summary = frames.describe_error(error)
         if isinstance(error, HpcSessionError):
@@ -200,7 +240,7 @@ class Executor:
         with self._lock:
             if order.cell > self.number:
                 self.number = order.cell
-                self.channel.send(messages.Finished(order.cell, self.trace(closely=True), kind="interrupted"))
+                self.channel.send(messages.Finished(order.cell, self._look(), kind="interrupted"))
             elif order.cell == self.number and self.busy and not order.only_unstarted:
                 landing = self.observer.landing
                 landing.cancel()
@@ -226,12 +266,13 @@ class Executor:
         self.interrupts.raise_here(Aborted)
 
     def brace(self) -> None:
-        self.group.brace(has_pending_work=lambda: self.trace(closely=True).unfinished)
+        self.group.brace(has_pending_work=lambda: self._look().unfinished)
 
     def cut(self, number: int) -> None:
         self.land(messages.Land(number, None))
         if self.group.on_gpu:
-            self._aborted_work = self.trace(closely=True).unfinished
+            # A look could wait for the very work that must be aborted, but only while the main thread launches some.
+            self._aborted_work = self.tracer.may_have_unfinished_work if self.busy else self._look().unfinished
             # NCCL's aborted work looks completed, so the cell would go on with garbage. A cell that has been
             # interrupted is left alone: it may be running the user's clean-up.
             with self._lock:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Collection
 
 from hpc_session import surroundings
+from hpc_session.devices import VISIBILITY_VARIABLES
+from hpc_session.engine.kernel.late_variables import CHOOSING_GPUS
 from hpc_session.protocol import messages
 from hpc_session.wording import some
 
@@ -17,7 +19,8 @@ from hpc_session.wording import some
 class Follower:
     def __init__(self, followed: Collection[str]) -> None:
         """`followed`: the variables that the rank has begun with the notebook's value of."""
-        self._node = {name: value for name, value in os.environ.items() if name not in followed}
+        own = os.environ.items() - surroundings.DEFAULTS.items()
+        self._node = {name: value for name, value in own if name not in followed}
         self._seen, self._kernel = messages.Surroundings(b""), ""
         self._added: set[str] = set()
         self.cwd = os.fsencode(os.getcwd())  # the notebook's, where this node has it
@@ -38,7 +41,7 @@ class Follower:
         return notes
 
     def _follow_env(self, changes: dict[str, messages.Variable]) -> list[str]:
-        kept, late = [], []
+        kept, late, gpus = list[str](), list[str](), list[str]()
         for name, variable in changes.items():
             value, here = surroundings.value_of(variable), os.environ.get(name)
             if value == here:
@@ -46,7 +49,7 @@ class Follower:
             if surroundings.is_nodes_own(name, variable, self._node):
                 extends_it = name.endswith("PATH") and value and value in (here or "")  # as --setup does
                 was_never_set = value is None and not variable.at_launch
-                kept += [] if extends_it or was_never_set else [name]
+                (gpus if name in VISIBILITY_VARIABLES else kept).extend([] if extends_it or was_never_set else [name])
                 continue
             if value is None:
                 del os.environ[name]
@@ -55,7 +58,8 @@ class Follower:
             late += [name] if surroundings.is_read_at_start(name) else []
         notes = {
             f"{some(kept)}: the notebook's value differs, and the ranks keep their own, which comes from the session, "
-            "the node, --setup or --env. To choose it, use `start --env`, or `%env` in a rank cell.": kept,
+            "the node, --setup or --env. To choose it, use `start --env`.": kept,
+            f"{some(gpus)}: the ranks keep the GPUs that they have. {CHOOSING_GPUS}": gpus,
             f"{some(late)}: the ranks have the notebook's new value, but torch and Python read it when they start. "
             "`%hpc_ddp restart` makes it count.": late,
         }

@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 import IPython
 import torch
@@ -60,7 +61,12 @@ def _describe(frames: list[tuple[str, int | None]]) -> str:
 
 
 def place() -> str:
-    return place_of((frame, frame.f_lineno) for frame in main_stack() if frame.f_code.co_filename in user_files)
+    """With the line in a module of the user's, if the cell has called one."""
+    stack = list(filter(is_users, main_stack()))
+    text = place_of((frame, frame.f_lineno) for frame in stack)
+    if text and (file := stack[-1].f_code.co_filename) not in user_files:
+        text += f" (line {stack[-1].f_lineno} of {messages.printable(os.path.basename(file))})"
+    return text
 
 
 def place_in(frame: FrameType) -> str:
@@ -84,7 +90,27 @@ def is_hidden(frame: FrameType) -> bool:
 
 def _visible(frames: traceback.StackSummary) -> traceback.StackSummary:
     first = next((index for index, frame in enumerate(frames) if frame.filename in user_files), 0)
-    return traceback.StackSummary.from_list([f for f in frames[first:] if not f.filename.startswith(_HIDDEN)])
+    # A frame on a line of padding is that of a cell magic.
+    return traceback.StackSummary.from_list(
+        [f for f in frames[first:] if not f.filename.startswith(_HIDDEN) and f.line != "#"]
+    )
+
+
+class _WithSurroundings(traceback.StackSummary):
+    """Shows the lines around each of the user's, as IPython does."""
+
+    def format_frame_summary(self, frame_summary: traceback.FrameSummary, **options: Any) -> str:
+        frame = frame_summary
+        plain, at = super().format_frame_summary(frame, **options), frame.lineno or 0
+        if frame.filename not in user_files and (
+            frame.filename not in sources.loaded or sources.is_library(frame.filename)
+        ):
+            return plain
+        lines = {number: linecache.getline(frame.filename, number).rstrip() for number in range(at - 2, at + 3)}
+        shown = [
+            f"  {'---->' if n == at else '':5} {n:3} {line:.500}\n" for n, line in lines.items() if line.strip("#")
+        ]
+        return plain.partition("\n")[0] + "\n" + "".join(shown)
 
 
 def stack_text() -> str:
@@ -118,6 +144,6 @@ def _format(error: BaseException) -> str:
     while chain:
         if id(link := chain.pop()) not in seen:
             seen.add(id(link))
-            link.stack = _visible(link.stack)
+            link.stack = _WithSurroundings(_visible(link.stack))
             chain += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
     return "".join(report.format())

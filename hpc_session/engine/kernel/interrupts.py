@@ -14,9 +14,10 @@ from torch.optim import lr_scheduler, swa_utils
 from hpc_session.engine import patches
 from hpc_session.engine.kernel import capture, frames, job_signals, relay
 from hpc_session.engine.kernel.children import Children
+from hpc_session.engine.tracing import hook_recorder
 from hpc_session.protocol import channel
 
-_SENDERS = {module.__file__ for module in (capture, relay, channel)}  # an exception in these would tear a message
+_SENDERS = {module.__file__ for module in (capture, relay, channel, hook_recorder)}  # they must not be torn
 _UPDATERS = {  # and in these, their state
     (grad_scaler.__file__, "update"),
     (lr_scheduler.__file__, "step"),

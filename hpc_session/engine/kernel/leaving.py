@@ -47,7 +47,6 @@ class Leaver(threading.Thread):
             self._first, self._began = None, time.monotonic()
         is_free = False
         with faults.guard("end of the running cell", "Exit handlers run all the same."):
-            self._executor.group.use_device()
             is_free = self._end_cell()
         self._executor.on_main_thread(self._on_main_thread)
         _wait(self._claim.locked, self._began + _FOR_THE_CELL if is_free else 0)

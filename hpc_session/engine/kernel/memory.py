@@ -1,42 +1,69 @@
 """A rank's GPU memory: what is only cached, and what can be given back once it has run out."""
 
+import contextlib
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hpc_session.engine.training.steps import Listener
+from hpc_session.engine.training.variables import is_module
 from hpc_session.units import format_bytes
 
-_LEAST_FOR_COMMUNICATOR = 128 << 20
+_LEAST_FOR_GROUP, _FOR_NVLS = 128 << 20, 256 << 20
+_MOST_FOR_GROUP = 1 << 30  # more was taken by another process
 _PLENTY = 4 << 30
 _SAMPLE_EVERY = 2.0
 _OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "GPU memory for NCCL")
 _WORTH_NAMING = 16 << 20
 
 
-def make_room_for_communicator(device: torch.device) -> None:
+class CommunicatorMemory:
     """NCCL can't use torch's cache, and a rank that runs out inside its start leaves the others beyond help."""
-    if torch.cuda.mem_get_info(device)[0] < _PLENTY:
-        torch.cuda.synchronize(device)
-        torch.cuda.empty_cache()
-    if (free := torch.cuda.mem_get_info(device)[0]) < _LEAST_FOR_COMMUNICATOR:
-        raise torch.OutOfMemoryError(
-            f"A new group needs GPU memory for NCCL, and only {format_bytes(free)} is free. Make groups before "
-            "the large tensors, or free some of those."
-        )
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._free_before, self._needed = device, 0, 0
+
+    def _free(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    def begin_measuring(self) -> None:
+        self._free_before = self._free_before or self._free()
+
+    def end_measuring(self, ranks_per_gpu: int) -> None:
+        """Of the first default group. It has connected two algorithms by now, and a group may use twice as many."""
+        if not self._needed:
+            took = (self._free_before - self._free()) // ranks_per_gpu
+            has_nvls = (
+                os.environ.get("NCCL_NVLS_ENABLE") != "0" and torch.cuda.get_device_capability(self._device)[0] > 8
+            )
+            self._needed = min(max(2 * took, _LEAST_FOR_GROUP) + _FOR_NVLS * has_nvls, _MOST_FOR_GROUP)
+
+    def make_room(self) -> None:
+        if self._free() < _PLENTY:
+            torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()
+        if (free := self._free()) < self._needed:
+            raise torch.OutOfMemoryError(
+                f"A new group needs {format_bytes(self._needed)} of GPU memory for NCCL, and only {format_bytes(free)} "
+                "is free. Make groups before the large tensors, or free some of those."
+            )
 
 
-class Cache:
+class Cache(Listener):
     """How much of torch's cache is not needed. The driver counts it as used."""
 
     def __init__(self, device: torch.device) -> None:
         self.spare = 0
         self._device, self._sampled, self._peak_before = device, 0.0, 0
-        if device.type == "cuda":  # in training, collectives are always pending, so the side thread may never ask
-            register_optimizer_step_post_hook(lambda *_: None if torch.compiler.is_compiling() else self.sample())
+
+    def after_step(self, optimizer: Any) -> None:
+        """In training, collectives are always pending, so the side thread may never ask."""
+        if self._device.type == "cuda":
+            self.sample()
 
     def sample(self, at_rest: bool = False) -> None:
         """Takes the allocator's lock, which a thread that waits behind a stuck collective may hold."""
@@ -65,9 +92,10 @@ def drop_graphs(variables: dict[str, Any], identities_before: Mapping[str, int])
         if identities_before.get(name) == id(value):
             continue
         for tensor in _tensors(value):
-            if tensor.grad_fn is not None and not tensor._is_view():
-                tensor.detach_()
-            elif tensor.grad_fn is not None and tensor is value:
+            if tensor.grad_fn is not None:
+                with contextlib.suppress(RuntimeError):  # a view
+                    tensor.detach_()
+            if tensor.grad_fn is not None and tensor is value:
                 variables[name] = tensor.detach()
 
 
@@ -95,7 +123,7 @@ def _tensors(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     if issubclass(kind, torch.Tensor):
         yield value
     elif issubclass(kind, torch.nn.Module):
-        yield from value.parameters() if "_modules" in vars(value) else ()  # it may be half made
+        yield from value.parameters() if is_module(value) else ()
     elif depth and issubclass(kind, torch.optim.Optimizer):
         yield from _tensors(vars(value).get("state"), depth)
     elif depth and issubclass(kind, dict | list | tuple):

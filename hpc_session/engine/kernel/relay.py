@@ -2,10 +2,14 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import comm
+
 from hpc_session.engine import patches
+from hpc_session.engine.kernel import frames
 from hpc_session.engine.kernel.capture import Capture
 from hpc_session.protocol import cells, messages
 from hpc_session.protocol.channel import Channel
@@ -26,6 +30,8 @@ class Relay:
         self._kernel, self._output, self._channel = kernel, output, channel
         self._shown: set[str] = set()  # the widgets that the notebook knows
         self._captures: dict[str, bool] = {}  # hidden Output widgets that are capturing, and `muted` before that
+        self._aliases: dict[str, str] = {}
+        self._made = Counter[str]()
         self._pid = os.getpid()
         self._send = kernel.session.send
         patches.replace(kernel.session, "send", self._filter)
@@ -82,7 +88,8 @@ class Relay:
         kind, content = (message, content) if isinstance(message, str) else (message["msg_type"], message["content"])
         if self._passes(kind, content):
             packed = self._kernel.session.pack(content)
-            self._forward(kind, packed, kwargs.get("metadata") or {}, kwargs.get("buffers"))
+            alias = {cells.ALIAS: self._aliases[content["comm_id"]]} if kind == "comm_open" else {}
+            self._forward(kind, packed, (kwargs.get("metadata") or {}) | alias, kwargs.get("buffers"))
             if kind in _DISPLAYS:
                 is_update = kind == "update_display_data"
                 self._record(kind, packed, f"display {content['transient']['display_id']}" if is_update else "")
@@ -109,8 +116,9 @@ class Relay:
 
     def _passes_comm(self, kind: str, content: Any) -> bool:
         name = content["comm_id"]
-        if kind == "comm_open" and self._shows_widgets:
-            self._shown.add(name)
+        if kind == "comm_open":
+            self._add_alias(name, content.get("data", {}).get("state", {}).get("_model_name"))
+            self._shown.update([name] * self._shows_widgets)
         shown = name in self._shown
         state = content.get("data", {}).get("state", {}) if kind == "comm_msg" else {}
         if "msg_id" in state:  # an Output widget starts or stops capturing
@@ -122,4 +130,12 @@ class Relay:
                 self._output.muted = self._captures.pop(name)
         if kind == "comm_close":
             self._shown.discard(name)
+            comm.get_comm_manager().comms.pop(self._aliases.pop(name, ""), None)
         return shown
+
+    def _add_alias(self, name: str, kind: str | None) -> None:
+        """One that is the same on all ranks that make this widget, so that each can get what the user does to it."""
+        self._made[origin := f"{self.cell} {frames.place()} {kind}"] += 1
+        self._aliases[name] = alias = f"{origin} {self._made[origin]}"
+        if name in (comms := comm.get_comm_manager().comms):
+            comms[alias] = comms[name]

@@ -12,6 +12,7 @@ import zmq
 
 from hpc_session.engine import faults, frameworks, patches
 from hpc_session.engine.debugging.entries import Entries
+from hpc_session.engine.kernel import late_variables
 from hpc_session.engine.kernel.bars import Bars
 from hpc_session.engine.kernel.calls import Calls
 from hpc_session.engine.kernel.executor import Executor
@@ -54,6 +55,7 @@ class Requests:
         executor.observer.variables.namespace = kernel.shell.user_ns
         executor.observer.variables.hidden = set(kernel.shell.user_ns_hidden)
         background.begin()
+        late_variables.watch()
         executor.on_main_thread = self.loop.call_soon_threadsafe
         executor.run_before_end = self._run_before_end
         executor.busy = False

@@ -6,13 +6,15 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, NoReturn
 
 import torch
-from IPython.core.displayhook import DisplayHook
+from ipykernel import zmqshell
+from ipykernel.compiler import XCachingCompiler
+from ipykernel.displayhook import ZMQShellDisplayHook
+from traitlets import Type
 
-from hpc_session.engine import patches
 from hpc_session.engine.kernel import frames
 from hpc_session.engine.kernel.interrupts import Aborted
 from hpc_session.engine.recovery.group import Group
@@ -20,7 +22,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cells
 from hpc_session.values import functions
 
-_MAY_ESCAPE = re.compile(r"[%!?]|^\s*[,;/]", re.MULTILINE)
+_AROUND_PYTHON = re.compile(r"(%%(time|capture)\b.*\n)+")
 
 
 def _not_here(line: str) -> NoReturn:
@@ -29,21 +31,77 @@ def _not_here(line: str) -> NoReturn:
     )
 
 
-def _transform_if_needed(transform: Callable[[list[str]], list[str]], lines: list[str]) -> list[str]:
-    """IPython tokenizes a cell in Python to find its magics, on each rank."""
-    return transform(lines) if _MAY_ESCAPE.search("".join(lines)) else lines
+class _Compiler(XCachingCompiler):
+    """Names a cell's file after the cell."""
+
+    _cell = _body = _file = ""
+
+    def begin_cell(self, name: str, text: str, body: str) -> None:
+        """`text` has the editor's lines. `body` is what a cell magic at its top will compile, with the same numbers."""
+        self._cell, self._body = name, body
+        self._file = self._register(text) if body else ""
+
+    def _register(self, text: str) -> str:
+        name, turn = f"<{self._cell}>", 1
+        while name in frames.user_files:
+            turn += 1
+            name = f"<{self._cell}.{turn}>"
+        return frames.register(name, text)
+
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        text = raw_code or transformed_code
+        return self._file if self._body and text.rstrip().endswith(self._body.rstrip()) else self._register(text)
+
+    def __call__(self, source: Any, filename: str, *args: Any, **kwargs: Any) -> Any:
+        is_timed = self._body and filename.startswith("<timed")
+        return super().__call__(source, self._file if is_timed else filename, *args, **kwargs)
+
+
+class _DisplayHook(ZMQShellDisplayHook):
+    is_quiet, _last = False, id("")
+
+    def quiet(self) -> bool:
+        """IPython's own looks in the history, which is off."""
+        return self.is_quiet
+
+    def update_user_ns(self, result: Any) -> None:
+        """Only `_`, unless the user has that name: `Out` would hold every result's GPU memory."""
+        assert self.shell
+        if id(self.shell.user_ns.get("_", "")) in (id(""), self._last):
+            self.shell.user_ns["_"], self._last = result, id(result)
+
+
+class ZMQInteractiveShell(zmqshell.ZMQInteractiveShell):
+    """IPython's tracebacks are slow to format, and its copy of all output would grow without bound."""
+
+    __module__ = zmqshell.__name__  # rich and many others know a notebook by this class's name and module
+    compiler_class = Type(_Compiler)
+    displayhook_class = Type(_DisplayHook)
+    caught: list[BaseException] | None = None  # while a cell runs: errors that may be its own
+
+    def showtraceback(self, *_: Any, **__: Any) -> None:
+        """IPython also catches errors that don't fail the cell: in %run, %%capture, a repr or a plot."""
+        if (error := sys.exception()) is None:
+            return
+        if self.caught is None or frames.place():
+            _show(error)
+        else:
+            self.caught.append(error)
+
+    showsyntaxerror = showindentationerror = showtraceback
+
+    def _tee(self, *_: Any, **__: Any) -> Any:
+        return contextlib.nullcontext()
 
 
 def _show(error: BaseException) -> None:
-    if not isinstance(error, KeyboardInterrupt | Aborted):  # the outcome tells of those
+    if not isinstance(error, KeyboardInterrupt | Aborted | asyncio.CancelledError):  # the outcome tells of those
         os.write(2, f"{frames.describe_error(error)[0]}\n".encode())  # past %%capture, as in a plain kernel
 
 
 class Shell:
     def __init__(self, shell: Any, group: Group) -> None:
-        self.shell = shell
-        self._name, self._is_quiet = "", False
-        self._caught: list[BaseException] | None = None  # while a cell runs: errors that may be its own
+        self.shell, self._displayhook = shell, shell.displayhook
         self._loop = asyncio.new_event_loop()
         spec = group.spec
         shell.user_ns.update(
@@ -60,47 +118,29 @@ class Shell:
         sys.argv = [""]  # as in an interactive Python, so that argparse finds nothing of ours
         shell.register_magic_function(_not_here, "line", "hpc_ddp")
         shell.loop_runner = self.run_awaiting
-        patches.replace(shell.compile, "cache", self._register)
-        patches.wrap(shell.input_transformer_manager, "do_token_transforms", _transform_if_needed)
-        patches.replace(shell.displayhook, "quiet", lambda: self._is_quiet)
-        # IPython's tracebacks are slow to format, and its copy of all output would grow without bound.
-        for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
-            patches.replace(shell, name, self._on_caught)
-        patches.replace(shell, "_tee", lambda *_, **__: contextlib.nullcontext(), optional=True)
         shell.set_custom_exc((SystemExit,), lambda *_, **__: None)
 
-    def _on_caught(self, *_: Any, **__: Any) -> None:
-        """IPython also catches errors that don't fail the cell: in %run, %%capture, a repr or a plot."""
-        if (error := sys.exception()) is None:
-            return
-        if self._caught is None or frames.place():
-            _show(error)
-        else:
-            self._caught.append(error)
-
-    def _register(self, code: str, *_: Any, raw_code: str | None = None) -> str:
-        name, turn = f"<{self._name}>", 1
-        while name in frames.user_files:
-            turn += 1
-            name = f"<{self._name}.{turn}>"
-        return frames.register(name, raw_code or code)
-
     def run(self, cell: cells.Code) -> BaseException | None:
-        self._name, self._is_quiet = cell.name, False
-        code = textwrap.dedent(cell.source)
-        body = code.lstrip("\n")
-        if not body.startswith("%%"):  # IPython drops leading blank lines; comments keep the editor's line numbers
-            code = "#\n" * (cell.first_line - 1 + len(code) - len(body)) + body
+        hook = self._displayhook
+        hook.is_quiet, text = False, textwrap.dedent(cell.source)
+        body = text.lstrip("\n")
+        # IPython drops leading blank lines; comments keep the editor's line numbers.
+        padding = "#\n" * (cell.first_line - 1 + len(text) - len(body))
+        code, inner = body if body.startswith("%%") else padding + body, ""
+        if (head := _AROUND_PYTHON.match(body)) and not body[head.end() :].lstrip().startswith("%%"):
+            inner = padding + "#\n" * head[0].count("\n") + body[head.end() :]
+            code = head[0] + inner
+        self.shell.compile.begin_cell(cell.name, padding + body, inner)
         with contextlib.suppress(Exception):  # running the code says what is wrong with it
-            self._is_quiet = ";" in code and DisplayHook.semicolon_at_end_of_expression(self.shell.transform_cell(code))
+            hook.is_quiet = ";" in code and hook.semicolon_at_end_of_expression(self.shell.transform_cell(code))
         # The engine's own loop is paused meanwhile, so cells may run theirs, as scripts do.
         outer = asyncio.get_running_loop()
         asyncio._set_running_loop(None)
-        self._caught = caught = list[BaseException]()
+        self.shell.caught = caught = list[BaseException]()
         try:
             result = self.shell.run_cell(code, store_history=False)
         finally:
-            self._caught = None
+            self.shell.caught = None
             asyncio._set_running_loop(outer)
             asyncio.set_event_loop(outer)
         self.shell.last_execution_result = None  # its traceback would keep the failed cell's tensors alive

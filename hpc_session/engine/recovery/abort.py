@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hpc_session.engine import nccl_private
+from hpc_session.engine.compat import gil, groups, recovery
 from hpc_session.engine.recovery.graphs import Graphs
 from hpc_session.protocol import timeouts
 
@@ -20,13 +20,14 @@ class Abort(threading.Thread):
     def __init__(self, device: torch.device, graphs: Graphs) -> None:
         super().__init__(name="hpc-abort", daemon=True)
         self._device, self._graphs = device, graphs
-        self._communicators = nccl_private.communicators()
+        self._communicators = groups.communicators()
         self._error: Exception | None = None
         self.start()
 
     def run(self) -> None:
         # All at once: an abort waits for the whole GPU, and so also for another group's stuck collective.
         try:
+            recovery.set_abort_flags(self._communicators)
             with ThreadPoolExecutor(len(self._communicators) or 1, "hpc-abort") as pool:
                 aborts = pool.map(self._abort, self._communicators)
                 if self._graphs.hold_collectives:  # an abort also waits until those are gone
@@ -38,7 +39,8 @@ class Abort(threading.Thread):
         self._communicators = []
 
     def _abort(self, communicator: Any) -> None:
-        torch.cuda.set_device(self._device)
+        if communicator.name() != "nccl":  # the older backend has set no flag yet, and aborts on a thread of its own
+            gil.set_device(self._device)
         communicator.abort()
 
     def wait(self) -> None:

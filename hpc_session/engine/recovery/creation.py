@@ -7,20 +7,28 @@ split also waits for the ranks outside it, and crashes torch 2.13 and older afte
 Each subgroup's recipe is kept, so that a recovery can make it again under the same name.
 """
 
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from hpc_session import backends
-from hpc_session.engine import nccl_private, torch_private
+from hpc_session import backends, versions
+from hpc_session.engine import switches
+from hpc_session.engine.compat import cpu_side, groups, recovery
+from hpc_session.engine.compat.groups import Recipe
 from hpc_session.engine.kernel import memory
 from hpc_session.engine.recovery import gloo_sockets
 from hpc_session.engine.recovery.gloo_sockets import Descriptor
-from hpc_session.engine.torch_private import Recipe
+
+_MANY_GROUPS = 32
+_PILED_UP = (
+    "This rank now has {} NCCL groups. Each holds GPU memory, and makes a recovery slower. A cell that calls new_group "
+    "or init_device_mesh adds more each time it runs: make them once, or end old ones with destroy_process_group."
+)
 
 
 class Underway(NamedTuple):
@@ -37,9 +45,11 @@ class Creation:
         self.made_privately: set[str] = set()
         self.sockets: set[Descriptor] = set()  # gloo's sockets
         self._journal: dict[str, Recipe] = {}  # of the subgroups that this rank is a member of
-        torch_private.on_group_creation(self._create)
+        self.on_made: Callable[[Any], None] = lambda _: None
+        self.memory = memory.CommunicatorMemory(device)
+        switches.install("groups", lambda: groups.on_creation(self._create))
         if device.type == "cuda":
-            nccl_private.replace_splits(_split_by_new_group)
+            switches.install("recovery", lambda: recovery.replace_splits(_split_by_new_group))
 
     def forget(self) -> None:
         self.made, self.made_privately, self.sockets, self._journal = 0, set(), set(), {}
@@ -51,15 +61,15 @@ class Creation:
 
     def subgroups(self) -> list[Recipe]:
         """Those that the user has not destroyed."""
-        self._journal = {name: recipe for name, recipe in self._journal.items() if torch_private.group_named(name)}
+        self._journal = {name: recipe for name, recipe in self._journal.items() if groups.named(name)}
         return list(self._journal.values())
 
-    def make_again(self, recipe: Recipe) -> Any:
+    def make_again(self, recipe: Recipe, store: Any) -> Any:
         """All members must, but unlike with `new_group`, no one else."""
-        recipe = self._journal[recipe.name] = replace(recipe, store=torch_private.default_store())
+        recipe = self._journal[recipe.name] = replace(recipe, store=store)
         _meet(recipe)  # or a short timeout of the group's could end while a member makes another group
         group, _ = self._connect(recipe)
-        torch_private.set_members(group, recipe.members)
+        recovery.set_members(group, recipe.members)
         return group
 
     def _create(self, recipe: Recipe) -> Any:
@@ -73,8 +83,11 @@ class Creation:
         try:
             if self._uses_nccl(recipe):
                 if recipe.members and recipe.size > 1:
-                    memory.make_room_for_communicator(self._device)
+                    self.memory.make_room()
+                if recipe.members and len(groups.communicators()) == _MANY_GROUPS - 1:
+                    print(_PILED_UP.format(_MANY_GROUPS), file=sys.stderr)
                 _meet(recipe)
+                self.memory.begin_measuring()
             made = self._connect(recipe)
         finally:
             self.underway = None
@@ -86,12 +99,16 @@ class Creation:
         return self._device.type == "cuda" and ("nccl" in recipe.backend or recipe.backend == "undefined")
 
     def _connect(self, recipe: Recipe) -> Any:
-        backend = backends.extended(recipe.backend, recipe.size) if self._uses_nccl(recipe) else recipe.backend
+        may_extend = self._uses_nccl(recipe) and switches.is_on("cpu_side") and not recipe.is_compilers
+        backend = backends.extended(recipe.backend, recipe.size) if may_extend else recipe.backend
         before = gloo_sockets.open_sockets()
         group, store = made = recipe.create(backend, recipe.store)
         if backend != recipe.backend:
-            nccl_private.rename_backend(group, recipe.backend)
-        if store is not None and ("gloo" in backend or backend == "undefined"):
+            cpu_side.rename_backend(group, recipe.backend)
+        if group.group_name == recipe.name:
+            self.on_made(group)
+        is_checked = dist.get_debug_level() == dist.DebugLevel.DETAIL  # through a gloo group of its own
+        if store is not None and ("gloo" in backend or backend == "undefined" or is_checked):
             fresh = gloo_sockets.open_sockets() - before
             store.set(f"listeners/{group.rank()}", " ".join(gloo_sockets.listening(fresh)) + " ")
             everyone = b"".join(store.multi_get([f"listeners/{rank}" for rank in range(group.size())]))
@@ -110,7 +127,7 @@ def _meet(recipe: Recipe) -> None:
 def _split_by_new_group(parent: Any, teams: Sequence[Sequence[int]], options: dict[str, Any]) -> Any:
     """What `split_group` returns: this rank's part of the parent."""
     members = dist.get_process_group_ranks(parent)
-    own = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
+    own = dist.GroupMember.NON_GROUP_MEMBER if versions.release(torch.__version__) >= (2, 14) else None
     for team in teams:
         ranks = [members[index] for index in team]
         group = dist.new_group(ranks, use_local_synchronization=parent is not dist.group.WORLD, **options)

@@ -5,7 +5,7 @@ have left them. They may hold a forward pass that waits for its backward pass, o
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Key = str
 
@@ -19,7 +19,7 @@ class Model:
     is_learning_graph: bool
     layout: tuple[bool, str]  # whether its buckets have been regrouped, and their shapes if known
     will_send_buffers: bool
-    hook_iterations: list[object] = field(default_factory=list)
+    hook_iterations: str = ""
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Position:
     is_torn: bool = False  # in a step
     is_accumulating: bool = False  # a backward pass has followed the latest step
     has_aborted_work: bool = False
+    is_watched: bool = True  # False: the training hooks are off, so the counts are not known
+    is_guarded: bool = True
     optimizers: list[Key] = field(default_factory=list)  # those that began a step
     scalers: dict[Key, Key] = field(default_factory=dict)  # by optimizer
     written: list[Key] = field(default_factory=list)  # the models and optimizers whose gradients changed
@@ -46,6 +48,8 @@ class Damage:
     is_broken_off: bool  # an iteration can't be finished
     is_uneven: bool  # the ranks may have got unequally far
     is_accumulating: bool
+    is_watched: bool
+    is_guarded: bool
     aborted: set[int]  # the ranks whose GPU work was
     optimizers: list[Key]
     scalers: dict[Key, Key]
@@ -62,6 +66,10 @@ class Damage:
 
 def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
     counts, endings = {each.counts for each in positions}, {each.ending for each in positions}
+    is_watched = all(each.is_watched for each in positions)
+    if not is_watched and (was_cut or any(each.is_midway for each in positions)):  # any rank may be in a pass
+        positions = [_in_a_pass(each) for each in positions]
+        counts = {each.counts for each in positions}
     is_active = counts != {(0, 0, 0)}
     is_broken_off = any(each.is_midway for each in positions) or len(counts) > 1 or (was_cut and is_active)
     is_uneven = is_broken_off or (is_active and (len(endings) > 1 or None in endings))
@@ -82,6 +90,8 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         is_broken_off=is_broken_off,
         is_uneven=is_uneven,
         is_accumulating=is_accumulating,
+        is_watched=is_watched,
+        is_guarded=all(each.is_guarded for each in positions),
         aborted={rank for rank, each in enumerate(positions) if each.has_aborted_work},
         optimizers=list(dict.fromkeys(key for each in positions for key in each.optimizers)),
         scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
@@ -89,12 +99,17 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         progress=[(each.counts[0], each.is_torn) for each in positions],
         passes=[sum(each.counts[1:]) for each in positions],
         raised={rank for rank, each in enumerate(positions) if each.has_raised},
-        uneven_hooks={key for key in to_reset if len({repr(model.hook_iterations) for model in models[key]}) > 1},
+        uneven_hooks={key for key in to_reset if len({model.hook_iterations for model in models[key]}) > 1},
         gradients_to_clear={key for each in positions for key in each.written} if clears else set(),
         models_to_reset=to_reset,
         reducers_to_rebuild={key for key in to_reset if _needs_new_reducer(models[key])},
         models_to_send_buffers={key for key, sides in models.items() if any(m.will_send_buffers for m in sides)},
     )
+
+
+def _in_a_pass(position: Position) -> Position:
+    models = {key: replace(model, is_active=True) for key, model in position.models.items()}
+    return replace(position, counts=(0, 1, 1), is_midway=True, is_accumulating=True, models=models)
 
 
 def _needs_new_reducer(sides: Sequence[Model]) -> bool:

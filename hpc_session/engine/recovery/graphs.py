@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from hpc_session.engine import patches, torch_private
+from hpc_session.engine import patches
+from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.tracing.peers import Peers
 
 RELEASED = (
@@ -29,7 +30,7 @@ class Replays:
         return self.launched - len(self.unfinished)
 
     def drop_finished(self) -> None:
-        while self.unfinished and self.unfinished[0].query():
+        while self.unfinished and gil.has_passed(self.unfinished[0]):
             self.unfinished.popleft()
 
 
@@ -44,10 +45,11 @@ class Graphs:
         self._before: dict[str, int] = {}
 
     def watch(self) -> None:
-        for name, around in {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}.items():
-            patches.wrap(torch.cuda.CUDAGraph, name, around)
-            if graph := getattr(torch.accelerator, "Graph", None):  # only the latest versions have it
-                patches.wrap(graph, name, around)
+        for kind in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+            # Where a capture ends in two parts, one that has failed gets only the first.
+            end = "capture_end_pre" if "capture_end_pre" in vars(kind) else "capture_end"
+            for name, around in {"capture_begin": self._begin, end: self._end, "replay": self._replay}.items():
+                patches.wrap(kind, name, around)
 
     @property
     def hold_collectives(self) -> bool:
@@ -55,8 +57,8 @@ class Graphs:
 
     def release(self, group: str | None = None) -> None:
         """Resets those that hold this group's collectives, or any group's."""
-        for graph, groups in list(self._groups.items()):
-            if group is None or group in groups:
+        for graph, held in list(self._groups.items()):
+            if group is None or group in held:
                 self._groups.pop(graph, None)
                 self.were_released = True
                 graph.reset()
@@ -67,16 +69,16 @@ class Graphs:
             original(*args, **kwargs)
             self.is_capturing = True
 
-    def _end(self, original: Any, graph: Any) -> None:
+    def _end(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         try:
-            original(graph)
+            original(graph, *args, **kwargs)
         finally:
             self.is_capturing = False
         if used := {name for name, calls in self._calls_so_far().items() if calls != self._before.get(name)}:
             self._groups[graph] = used
 
-    def _replay(self, original: Any, graph: Any) -> None:
-        original(graph)
+    def _replay(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
+        original(graph, *args, **kwargs)
         if graph in self._groups and not self.is_capturing:
             behind = torch.cuda.current_stream().record_event()
             with self.lock:
@@ -87,5 +89,10 @@ class Graphs:
                     replays.unfinished.append(behind)
 
     def _calls_so_far(self) -> dict[str, int]:
-        groups = [group for group in torch_private.groups() if group.backend == "nccl"]
-        return {group.name: group.sequence + self._peers.total(group.name) for group in groups}
+        on_gpu = [group for group in groups.known() if group.backend == "nccl"]
+        return {group.name: group.sequence + self._peers.total(group.name) for group in on_gpu}
+
+
+def prove() -> None:
+    """Its targets are public. A capture would leave a memory pool behind on each GPU."""
+    Graphs(Peers()).watch()

@@ -15,12 +15,15 @@ import torch
 import torch.distributed as dist
 
 from hpc_session import backends
-from hpc_session.engine import nccl_private, patches, torch_private
+from hpc_session.engine import patches, switches
+from hpc_session.engine.compat import batches, cpu_side, gil, groups, recovery, timeouts
 from hpc_session.engine.recovery import gloo_sockets, graphs, rendezvous
 from hpc_session.engine.recovery.abort import Abort
 from hpc_session.engine.recovery.creation import Creation
 from hpc_session.engine.recovery.gloo_sockets import Descriptor
+from hpc_session.engine.threads import is_main_thread
 from hpc_session.engine.tracing.peers import Peers
+from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 
 # The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
@@ -28,7 +31,19 @@ PATIENCE = timedelta(days=20)
 _SUBGROUPS_LOST = (
     "Changing the backend has ended the subgroups: call new_group or init_device_mesh again, and rewrap their models."
 )
+_WORKSPACES_LOST = "Symmetric memory belonged to the old process groups: allocate and rendezvous such tensors again."
+_ALL_LOST = "Subgroups have ended with the old process group: make them again, and rewrap their models."
 _BACK_ON_NCCL = "The backend that the cell asked for lasted until its end. The next cells use nccl again."
+
+
+def _require_same_capabilities(store: Any) -> None:
+    """Ranks that differ in them would make their groups in different ways, and wait for each other."""
+    own = switches.summary()
+    if (first := store.compare_set("capabilities", "", own).decode()) != own:
+        raise HpcSessionError(
+            f"The nodes' torch differs. These capabilities are off here: {own}; and on another node: {first}. Give "
+            "all nodes the same environment, with --python or --container."
+        )
 
 
 class Group:
@@ -36,6 +51,7 @@ class Group:
         self.spec, self.on_gpu = spec, spec.backend == "nccl"
         self.device = torch.device("cuda", spec.local_rank) if self.on_gpu else torch.device("cpu")
         self.world: Any = None  # the group that `form` made
+        self.store: Any = None  # this group's part of the rendezvous store, for our own use
         self.worlds: weakref.WeakSet[Any] = weakref.WeakSet()  # every default group that is still held somewhere
         self.turn = 0  # how often user code has made a default group since then
         self.is_cut = self._had_subgroups = False
@@ -53,28 +69,27 @@ class Group:
         self._numbers: Any = None
         self._pid = os.getpid()
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
-        torch_private.set_default_timeout(PATIENCE)
-        torch_private.show_waits_in_stacks()
-        for module in (dist, torch_private.c10d):
+        self._is_destroying = False
+        self._ending = threading.Lock()  # an abort and a destruction of one communicator must never overlap
+        switches.install("timeouts", lambda: timeouts.set_default(PATIENCE))
+        switches.install("groups", groups.show_waits_in_stacks)
+        switches.install("tracing", self.peers.watch)
+        for module in (dist, groups.c10d):
             patches.wrap(module, "init_process_group", self._init_by_user)
             patches.wrap(module, "destroy_process_group", self._destroy_by_user)
-        if self.on_gpu:
-            self._prepare_for_nccl()
-
-    def _prepare_for_nccl(self) -> None:
-        self.graphs.watch()
-        nccl_private.wait_for_gpu_without_gil()
+        patches.wrap(dist.device_mesh, "init_process_group", self._init_by_user, optional=True)  # it has its own name
+        switches.install("graphs", self.graphs.watch)
+        switches.install("gil", gil.before_blocking_copies)
         # On gloo, a mismatch of all_gather_object with other collectives couldn't be seen. But another thread, such
         # as that of `async_save`, must not mix its collectives into the cell's.
-        nccl_private.prefer_gpu(
-            for_objects=lambda: self.in_cell and threading.current_thread() is threading.main_thread()
-        )
+        switches.install("cpu_side", lambda: cpu_side.prefer_gpu(lambda: self.in_cell and is_main_thread()))
 
     def claim_device(self) -> str | None:
         """Must come before anything else touches CUDA. Returns the UUID of the GPU that CUDA really gave."""
         if not self.on_gpu:
             return None
         torch.cuda.set_device(self.device)
+        switches.install("gil", lambda: gil.prove_on_gpu(self.device))
         if torch.version.hip or (self.spec.uuid or "").startswith("MIG-"):
             return self.spec.uuid  # torch's UUID for these is not the one that the driver's library uses
         return f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
@@ -83,7 +98,13 @@ class Group:
         """For a new thread, which starts on GPU 0, where a call to CUDA could make a stray context."""
         if self.on_gpu:
             with contextlib.suppress(RuntimeError):  # a broken context, which the cell's ending reports
-                torch.cuda.set_device(self.device)
+                gil.set_device(self.device)
+
+    def prove_on_gpu(self) -> None:
+        """Once the first group is formed."""
+        if self.on_gpu:
+            switches.install("recovery", recovery.prove_on_gpu)
+            switches.install("batches", batches.prove_on_gpu)
 
     def form(self, generation: int, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
         self._generation, self.turn = generation, 0
@@ -96,6 +117,7 @@ class Group:
         if self.on_gpu:
             # NCCL connects each algorithm at its first use, inside a call that isn't safe to abort. This is the ring.
             self.finish(dist.broadcast(self._numbers, 0, async_op=True))
+            self.creation.memory.end_measuring(self.spec.ranks_per_gpu)
         self.world = dist.group.WORLD
 
     def reduce(self, first: int, second: int, op: Any = dist.ReduceOp.SUM) -> list[int]:
@@ -110,24 +132,34 @@ class Group:
         """Waits for one of our own collectives. After a network error, reading its result would block for ever."""
         while self.on_gpu and not work.is_completed():
             time.sleep(0.001)
-        work.wait()
+        try:
+            work.wait()
+        except dist.DistBackendError as error:  # the newer backend names no cause
+            if switches.is_on("recovery") and recovery.failure() == "network":
+                raise RuntimeError("NCCL had a network error") from error
+            raise
 
     def _join(self, backend: str, reached: Callable[[Literal["store", "group"]], None] = lambda _: None) -> None:
         spec = self.spec
         self.before_forming()
         self.creation.forget()
-        torch_private.set_next_group_number(0)
+        if switches.is_on("recovery"):
+            recovery.set_next_group_number(0)
         self.is_cut, self.is_damaged, self._abort, self._backend = False, False, None, backend
         self._sound_calls = None
         before = gloo_sockets.open_sockets()
-        store = rendezvous.connect(spec.store, PATIENCE)
+        connection = rendezvous.connect(spec.store, PATIENCE)
         self._store_sockets = gloo_sockets.connected(
             gloo_sockets.open_sockets() - before, {"{}:{}".format(*spec.store)}
         )
         reached("store")
+        store = dist.PrefixStore(f"{spec.prefix}/{self._generation}/{self.turn}", connection)
+        self.store = dist.PrefixStore("session", store)
+        if self.world is None:
+            _require_same_capabilities(self.store)
         self._init(
             backend,
-            store=dist.PrefixStore(f"{spec.prefix}/{self._generation}/{self.turn}", store),
+            store=store,
             rank=spec.rank,
             world_size=spec.world_size,
             timeout=PATIENCE,
@@ -154,8 +186,8 @@ class Group:
             if backend == "nccl":
                 print(backends.NOT_ON_CPU, file=sys.stderr)
             backend = "gloo"
-        if dist.is_initialized() and not backends.serves(torch_private.backends_of(dist.group.WORLD), backend):
-            self._had_subgroups |= torch_private.has_subgroups()
+        if dist.is_initialized() and not backends.serves(groups.backends_of(dist.group.WORLD), backend):
+            self._had_subgroups |= groups.has_subgroups()
             dist.destroy_process_group()
         if not dist.is_initialized():
             self.turn += 1
@@ -168,9 +200,14 @@ class Group:
         if self.on_gpu and group != dist.GroupMember.NON_GROUP_MEMBER and dist.is_initialized():
             torch.cuda.synchronize(self.device)
             self.graphs.release(None if group in (None, dist.group.WORLD) else group.group_name)
+        try:
+            with self._ending:
+                self._is_destroying = True
             if self._abort:
                 self._abort.wait()
-        original(group)
+            original(group)
+        finally:
+            self._is_destroying = False
 
     def after_script(self, drops_subgroups: bool) -> None:
         """What a script has made of the groups ends with it, and needs no remark."""
@@ -195,29 +232,33 @@ class Group:
 
     def brace(self, has_pending_work: Callable[[], bool]) -> None:
         """Called from a side thread, before any rank aborts."""
-        calls = self._count_calls()  # first, so that the look covers all of these
+        calls = self.count_calls()  # first, so that the look covers all of these
         self._sound_calls = -1 if has_pending_work() else calls
 
     @property
     def is_tainted(self) -> bool:
         """Whether a collective here may have completed with the garbage that another rank's abort has left."""
-        return self._sound_calls is not None and self._sound_calls != self._count_calls()
+        return self._sound_calls is not None and self._sound_calls != self.count_calls()
 
-    def _count_calls(self) -> int:
+    def count_calls(self) -> int:
         """Not those on gloo, which no abort can spoil."""
-        return sum(group.sequence for group in torch_private.groups() if group.backend == "nccl") + self.peers.calls
+        return sum(group.sequence for group in groups.known() if group.backend == "nccl") + self.peers.calls
 
     def cut(self) -> None:
         """Called from a side thread. Every pending and later collective fails."""
         self.is_cut = True
+        if not switches.is_on("recovery"):
+            return
         gloo_sockets.shut_down(self.creation.sockets | self._store_sockets)
-        if self.on_gpu and self._abort is None:
-            self._abort = Abort(self.device, self.graphs)
+        with self._ending:
+            if self.on_gpu and self._abort is None and not self._is_destroying:
+                self._abort = Abort(self.device, self.graphs)
 
     def regroup(self, generation: int) -> list[str]:
         """Returns what the user must know of it."""
-        if lacking := torch_private.missing(self.spec.backend):
-            raise RuntimeError(f"torch {torch.__version__} lacks {', '.join(lacking)}")
+        can_recover = switches.is_on("recovery")
+        if not can_recover and (self.is_cut or (dist.is_initialized() and self.turn == 0)):  # work may be pending
+            raise HpcSessionError(f"ranks can't be freed with torch {torch.__version__}")
         self.cut()
         if self._abort:
             self._abort.wait()
@@ -227,6 +268,8 @@ class Group:
             self._destroy()
         notes = {
             _SUBGROUPS_LOST: self._had_subgroups,
+            _ALL_LOST: not can_recover,
+            _WORKSPACES_LOST: recovery.forget_workspaces(),
             graphs.RELEASED: self.graphs.were_released,
             _BACK_ON_NCCL: self.on_gpu and self._backend == "gloo",
         }
@@ -235,10 +278,10 @@ class Group:
         return [note for note, applies in notes.items() if applies]
 
     def cuda_error(self) -> str:
-        """An error that breaks the context, such as a bad index, fails even a query, which never waits."""
+        """An error that breaks the context, such as a bad index, fails even a query."""
         try:
             if self.on_gpu and not self.graphs.is_capturing:
-                torch.cuda.default_stream(self.device).query()
+                gil.is_idle(torch.cuda.default_stream(self.device))
         except RuntimeError as error:
             is_forbidden = "captur" in str(error)  # another library is capturing a graph
             return "" if is_forbidden else str(error).partition("\n")[0]

@@ -8,13 +8,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hpc_session.engine import training_private
+from hpc_session.engine.compat import ddp, fsdp, scaler
 from hpc_session.engine.recovery import damage
 from hpc_session.engine.recovery.damage import Damage
 from hpc_session.engine.training import census
 from hpc_session.engine.training.census import Census, Key
-from hpc_session.engine.training.steps import Listener, Steps
-from hpc_session.engine.training_private import FSDPState
+from hpc_session.engine.training.steps import Steps
 
 _OLD_FSDP = "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint."
 _NO_RESET = "This {} can't be reset in the middle of a step. Make it again, and load a checkpoint."
@@ -24,7 +23,7 @@ _UNEVEN_HOOK = (
 )
 
 
-class Iterations(Listener):
+class Iterations:
     def __init__(self, known: Census, steps: Steps) -> None:
         self._census, self._steps = known, steps
         self._knows_graph: set[int] = set()  # the reducers that did when the cell began
@@ -35,35 +34,35 @@ class Iterations(Listener):
     def begin_cell(self) -> None:
         self._marks.clear()
         models = self._census.all(DistributedDataParallel)
-        self._knows_graph = {id(model.reducer) for model in models if not training_private.has_graph_to_learn(model)}
+        self._knows_graph = {id(model.reducer) for model in models if not ddp.has_graph_to_learn(model)}
         for owner in (*models, *self._census.all(Optimizer)):
-            self._marks[owner] = training_private.gradient_marks(_parameters(owner))
+            self._marks[owner] = ddp.gradient_marks(_parameters(owner))
 
     def owners(self) -> dict[Key, Any]:
         """What holds gradients."""
         return self._census.keyed(DistributedDataParallel) | self._census.keyed(Optimizer)
 
     def has_written(self, owner: Any) -> bool:
-        before, after = self._marks.get(owner, []), training_private.gradient_marks(_parameters(owner))
+        before, after = self._marks.get(owner, []), ddp.gradient_marks(_parameters(owner))
         return [(id(ref()), writes) for ref, writes in before] != [(id(ref()), writes) for ref, writes in after]
 
     def is_midway(self) -> bool:
         return (
             self._steps.backwards != self._steps.whole_backwards
             or self._steps.is_torn
-            or any(map(training_private.is_reducing, self._census.all(DistributedDataParallel)))
-            or any(map(training_private.is_fsdp_midway, self._census.all(FSDPState)))
+            or any(map(ddp.is_reducing, self._census.all(DistributedDataParallel)))
+            or any(map(fsdp.is_midway, self._census.fsdp_states()))
         )
 
     def describe(self, model: Any) -> damage.Model:
         forwards = self._steps.forwards[id(model.reducer)]
         return damage.Model(
             bool(forwards or self.has_written(model)),
-            training_private.is_reducing(model),
+            ddp.is_reducing(model),
             bool(model.static_graph) and id(model.reducer) not in self._knows_graph and forwards < 2,
-            training_private.bucket_layout(model),
-            model.require_forward_param_sync,
-            training_private.hook_iterations(model),
+            ddp.bucket_layout(model),
+            bool(model.require_forward_param_sync),
+            ascii(ddp.hook_iterations(model)),
         )
 
     def drop(self, found: Damage, was_cut: bool) -> list[str]:
@@ -75,10 +74,10 @@ class Iterations(Listener):
                 notes += _reset(model, key in found.reducers_to_rebuild)
             if key in found.uneven_hooks:
                 notes.append(_UNEVEN_HOOK.format(type(model.module).__name__))
-        for state in self._census.all(FSDPState) if found.is_broken_off or was_cut else ():
-            if training_private.is_fsdp_midway(state) and not training_private.can_reset_fsdp():
+        for state in self._census.fsdp_states() if found.is_broken_off or was_cut else ():
+            if fsdp.is_midway(state) and not fsdp.can_reset():
                 notes.append(_OLD_FSDP)
-            training_private.reset_fsdp(state)
+            fsdp.reset(state)
         if found.is_broken_off or (found.is_uneven and not found.is_accumulating):
             self._settle_scalers()
         if found.is_broken_off and found.is_accumulating:
@@ -88,8 +87,8 @@ class Iterations(Listener):
         return notes
 
     def _settle_scalers(self) -> None:
-        for scaler in self._census.all(torch.amp.GradScaler):
-            training_private.settle_scaler(scaler)
+        for each in self._census.all(torch.amp.GradScaler):
+            scaler.settle(each)
         for optimizer in self._steps.scalers:  # a scaler lends these to a fused optimizer, for one step
             for name in ("grad_scale", "found_inf"):
                 vars(optimizer).pop(name, None)
@@ -99,15 +98,15 @@ class Iterations(Listener):
             for parameter in _parameters(owner) if key in found.gradients_to_clear else ():
                 parameter.grad = None
         if found.is_broken_off and found.is_accumulating:
-            for state in self._census.all(FSDPState):
-                training_private.drop_unreduced_gradients(state)
+            for state in self._census.fsdp_states():
+                fsdp.drop_unreduced_gradients(state)
 
 
 def _reset(model: Any, needs_new_reducer: bool) -> list[str]:
-    training_private.forget_iteration(model)
+    ddp.forget_iteration(model)
     try:
         if needs_new_reducer:
-            training_private.rebuild_reducer(model)
+            ddp.rebuild_reducer(model)
     except torch.OutOfMemoryError:
         name = type(model.module).__name__
         return [f"There was not enough GPU memory to repair {name}. Free some, and wrap it in DDP again."]

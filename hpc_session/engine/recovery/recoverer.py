@@ -12,14 +12,14 @@ from hpc_session.protocol.channel import Channel
 class Recoverer:
     def __init__(self, group: Group, observer: Observer, channel: Channel) -> None:
         self._group, self._observer, self._channel = group, observer, channel
-        self._exchange = Exchange()
+        self._exchange = Exchange(group)
         self._regrouper = Regrouper(group, observer.census, self._exchange)
 
     def recover(self, order: messages.Recover, latest: messages.Finished | None, has_aborted_work: bool) -> list[str]:
         """`latest` is how this rank's latest cell ended. Returns what the user must know."""
 
         def report_regrouped() -> None:
-            self._channel.send(messages.Regrouped(has_aborted_work, self._group.spec.step_guard))
+            self._channel.send(messages.Regrouped(has_aborted_work, self._observer.is_guarded))
 
         notes = []
         if order.generation is None:

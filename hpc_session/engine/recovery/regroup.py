@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from hpc_session.engine import torch_private, training_private
+from hpc_session.engine import switches
+from hpc_session.engine.compat import ddp, groups, recovery
 from hpc_session.engine.recovery import handles
 from hpc_session.engine.recovery.exchange import Exchange
 from hpc_session.engine.recovery.group import Group
@@ -23,33 +23,37 @@ class Regrouper:
     def __init__(self, group: Group, known: Census, exchange: Exchange) -> None:
         self._group, self._census, self._exchange = group, known, exchange
         group.after_replacing = lambda: self._hand_over(weakref.WeakKeyDictionary())
-        training_private.expose_hook_states()
+        switches.install("ddp", ddp.expose_hook_states)
 
     def regroup(self, generation: int, on_formed: Callable[[], None]) -> list[str]:
         """Returns what the user must know of it."""
-        recipes = {(recipe.name, recipe.members): recipe for recipe in self._group.creation.subgroups()}
-        old = {subgroup: weakref.ref(torch_private.group_named(subgroup[0])) for subgroup in recipes}
+        recipes = {(recipe.name, recipe.members): recipe for recipe in self._subgroups()}
+        old = {subgroup: weakref.ref(groups.named(subgroup[0])) for subgroup in recipes}
         notes = self._group.regroup(generation)
         on_formed()
         successors: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        whole = self._exchange.decide(list(recipes), _held_by_all_members)
+        whole = self._exchange.decide(list(recipes), _held_by_all_members, (list[Subgroup], list[Subgroup]))
         for subgroup in filter(recipes.__contains__, whole):  # in one order on all ranks, or they could wait in a ring
-            new = self._group.creation.make_again(recipes[subgroup])
+            new = self._group.creation.make_again(recipes[subgroup], self._group.store)
             if (handle := old[subgroup]()) is not None:
                 successors[handle] = new
-        numbers = [int(name) for name, _ in whole if not torch_private.is_private_name(name)]
-        torch_private.set_next_group_number(max(numbers, default=0) + 1)
+        numbers = [int(name) for name, _ in whole if not groups.is_private_name(name)]
+        if switches.is_on("recovery"):
+            recovery.set_next_group_number(max(numbers, default=0) + 1)
         self._hand_over(successors)
-        return notes + ([_OLDER_FSDP] if self._census.all(FullyShardedDataParallel) else [])
+        return notes + ([_OLDER_FSDP] if self._census.older_fsdp_models() else [])
+
+    def _subgroups(self) -> list[groups.Recipe]:
+        return self._group.creation.subgroups() if switches.is_on("recovery") else []
 
     def _hand_over(self, successors: weakref.WeakKeyDictionary[Any, Any]) -> None:
         world = dist.group.WORLD
         successors.update(dict.fromkeys([old for old in self._group.worlds if old is not world], world))
         for model in self._census.all(DistributedDataParallel):
             if model.process_group in successors:
-                training_private.rebind(model, successors[model.process_group])
+                ddp.rebind(model, successors[model.process_group])
             elif model.process_group.size() == dist.get_world_size():  # on a subgroup that the user has destroyed
-                training_private.rebind(model, world)
+                ddp.rebind(model, world)
         # Most sessions have no other holder. Their old groups are gone by now, and nothing needs to be searched.
         pairs = list(successors.items())
         handles.replace_everywhere(pairs)

@@ -19,7 +19,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hpc_session.engine import faults
+from hpc_session.capabilities import CAPABILITIES
+from hpc_session.engine import faults, switches
 from hpc_session.engine.recovery import damage, own_variables, provenance
 from hpc_session.engine.recovery.damage import Damage, Position
 from hpc_session.engine.recovery.exchange import Exchange
@@ -32,6 +33,11 @@ from hpc_session.engine.training.observer import Observer
 from hpc_session.protocol import messages
 
 _CLEARED = "The gradients of the unfinished step were cleared."
+_UNCHECKED = (
+    "The training is not watched, so nothing has checked that the ranks finished the same step. If this cell trained, "
+    "`%hpc_ddp compare` shows what differs."
+)
+_DROPPED = "Any step that was under way is lost, also if an earlier cell began it. Begin it again with zero_grad()."
 _KEPT = "The unfinished step has left gradients, as it would in a plain kernel. Call zero_grad() before you train on."
 
 
@@ -46,10 +52,15 @@ class Repair:
         """`ending` is None on a rank that did not run the cell. Returns what the user must know."""
         was_cut = self._order.generation is not None
         if ending is None:
-            self._steps.begin_cell()
+            self._observer.begin_counting()
         position = self._position(ending, has_aborted_work)
-        found = self._exchange.decide(position, functools.partial(damage.assess, was_cut=was_cut))
+        found = self._exchange.decide(position, functools.partial(damage.assess, was_cut=was_cut), (Position, Damage))
         self._notes += self._observer.iterations.drop(found, was_cut)
+        if found.is_broken_off or was_cut:
+            self._notes += [each.after_failure for name, each in CAPABILITIES.items() if not switches.is_on(name)]
+            self._notes = list(filter(None, self._notes))
+        if not found.is_watched:
+            return self._notes + [_DROPPED] * found.is_broken_off + [_UNCHECKED]
         known = self._census.keyed(Optimizer)
         optimizers = {key: known[key] for key in found.optimizers if key in known}
         if found.is_uneven or found.aborted:
@@ -78,6 +89,8 @@ class Repair:
             is_torn=steps.is_torn,
             is_accumulating=steps.backwards > steps.backwards_at_step,
             has_aborted_work=has_aborted_work,
+            is_watched=switches.is_on("training"),
+            is_guarded=self._observer.is_guarded,
             optimizers=[key for key, optimizer in optimizers.items() if optimizer in steps.tallies],
             scalers={
                 key: scaler_key
@@ -86,7 +99,7 @@ class Repair:
                 if steps.scalers.get(optimizer) is scaler
             },
             written=[key for key, owner in iterations.owners().items() if iterations.has_written(owner)],
-            changed=self._observer.bystanders.changed(),
+            changed=self._observer.bystanders.changed() if switches.is_on("training") else set(),
             floats=self._observer.bystanders.floats or {},
             models={key: iterations.describe(model) for key, model in models.items()},
         )
@@ -98,10 +111,12 @@ class Repair:
             with self._checking(self._variables.name_of(optimizer) or "An optimizer"):
                 pieces[key] = self._reporter.pieces(optimizer, found.scalers.get(key))
                 reports[key] = self._reporter.report(optimizer, pieces[key], has_raised, bool(found.aborted))
-                reports[key].may_hold_garbage = spec.rank in found.aborted and not spec.step_guard
-        may_copy = self._order.may_copy and (spec.step_guard or not found.aborted)
+                reports[key].may_hold_garbage = spec.rank in found.aborted and not found.is_guarded
+        may_copy = self._order.may_copy and (found.is_guarded or not found.aborted)
         rule = functools.partial(_judge, found=found, may_copy=may_copy)
-        verdicts, untracked = self._exchange.decide(reports, rule)
+        verdicts, untracked = self._exchange.decide(
+            reports, rule, (dict[Key, Report], tuple[dict[Key, Verdict], list[str]])
+        )
         for key, verdict in verdicts.items():
             try:
                 if verdict.source is not None:
@@ -121,20 +136,26 @@ class Repair:
         """The ranks that the user may go on from."""
         advised = [verdict.advised for verdict in verdicts.values() if verdict.advised is not None]
         # Without the guard, or without a step to wait in, weights may have taken in what an abort has left.
-        is_guarded = self._group.spec.step_guard and any(steps for steps, _ in found.progress)
+        is_guarded = found.is_guarded and any(steps for steps, _ in found.progress)
         doubted = set() if is_guarded or (verdicts and not advised) else found.aborted
         return own_variables.furthest(found, doubted, advised[-1] if advised else None)
 
     def _name_variables(self, judged: list[Optimizer], found: Damage, sources: list[int]) -> None:
         numbers = self._variables.numbers(int, float)
-        values: dict[str, float | str] = {name: value for name, value in numbers.items() if name in found.variables}
+        values: dict[str, float | str] = {
+            name: _sendable(value) for name, value in numbers.items() if name in found.variables
+        }
         with self._checking("Your other models"):
             models = self._reporter.other_replicas(judged)
             if all(map(self._observer.evidence.is_replicated, judged)):  # shards belong to models in their own ways
                 followers = self._observer.bystanders.followers()
                 models |= {name: weights for name, weights in followers.items() if name in found.variables}
             values |= {name: str(checksums.of_tree(weights)) for name, weights in models.items()}
-        self._notes += self._exchange.decide(values, functools.partial(own_variables.describe, sources=sources))
+        self._notes += self._exchange.decide(
+            values,
+            functools.partial(own_variables.describe, sources=sources),
+            (dict[str, int | float | str], list[str]),
+        )
 
     @contextlib.contextmanager
     def _checking(self, what: str) -> Iterator[None]:
@@ -145,6 +166,11 @@ class Repair:
             faults.log(traceback.format_exc())
             note = f"{what} could not be checked ({error!r:.200}), and may differ among the ranks."
             self._notes.append(messages.printable(f"{note} Use `%hpc_ddp compare`."))
+
+
+def _sendable(number: float) -> float | str:
+    """An integer of more than 64 bits goes as a checksum."""
+    return str(checksums.of_text(hex(number))) if isinstance(number, int) and number.bit_length() > 63 else number
 
 
 def _judge(everyone: list[dict[Key, Report]], found: Damage, may_copy: bool) -> tuple[dict[Key, Verdict], list[str]]:

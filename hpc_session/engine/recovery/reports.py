@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from hpc_session.engine import training_private
+from hpc_session.engine.compat import ddp
 from hpc_session.engine.recovery.provenance import OPTIMIZER, WEIGHTS, Part, Report
 from hpc_session.engine.training import census, checksums, state
 from hpc_session.engine.training.census import Key
@@ -56,7 +56,7 @@ class Reporter:
             if id(scheduler) not in links:
                 # ChainedScheduler keeps no count of its own.
                 counted = [scheduler] if hasattr(scheduler, "last_epoch") else state.chain(scheduler)
-                ticks, has_missed = sum(map(epoch_of, counted)), any(link in lagging for link in counted)
+                ticks, has_missed = int(sum(map(epoch_of, counted))), any(link in lagging for link in counted)
                 part = Part(self._name_of(scheduler), "the scheduler", ticks=ticks, has_missed_step=has_missed)
                 found[key] = Piece(part, state.of_scheduler(scheduler))
         return found
@@ -95,7 +95,7 @@ class Reporter:
         covered = {id(weight) for optimizer in judged for weight in self._evidence.of(optimizer).weights}
         found = {}
         for model in self._census.all(DistributedDataParallel):
-            weights = training_private.reduced_parameters(model)
+            weights = ddp.reduced_parameters(model)
             is_shared = census.is_on_all_ranks(model) and self._is_watched(model)
             if is_shared and covered.isdisjoint(map(id, weights)) and (name := self._name_of(model)):
                 found[name] = weights
@@ -104,5 +104,5 @@ class Reporter:
 
 def _averages(average: Any, model: Any) -> bool:
     shapes = [parameter.shape for parameter in model.parameters()]
-    is_whole = len(training_private.reduced_parameters(model)) == sum(p.requires_grad for p in model.parameters())
+    is_whole = len(ddp.reduced_parameters(model)) == sum(p.requires_grad for p in model.parameters())
     return is_whole and shapes == [parameter.shape for parameter in average.module.parameters()]

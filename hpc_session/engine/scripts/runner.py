@@ -65,7 +65,7 @@ class Scripts:
     def _on_its_own(self, script: cells.Script, argv: list[str]) -> None:
         main, cells_main = ModuleType("__main__"), sys.modules["__main__"]
         had_subgroups = bool(self._group.creation.subgroups())
-        sys.modules["__main__"] = main
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # the second is its name in a spawned process
         try:
             with self._settings.as_at_start(), ending.ending_helpers(), ending.as_at_exit():
                 try:
@@ -78,7 +78,8 @@ class Scripts:
                 error.add_note("If a library has kept this from an earlier run, use `%hpc_ddp run --fresh`.")
             raise
         finally:
-            sys.modules["__main__"], self._has_run = cells_main, True
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = cells_main
+            self._has_run = True
         # After a failure, the variables stay for the debugger.
         modules = [main, *self._users_modules().values()]
         if patched := _patched_by(modules):

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from hpc_session.engine import faults, sources
+from hpc_session.engine import faults, sources, switches
+from hpc_session.engine.compat import scripts
+from hpc_session.engine.compat.frameworks import set_accelerate_aside
 
 _PART, _CONSEQUENCE = "reset around a script", "One run may affect the next: use `%hpc_ddp run --fresh`."
 _DEEPSPEED_GROUPS = re.compile(r"_[A-Z_]+_GROUP\w*|mpu|mesh_device")
@@ -70,12 +72,7 @@ def _settings() -> list[Setting]:
                 (torch.get_autocast_dtype, torch.set_autocast_dtype),
             )
         ),
-        *(
-            _contents(hooks)
-            for name, hooks in vars(torch.nn.modules.module).items()
-            if re.match("_global_.*_hooks$", name)
-        ),
-        _contents(vars(torch._tensor_str.PRINT_OPTS)),
+        *map(_contents, scripts.global_tables() if switches.is_on("scripts") else ()),
         Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         Setting(torch.get_num_threads, torch.set_num_threads),
         Setting(_or(torch.get_float32_matmul_precision, "high"), torch.set_float32_matmul_precision),
@@ -117,7 +114,7 @@ class Settings:
                 undo.callback(_safely, _restore_env, dict(os.environ))
                 undo.enter_context(warnings.catch_warnings())
                 undo.enter_context(_fresh_randomness(self._device))
-                for set_aside in (_set_loggers_aside, _set_accelerate_aside, _set_deepspeed_aside, _note_resolvers):
+                for set_aside in (_set_loggers_aside, set_accelerate_aside, _set_deepspeed_aside, _note_resolvers):
                     undo.callback(_safely, set_aside())
                 undo.callback(_safely, _forget_compiled)
             yield
@@ -202,22 +199,6 @@ def _note_resolvers() -> Callable[[], None]:
     return restore
 
 
-def _set_accelerate_aside() -> Callable[[], None]:
-    def states() -> dict[str, dict[str, Any]]:
-        module, names = sys.modules.get("accelerate.state"), ("PartialState", "AcceleratorState", "GradientState")
-        return {name: getattr(module, name)._shared_state for name in names} if module else {}
-
-    def restore() -> None:
-        for name, state in states().items():
-            state.clear()
-            state.update(before.get(name, {}))
-
-    before = {name: dict(state) for name, state in states().items()}
-    for state in states().values():
-        state.clear()
-    return restore
-
-
 def _set_deepspeed_aside() -> Callable[[], None]:
     def take() -> dict[str, Any]:
         variables = vars(module) if (module := sys.modules.get("deepspeed.utils.groups")) else {}
@@ -235,5 +216,5 @@ def _set_deepspeed_aside() -> Callable[[], None]:
 
 def _forget_compiled() -> None:
     """Its caches hold the script's models, and count towards a limit of recompilations."""
-    if torch._dynamo.convert_frame.input_codes.seen:
+    if not switches.is_on("scripts") or scripts.has_compiled():
         torch.compiler.reset()

@@ -13,26 +13,15 @@ from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
-from torch._dynamo import compiled_autograd
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.utils.data import dataloader
 
-from hpc_session.engine import faults, patches, torch_private
+from hpc_session.engine import faults, switches
+from hpc_session.engine.compat import fsdp, groups, timers
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.timing.stopwatches import GpuStopwatch, HostStopwatch
 from hpc_session.engine.training.steps import Listener, Steps
-from hpc_session.engine.training_private import FSDPState
 from hpc_session.protocol import messages
 
 Stopwatch = HostStopwatch | GpuStopwatch
-# Since torch 2.8 these run in the caller's stream, with no `wait`. Versions differ in their names.
-COLLECTIVES = (
-    *("allreduce", "broadcast", "barrier", "reduce", "gather", "scatter", "allgather", "reduce_scatter", "alltoall"),
-    *("all_gather_single", "reduce_scatter_single", "all_to_all_single"),
-    *("_allgather_base", "_reduce_scatter_base", "alltoall_base", "gather_single", "allreduce_coalesced"),
-)
 _MEMORY_EVERY = 1.0
 
 
@@ -47,23 +36,17 @@ class PaceMeter(Listener):
         self._is_in_last_wait = False
         self._reset()
         os.register_at_fork(after_in_child=self.end_cell)
-        patches.wrap(dataloader.DataLoader, "__iter__", self._loading)
-        patches.wrap(dataloader._BaseDataLoaderIter, "__next__", self._loading)
-        if self._has_peers:
-            self._time_collectives()
+        switches.install("timers", self._time_waits)
 
     def _stopwatch(self) -> Stopwatch:
         return GpuStopwatch(self._group.device, self._group.graphs) if self._group.on_gpu else HostStopwatch()
 
-    def _time_collectives(self) -> None:
-        torch_private.around_waits[:] = lambda: self._start(self._peers), self._stop
-        patches.wrap(dist, "_broadcast_coalesced", self._communicating)  # DDP's buffers
-        patches.wrap(AsyncCollectiveTensor, "trigger_wait", self._communicating)
-        patches.wrap(AsyncCollectiveTensor, "wait", self._communicating)
-        patches.wrap(FSDPState, "_root_post_backward_final_callback", self._communicating)
-        patches.wrap(FSDPParamGroup, "wait_for_unshard", self._communicating)
-        for name in COLLECTIVES if self._group.on_gpu else ():
-            patches.wrap(dist.ProcessGroup, name, self._communicating, optional=True)
+    def _time_waits(self) -> None:
+        timers.around_loading(self._loading)
+        if self._has_peers:
+            timers.around_waits(self._communicating, self._group.on_gpu)
+            switches.install("fsdp", lambda: fsdp.around_waits(self._communicating))
+            groups.around_waits[:] = lambda: self._start(self._peers), self._stop
 
     def _reset(self) -> None:
         self._began = time.monotonic()
@@ -73,13 +56,15 @@ class PaceMeter(Listener):
 
     def begin_cell(self) -> None:
         self._reset()
-        self._is_on, self._running = True, None
+        self._is_on, self._running = switches.is_on("timers"), None
 
     def end_cell(self) -> None:
         self._is_on = False
 
     def read(self) -> messages.Pace | None:
         """From any thread."""
+        if not switches.is_on("timers"):
+            return None
         pace = copy.copy(self._latest)
         try:
             pace.data, pace.peers = self._data.total(), self._peers.total()
@@ -102,7 +87,7 @@ class PaceMeter(Listener):
         return True
 
     def _is_in_autograd(self) -> bool:
-        return self._steps.in_backward and torch._C._current_graph_task_id() != -1
+        return self._steps.in_backward and timers.is_in_autograd()
 
     def _stop(self) -> None:
         stopwatch, self._running = self._running, None
@@ -112,12 +97,13 @@ class PaceMeter(Listener):
         except RuntimeError as error:  # it must not take the place of the error that has broken CUDA
             faults.log(f"A wait could not be timed: {error}\n")
 
-    def _loading(self, original: Any, loader: Any) -> Any:
+    def _loading(self, original: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._start(self._data):
-            return original(loader)
+            return original(loader, *args, **kwargs)
         try:
-            self._latest.workers = getattr(loader, "_num_workers", self._latest.workers)
-            return original(loader)
+            if (workers := timers.workers_of(loader)) is not None:
+                self._latest.workers = workers
+            return original(loader, *args, **kwargs)
         finally:
             self._stop()
 
@@ -133,13 +119,13 @@ class PaceMeter(Listener):
 
     def before_backward(self) -> None:
         root = self._steps.root
-        if root is None:
+        if root is None or not self._is_on:
             return
         self._latest.trains_on_cpu = self._group.on_gpu and root.is_cpu and _has_cpu_weight(root)
         if self._peers.would_skip:
             self._peers.start()  # which only counts it
             self._peers.stop()
-        elif self._has_peers and not compiled_autograd.compiled_autograd_enabled and (node := root.grad_fn):
+        elif self._has_peers and not timers.is_autograd_compiled() and (node := root.grad_fn):
             self._hook = node.register_prehook(self._queue_mark)
 
     def before_inner_backward(self, root: Any) -> None:
@@ -148,7 +134,7 @@ class PaceMeter(Listener):
             root.grad_fn.register_prehook(self._queue_mark)
 
     def _queue_mark(self, _: Any) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._mark)
+        timers.at_end_of_backward(self._mark)
 
     def _mark(self) -> None:
         self._is_in_last_wait = self._is_in_last_wait or self._start(self._peers)

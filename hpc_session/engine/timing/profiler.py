@@ -17,7 +17,8 @@ import psutil
 import torch
 from msgspec.structs import replace
 
-from hpc_session.engine import patches
+from hpc_session.engine import switches
+from hpc_session.engine.compat import profiler as torch_profiler
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.timing import clocks
 from hpc_session.engine.timing.lines import LineSampler
@@ -44,7 +45,7 @@ class Profiler(Listener):
         self._traced_since, self._cpu_before, self._compressed = 0.0, 0.0, b""
         self._pid, self._steps_left = os.getpid(), 0
         self._has_rival = False  # a profiler of the cell's own. torch has room for one, and crashes with two
-        patches.wrap(torch.autograd.profiler.profile, "_prepare_trace", self._make_way)
+        switches.install("profiler", lambda: torch_profiler.before_any_starts(self._make_way))
 
     # On the main thread
 
@@ -74,17 +75,19 @@ class Profiler(Listener):
                 self._stop_trace(is_shortened=False)
             self._has_rival = False
 
-    def _make_way(self, original: Any, profiler: Any) -> None:
+    def _make_way(self, profiler: Any) -> None:
         if not self._tracer or profiler is not self._tracer.profiler:
             self._has_rival = True
             if self._tracer:
                 self._stop_trace(is_shortened=False)
                 self._finished, self._profile.trace, self._profile.problem = None, "missed", _RIVAL
-        original(profiler)
 
     def _start_trace(self) -> None:
         with self._lock:
-            if self._has_rival or torch.autograd.profiler._is_profiler_enabled:
+            if not switches.is_on("profiler"):
+                self._profile.trace, self._profile.problem = "missed", "taking one is off with this torch"
+                return
+            if self._has_rival or torch_profiler.is_running():
                 self._profile.trace, self._profile.problem = "missed", _RIVAL
                 return
             kinds = (
@@ -96,7 +99,7 @@ class Profiler(Listener):
 
     def _stop_trace(self, is_shortened: bool) -> None:
         try:
-            if not torch.autograd.profiler._is_profiler_enabled:
+            if not torch_profiler.is_running():
                 raise RuntimeError(_RIVAL)
             self._tracer.stop()
             self._finished, self._profile.trace = self._tracer, "shortened" if is_shortened else "ready"
@@ -107,6 +110,8 @@ class Profiler(Listener):
     # On any thread
 
     def _begin(self, cell: int, with_trace: bool) -> None:
+        if not switches.is_on("timers"):
+            raise HpcSessionError("A profile needs the training hooks and their timers, which are off in this session")
         with self._lock:
             self._first = self._meter.read() or messages.Pace()
             self._profile = messages.Profile(cell, messages.Pace(), [], "pending" if with_trace else "none")

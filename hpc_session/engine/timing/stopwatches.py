@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from hpc_session.engine.compat import gil
 from hpc_session.engine.recovery.graphs import Graphs
 
 _TIMED_PER_SECOND, _BURST = 8, 16
@@ -150,11 +151,11 @@ class GpuStopwatch:
             now, ongoing = time.perf_counter(), 0.0
             while self._pending and not self._graphs.is_capturing:
                 span = self._pending[0]
-                if span.end is None or not span.end.query():
-                    span.seen_open = span.seen_open or (now if span.begin.query() else None)
+                if span.end is None or not gil.has_passed(span.end):
+                    span.seen_open = span.seen_open or (now if gil.has_passed(span.begin) else None)
                     ongoing = now - (span.seen_open or now)
                     break
-                self._total += (seconds := span.begin.elapsed_time(span.end) / 1000)
+                self._total += (seconds := gil.seconds_between(span.begin, span.end))
                 if seconds > _STALL:
                     self._stalled = now
                 else:

@@ -13,14 +13,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpc_session.protocol.messages import Op
 
 Entry = Mapping[str, Any]
 Status = Mapping[str, int]
 RECENT = 16
-_SAME_SIZE = ("all_reduce", "broadcast")
+SAME_SIZE = ("all_reduce", "broadcast")
 _NAMES = {
     "all_reduce_barrier": "barrier",
     "_all_gather_base": "all_gather",
@@ -32,6 +32,14 @@ _NAMES = {
     "_reduce_oop": "reduce_scatter",
     "REDUCE_SCATTER_coalesced": "reduce_scatter",
 }
+
+
+class Glance(NamedTuple):
+    """What a recorder can say cheaply."""
+
+    progress: object  # changes when a collective begins or ends
+    in_collective: bool
+    calls: object  # changes when one is enqueued
 
 
 @dataclass(frozen=True)
@@ -105,5 +113,5 @@ def _is_peer_op(entry: Entry) -> bool:
 def _op(entry: Entry) -> Op:
     name = entry["profiling_name"].partition(":")[2].partition(" ")[0]
     name = _NAMES.get(name, name)
-    size = sum(map(math.prod, entry["input_sizes"])) if name in _SAME_SIZE else None
+    size = sum(map(math.prod, entry["input_sizes"])) if name in SAME_SIZE else None
     return Op(entry["collective_seq_id"], name, size)

@@ -6,7 +6,7 @@ from types import CodeType
 
 import torch
 
-from hpc_session.engine import torch_private
+from hpc_session.engine.compat import groups
 from hpc_session.engine.kernel import frames
 from hpc_session.engine.tracing import flight_recorder
 from hpc_session.engine.tracing.peers import Peers
@@ -22,11 +22,11 @@ class Unrecorded:
         self._spent, self._is_asleep = 0.0, False
         self._codes: list[CodeType] = []
 
-    def summarize(self, group: torch_private.KnownGroup) -> flight_recorder.Summary:
+    def summarize(self, group: groups.KnownGroup) -> flight_recorder.Summary:
         if self._peers.calls:  # sequence numbers count sends and receives too, and then prove nothing
             return flight_recorder.Summary(comparable=False)
         summary = flight_recorder.Summary(enqueued=group.sequence)
-        if len(torch_private.groups()) == 1 and (name := self._blocked_in()):  # a stack doesn't say in which group
+        if len(groups.known()) == 1 and (name := self._blocked_in()):  # a stack doesn't say in which group
             summary.pending = flight_recorder.Pending(messages.Op(group.sequence, name), since=0, queued=False)
         return summary
 
@@ -48,5 +48,5 @@ class Unrecorded:
     def _blocked_in(self) -> str | None:
         caller, inner = self._codes
         if inner.co_name == "wait_for_work":
-            return caller.co_name if caller.co_filename == torch_private.SOURCE else None
+            return caller.co_name if caller.co_filename == groups.c10d.__file__ else None
         return "all_reduce" if inner.co_name in _IN_DDP and self._is_asleep else None

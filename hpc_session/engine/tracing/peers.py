@@ -14,6 +14,8 @@ class Peers:
         # For tensors on the GPU: by group, and then by the peer's rank in that group.
         self.sent: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self.received: defaultdict[str, Counter[int]] = defaultdict(Counter)
+
+    def watch(self) -> None:
         for name, counts in (("send", self.sent), ("recv", self.received), ("recv_anysource", None)):
             self._count(name, counts)
         patches.wrap(dist, "monitored_barrier", self._count_barrier)

@@ -4,53 +4,85 @@ Theory of operation. The side thread is probed once or more a second while a cel
 
 - A *glance* reads only counters: how many collectives each group has begun and completed. While they move, all is
   well, and the trace says no more. `still` is the time since they last moved.
-- A *close look* follows after a second of stillness, and at the end of a cell. It reads the flight recorder's entries,
+- A *close look* follows after a second of stillness, and at the end of a cell. It reads the recorder's entries,
   and gives for each group how many collectives were enqueued, the oldest that is pending, and the latest few.
   One that has found all work over holds until the rank communicates again.
 
 The coordinator compares these among ranks, so counts must mean the same on all. Where they might not, `enqueued` is
 None: a missed alarm is better than a false one. What the recorder lacks is traced as if it were one more group: the
 making of groups, and replays of CUDA graphs. On gloo, sends and receives show only in the main thread's stack.
+
+While CUDA doesn't answer, a trace is made of the host's counts alone. It can prove a deadlock, but
+doesn't know which of its collectives are over.
 """
 
 import contextlib
 import threading
 import time
-from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 
-from hpc_session.engine import nccl_private, torch_private
+from hpc_session import versions
+from hpc_session.engine import switches
+from hpc_session.engine.compat import groups as all_groups
+from hpc_session.engine.compat import recovery, require
+from hpc_session.engine.compat.groups import KnownGroup
 from hpc_session.engine.kernel import frames, memory
 from hpc_session.engine.recovery import gloo_sockets
 from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.torch_private import KnownGroup
 from hpc_session.engine.tracing import background, flight_recorder
+from hpc_session.engine.tracing.flight_reader import FlightReader
+from hpc_session.engine.tracing.flight_recorder import Glance
 from hpc_session.engine.tracing.from_stacks import Unrecorded
+from hpc_session.engine.tracing.hook_recorder import HookRecorder
+from hpc_session.engine.tracing.peers import Peers
 from hpc_session.protocol import messages
 
 LOOK_CLOSER_AFTER = 1.0
 _REREAD_AFTER = 0.5  # the dump is long, and its counters show nearly every change
-Statuses = dict[str, list[flight_recorder.Status]]  # by backend
+_TORCH = versions.release(torch.__version__)
+USES_HOOKS = _TORCH >= (2, 15) and hasattr(dist.ProcessGroup, "register_pre_hook")
+_CAPTURING = Glance(None, False, None)  # a query would spoil the capture
+_RECORDS_GLOO = _TORCH >= (2, 8)
+
+
+def _recorder(device: torch.device, is_cut: Callable[[], bool]) -> HookRecorder | FlightReader:
+    if USES_HOOKS:
+        return HookRecorder(device, is_cut)
+    return FlightReader(["gloo"] * _RECORDS_GLOO + ["nccl"] * (device.type == "cuda"))
+
+
+def prove() -> None:
+    recorder, peers = _recorder(torch.device("cpu"), bool), Peers()
+    peers.watch()
+    recorder.forget()
+    recorder.watch(group := dist.new_group(backend="gloo"))
+    dist.all_reduce(torch.ones(3), group=group)
+    recorder.glance()
+    summary = recorder.summarize(all_groups.known()).get(f"{group.group_name} gloo")
+    is_seen = summary and summary.recent == [messages.Op(1, "all_reduce", 3)]
+    require(is_seen or not _RECORDS_GLOO, "an all_reduce was not recorded")
 
 
 class Tracer:
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self._backends = {"gloo", group.spec.backend}
+    def __init__(self, group: Group, cache: memory.Cache) -> None:
+        self.group, self._cache = group, cache
+        self._recorder = _recorder(group.device, lambda: group.is_cut)
         self._lock = threading.Lock()
         self._progress: tuple[object, int | None] = None, None
         self._progressed = self._read_when = time.monotonic()
         self._traffic = gloo_sockets.Traffic()
-        self._floor: dict[str, int] = {}
-        self._retired: dict[str, set[str]] = {}
         self._read_at: object = None
         self._summaries: dict[str, flight_recorder.Summary] = {}  # this and the next two go by the group's key
         self._counted: dict[str, tuple[int, int]] = {}  # collectives, and the sequence number then
         self._incomparable: set[str] = set()
         self._destroyed: dict[str, messages.GroupTrace] = {}  # in this cell
-        self._peers, self._cache = group.peers, memory.Cache(group.device)
-        self._unrecorded = None if torch_private.has_recorder("gloo") else Unrecorded(self._peers)
+        self._peers = group.peers
+        self._unrecorded = None if _RECORDS_GLOO else Unrecorded(self._peers)
         self._at_rest: tuple[object, messages.Trace] | None = None  # a close look, and the calls before it
         self._began: dict[flight_recorder.Pending, float] = {}  # by the monotonic clock
 
@@ -64,12 +96,15 @@ class Tracer:
     def go_by_stacks(self) -> None:
         self._unrecorded = Unrecorded(self._peers)
 
+    def watch(self, group: Any) -> None:
+        self._recorder.watch(group)
+
     def begin_cell(self) -> None:
         self._destroyed = {}
 
     def remember(self) -> None:
         """A rank that has destroyed a group must not seem to have skipped its last collective."""
-        traces = [self._outline(group) for group in torch_private.groups()]
+        traces = [self._outline(group) for group in all_groups.known()]
         self._destroyed = self._destroyed | {trace.name: trace for trace in traces}
 
     def forget(self) -> None:
@@ -79,14 +114,11 @@ class Tracer:
             self._at_rest = None
             self._peers.forget()
             self.group.graphs.replays.clear()
-            for backend in self._backends:
-                dump = torch_private.flight_dump(backend, entries=True) or {}
-                self._floor[backend] = max((entry["record_id"] for entry in dump.get("entries", [])), default=-1)
-                self._retired[backend] = set(dump.get("pg_status", {}))
+            self._recorder.forget()
 
     def trace(self, closely: bool) -> messages.Trace:
         with self._lock, self.group.graphs.lock:
-            now, groups = time.monotonic(), torch_private.groups()
+            now, groups = time.monotonic(), all_groups.known()
             calls = self._calls(groups) if closely or self._at_rest or self._is_still(now) else None
             if calls and self._at_rest and self._at_rest[0] == calls and not self.group.cuda_error():
                 trace = replace(self._at_rest[1], still=now - self._progressed)
@@ -113,30 +145,38 @@ class Tracer:
         return groups, self._peers.calls, creation.made, creation.made_privately
 
     def _look(self, closely: bool, groups: list[KnownGroup], now: float) -> messages.Trace:
-        statuses = self._statuses()
-        trace = messages.Trace(still=self._stillness(groups, statuses, now), place=frames.place())
-        trace.intact = self.group.intact
-        trace.in_collective = any(
-            flight_recorder.is_in_collective(status, backend == "nccl")
-            for backend in statuses
-            for status in statuses[backend]
-        )
+        if error := self.group.cuda_error():  # nothing more can be asked of CUDA
+            return messages.Trace([], place=frames.place(), intact=self.group.intact, cuda_error=error)
+        glance = _CAPTURING if self.group.graphs.is_capturing else self._recorder.glance()
+        trace = messages.Trace(still=self._stillness(groups, glance, now), place=frames.place())
+        trace.intact, trace.in_collective = self.group.intact, glance.in_collective
         if self._unrecorded:
             self._unrecorded.look()
             trace.in_collective |= self._unrecorded.is_blocked and not self.group.on_gpu
         if (closely or trace.still >= LOOK_CLOSER_AFTER) and not self.group.graphs.is_capturing:
-            trace.cuda_error = self.group.cuda_error()
-            if trace.cuda_error:  # nothing more can be asked of CUDA
-                trace.groups = []
-            else:
-                self._look_closer(trace, groups, statuses, now)
+            self._look_closer(trace, groups, glance, now)
         return trace
 
-    def _look_closer(self, trace: messages.Trace, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+    def trace_without_cuda(self, seconds: float) -> messages.Trace:
+        """CUDA has not answered for so long. This takes no lock, since the thread that asked it holds ours."""
+        trace = messages.Trace([], still=seconds, place=frames.place(), intact=self.group.intact, unfinished=True)
+        found = []
+        for group in all_groups.known():
+            found.append(result := self._counts(group))
+            if group.backend == "nccl" and result.enqueued and not self.group.is_aborted:
+                result.pending, result.pending_for = messages.Op(result.enqueued, messages.UNSEEN), seconds
+                result.called = self._recorder.recent(group)
+                result.queued = True  # or it may be: the GPU can be busy with anything before it
+            if result.sent or result.received:
+                trace.peer_wait = messages.PeerWait(messages.UNSEEN, None, seconds, group=result.name, queued=True)
+        trace.groups = found + self._creations(time.monotonic())
+        return trace
+
+    def _look_closer(self, trace: messages.Trace, groups: list[KnownGroup], glance: Glance, now: float) -> None:
         for replays in self.group.graphs.replays.values():
             replays.drop_finished()
         before = self._pending() if now - self._read_when < LOOK_CLOSER_AFTER else set()
-        self._read(groups, statuses, now)
+        self._read(groups, glance, now)
         if before - self._pending():  # NCCL's counters lag behind its entries
             self._progressed, trace.still = now, 0
         trace.threads = background.activity()
@@ -147,24 +187,10 @@ class Tracer:
         trace.groups += self._replays(groups, trace) + self._creations(now)
         trace.peer_wait = trace.peer_wait or self._gloo_peer_wait(trace)
 
-    def _statuses(self) -> Statuses:
-        return {
-            backend: [
-                status
-                for key, status in (torch_private.flight_dump(backend, entries=False) or {})
-                .get("pg_status", {})
-                .items()
-                if key not in self._retired.get(backend, ())
-            ]
-            for backend in self._backends
-        }
-
-    def _stillness(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> float:
-        # NCCL goes on enqueuing behind a stuck collective, so there only what the GPU does counts.
+    def _stillness(self, groups: list[KnownGroup], glance: Glance, now: float) -> float:
         counters = (
             [group.sequence for group in groups if group.backend == "gloo"],
-            [status["last_completed_collective"] for backend in statuses for status in statuses[backend]],
-            [status["last_started_collective"] for status in statuses.get("nccl", ())],
+            glance.progress,
             [replays.finished for replays in self.group.graphs.replays.values()],
         )
         # Bytes tell a long transfer from a stuck one. They cost more to read, so only when all else is still.
@@ -180,30 +206,17 @@ class Tracer:
     def _pending(self) -> set[flight_recorder.Pending]:
         return {op for summary in self._summaries.values() for op in (summary.pending, summary.peer_op) if op}
 
-    def _read(self, groups: list[KnownGroup], statuses: Statuses, now: float) -> None:
+    def _read(self, groups: list[KnownGroup], glance: Glance, now: float) -> None:
         is_fresh = now - self._read_when < _REREAD_AFTER
-        state = groups, statuses, self._peers.calls
-        if state == self._read_at and (is_fresh or not self._pending()):
-            return
-        self._read_at, self._read_when, self._summaries = state, now, {}
-        in_torch = frames.is_in_torch()
-        for backend in self._backends:
-            dump = torch_private.flight_dump(backend, entries=True) or {}
-            entries = defaultdict(list)
-            for entry in dump.get("entries", []):
-                if entry["record_id"] > self._floor.get(backend, -1):
-                    entries[entry["process_group"][0]].append(entry)
-            for group in groups:
-                if group.backend == backend and dump:
-                    own = entries[group.name]
-                    status = dump["pg_status"].get(str(own[-1]["pg_id"])) if own else None
-                    self._summaries[group.key] = flight_recorder.summarize(own, status, backend == "nccl", in_torch)
+        state = groups, glance, self._peers.calls
+        if state != self._read_at or (self._pending() and not is_fresh):
+            self._read_at, self._read_when, self._summaries = state, now, self._recorder.summarize(groups)
 
     def _members(self, group: KnownGroup) -> tuple[int, ...] | None:
         return None if len(group.members) == self.group.spec.world_size else group.members
 
     def _outline(self, group: KnownGroup) -> messages.GroupTrace:
-        """What is known without the flight recorder."""
+        """What is known without the recorder."""
         result = messages.GroupTrace(
             f"{self.group.turn}/{group.key}", self._members(group), group.sequence, exact=False
         )
@@ -212,22 +225,25 @@ class Tracer:
             result.received = _by_global_rank(self._peers.received.get(group.name), group)
         return result
 
+    def _counts(self, group: KnownGroup) -> messages.GroupTrace:
+        """Where the recorder has not shown a group's latest calls, its sequence number still bounds their count."""
+        result, (collectives, sequence) = self._outline(group), self._counted.get(group.key, (0, 0))
+        result.enqueued = None if group.key in self._incomparable else collectives + group.sequence - sequence
+        result.exact = group.sequence == sequence
+        return result
+
     def _describe(self, group: KnownGroup, trace: messages.Trace) -> messages.GroupTrace:
         summary = self._summaries.get(group.key, flight_recorder.Summary(comparable=False))
         if self._unrecorded and group.backend == "gloo":
             summary = self._unrecorded.summarize(group)
-        result = self._outline(group)
-        result.recent = summary.recent
-        result.in_background = trace.threads != "none" and summary.thread in background.identities()
         if summary.enqueued is not None:
             self._counted[group.key] = summary.enqueued, group.sequence
-        # Where the recorder has dropped a group's entries, its sequence number still bounds their count.
-        collectives, sequence = self._counted.get(group.key, (0, 0))
-        result.enqueued, result.exact = collectives + group.sequence - sequence, group.sequence == sequence
         if not summary.comparable:
             self._incomparable.add(group.key)
-        if group.key in self._incomparable:
-            result.enqueued, result.recent = None, []
+        result = self._counts(group)
+        result.recent = [] if result.enqueued is None else summary.recent
+        result.in_background = trace.threads != "none" and summary.thread in background.identities()
+        collectives, sequence = self._counted.get(group.key, (0, 0))
         if group.backend == "gloo":
             trace.peer_ops += sequence - collectives
         elif self.group.is_aborted:
@@ -284,7 +300,9 @@ class Tracer:
     def _add_gpu_facts(self, trace: messages.Trace) -> None:
         if not self.group.is_cut:
             has_failed = any(summary.failed for summary in self._summaries.values())
-            trace.failure = nccl_private.failure() or ("network" if has_failed else None)
+            trace.failure = (recovery.failure() if switches.is_on("recovery") else None) or (
+                "network" if has_failed else None
+            )
             trace.unfinished |= bool(trace.failure)
         if threading.current_thread() is threading.main_thread():
             self._cache.sample(at_rest=True)
@@ -299,12 +317,16 @@ class Tracer:
             return None
         if innermost not in ("wait_for_work", "monitored_barrier"):
             is_blocked = self._unrecorded and self._unrecorded.is_blocked  # which proves nothing, but is a wait
+            # With DETAIL, each call first waits in a gloo group that the flight recorder doesn't show.
+            is_checked = not USES_HOOKS and dist.get_debug_level() == dist.DebugLevel.DETAIL
+            is_in_call = any(frame.f_code.co_filename == all_groups.c10d.__file__ for frame in stack)
+            is_blocked = is_blocked or (is_checked and is_in_call)
             return messages.PeerWait(innermost, None, trace.still) if is_blocked else None
         if innermost == "monitored_barrier":  # it is made of sends and receives
-            members = torch_private.members_of(stack[-1].f_locals.get("group"))
+            members = all_groups.members_of(stack[-1].f_locals.get("group"))
             return messages.PeerWait(innermost, None, trace.still, blocking=True, members=members)
         name, peer = "wait()", None
-        if stack[-2].f_code.co_filename == torch_private.SOURCE:
+        if stack[-2].f_code.co_filename == all_groups.c10d.__file__:
             name = stack[-2].f_code.co_name
             with contextlib.suppress(TypeError, ValueError):
                 peer = int(stack[-2].f_locals.get({"send": "dst", "recv": "src"}.get(name, ""), ""))

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from hpc_session.engine import patches, training_private
+from hpc_session.engine import patches, switches
+from hpc_session.engine.compat import frameworks
+from hpc_session.engine.training.census import has
 from hpc_session.engine.training.observer import Observer
 
 
@@ -12,7 +14,7 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
 
     def begin_pipeline_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
         observer.landing.begin_iteration()  # a later stage would wait for its input before any forward pass
-        training_private.forget_losses(schedule)
+        frameworks.forget_losses(schedule)
         return original(schedule, *args, **kwargs)
 
     def pipelines(module: Any) -> None:
@@ -27,9 +29,10 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
             zero.optimizer.param_groups = groups  # it steps one at a time, and an error would lose the others
 
     def deepspeed(module: Any) -> None:
-        patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
-        observer.census.watch(module.DeepSpeedEngine, proof="micro_steps")
-        observer.iterations.resets[module.DeepSpeedEngine] = training_private.reset_deepspeed
+        if switches.is_on("training"):
+            patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
+        observer.census.watch(module.DeepSpeedEngine, has("micro_steps"))
+        observer.iterations.resets[module.DeepSpeedEngine] = frameworks.reset_deepspeed
 
     def begin_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
         observer.landing.begin_iteration()  # before it counts the batch
@@ -37,7 +40,7 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
 
     def accelerate(module: Any) -> None:
         patches.wrap(module.Accelerator, "accumulate", begin_batch)
-        observer.census.watch(module.Accelerator, proof="step")
+        observer.census.watch(module.Accelerator, has("step"))
         observer.iterations.resets[module.Accelerator] = _forget_batches
 
     return {

@@ -14,13 +14,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hpc_session.engine import faults, training_private
+from hpc_session.engine import faults
+from hpc_session.engine.compat import ddp
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.training import census
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.fingerprints import Fingerprint, Sampler
 from hpc_session.engine.training.steps import Listener, Steps
-from hpc_session.engine.training.variables import Variables
+from hpc_session.engine.training.variables import Variables, is_module
 
 
 class Bystanders(Listener):
@@ -62,12 +63,10 @@ class Bystanders(Listener):
         """Those that may be: a model's parameters outside all optimizers, and collections that mirror a DDP model."""
         models = self._census.all(DistributedDataParallel)
         trained = [p for item in self._census.all(Optimizer) for p in census.parameters_of(item) if p.requires_grad]
-        replicas = [training_private.reduced_parameters(model) for model in models]
+        replicas = [ddp.reduced_parameters(model) for model in models]
         taken, found = set(map(id, trained)).union(*(map(id, weights) for weights in replicas)), {}
         for name, value in self._variables.top_level():
-            if issubclass(type(value), torch.nn.Module) and "_modules" in vars(
-                value
-            ):  # its constructor may have failed
+            if is_module(value):
                 tensors = list(value.parameters())
             elif not any(_mirrors(tensors := _items(value), weights) for weights in replicas):
                 continue

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import weakref
 import zlib
 from collections import Counter
@@ -10,39 +11,37 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from hpc_session.engine import patches, torch_private, training_private
-from hpc_session.engine.training_private import FSDPState
+from hpc_session.engine import patches, switches
+from hpc_session.engine.compat import ddp, fsdp, groups, scaler
 
 Key = str  # names one object on all ranks
-# Each kind, and an attribute that shows that its constructor didn't fail.
-_KINDS: dict[type, str] = {
-    Optimizer: "param_groups",
-    LRScheduler: "optimizer",
-    torch.amp.GradScaler: "_enabled",
-    AveragedModel: "use_buffers",
-    FSDPState: "_modules",
-    FullyShardedDataParallel: "process_group",
-}
 
 
 class Census:
     def __init__(self, cell: Callable[[], int]) -> None:
         self._cell, self._serial = cell, itertools.count()
         self._made: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
-        training_private.on_ddp_creation(self._note_once)
-        self._proofs: dict[type, str] = {DistributedDataParallel: "reducer"}
-        for kind, proof in _KINDS.items():
-            self.watch(kind, proof)
+        self._is_made: dict[type, Callable[[Any], bool]] = {}
+        switches.install("ddp", self._watch_ddp)
+        switches.install("scaler", lambda: self.watch(torch.amp.GradScaler, scaler.is_made))
+        switches.install("fsdp", lambda: self.watch(fsdp.state_class(), fsdp.is_made))
+        if kind := _older_fsdp():
+            self.watch(kind, has("process_group"))
 
-    def watch(self, kind: Any, proof: str) -> None:
-        """Through `__new__`, since an object that came by push has never run its `__init__`."""
-        self._proofs[kind] = proof
+    def _watch_ddp(self) -> None:
+        ddp.on_creation(self._note_once)
+        self._is_made[DistributedDataParallel] = has("reducer")
+        for kind, name in ((Optimizer, "param_groups"), (LRScheduler, "optimizer"), (AveragedModel, "use_buffers")):
+            self.watch(kind, has(name))
+
+    def watch(self, kind: Any, is_made: Callable[[Any], bool]) -> None:
+        """Through `__new__`, since an object that came by push has never run its `__init__`, which may also fail."""
+        self._is_made[kind] = is_made
 
         @functools.wraps(kind.__init__)  # libraries read the class's signature
         def new(cls: Any, *_: Any, **__: Any) -> Any:
@@ -56,13 +55,17 @@ class Census:
             self._made[self._cell(), next(self._serial)] = model
 
     def _entries(self, kind: type) -> list[tuple[int, Any]]:
-        proof = self._proofs[kind]
-        return [
-            (cell, item) for (cell, _), item in self._made.items() if isinstance(item, kind) and proof in vars(item)
-        ]
+        is_made = self._is_made.get(kind, lambda _: False)
+        return [(cell, item) for (cell, _), item in self._made.items() if isinstance(item, kind) and is_made(item)]
 
     def all(self, kind: type) -> list[Any]:
         return [item for _, item in self._entries(kind)]
+
+    def fsdp_states(self) -> list[Any]:
+        return self.all(fsdp.state_class()) if switches.is_on("fsdp") else []
+
+    def older_fsdp_models(self) -> list[Any]:
+        return self.all(kind) if (kind := _older_fsdp()) else []
 
     def everything(self) -> list[object]:
         return list(self._made.values())
@@ -81,7 +84,7 @@ class Census:
 
     def _shape(self, item: Any) -> object:
         if isinstance(item, DistributedDataParallel):
-            return members(item), [p.shape for p in training_private.reduced_parameters(item)]
+            return members(item), [p.shape for p in ddp.reduced_parameters(item)]
         if isinstance(item, Optimizer):
             return [(members(model), [p.shape for p in own]) for model, own in self.replicas_in(item)]
         if isinstance(item, LRScheduler) and isinstance(item.optimizer, Optimizer):
@@ -92,7 +95,7 @@ class Census:
         """The DDP models that it trains, each with those of its parameters."""
         unclaimed, found = {id(p) for p in parameters_of(optimizer)}, []
         for model in reversed(self.all(DistributedDataParallel)):  # a module may have been wrapped again
-            if own := [p for p in training_private.reduced_parameters(model) if id(p) in unclaimed]:
+            if own := [p for p in ddp.reduced_parameters(model) if id(p) in unclaimed]:
                 unclaimed -= set(map(id, own))
                 found.append((model, own))
         return found
@@ -100,6 +103,15 @@ class Census:
     def schedulers_of(self, optimizer: Any) -> dict[Key, Any]:
         """Also those that drive it through a wrapper, as in Accelerate and Lightning."""
         return {key: item for key, item in self.keyed(LRScheduler).items() if drives(item, optimizer)}
+
+
+def has(attribute: str) -> Callable[[Any], bool]:
+    return lambda item: attribute in vars(item)
+
+
+def _older_fsdp() -> type | None:
+    """A torch without it has no such models."""
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
 
 
 def drives(scheduler: Any, optimizer: Any) -> bool:
@@ -111,7 +123,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def members(model: Any) -> tuple[int, ...]:
-    return torch_private.members_of(model.process_group)
+    return groups.members_of(model.process_group)
 
 
 def is_on_all_ranks(model: Any) -> bool:

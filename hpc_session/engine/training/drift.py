@@ -11,7 +11,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hpc_session.engine import faults, training_private
+from hpc_session.engine import faults
+from hpc_session.engine.compat import ddp
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.evidence import Evidence
@@ -52,7 +53,7 @@ class DriftWatch(Listener):
         self._labels.clear()
         self._series, self._optimizers = {}, Counter()
         for model in self._census.all(DistributedDataParallel):
-            self._joins[model] = training_private.latest_join(model)
+            self._joins[model] = ddp.latest_join(model)
 
     def after_step(self, optimizer: Any) -> None:
         with _guarded():
@@ -82,7 +83,7 @@ class DriftWatch(Listener):
                     key, name = self._label(model)
                     if not name:  # it may be garbage that only some ranks have collected
                         continue
-                    fingerprint = Sampler(training_private.reduced_parameters(model)).take(0)
+                    fingerprint = Sampler(ddp.reduced_parameters(model)).take(0)
                     was_reduced = bool(self._steps.forwards[id(model.reducer)])
                     with self._lock:
                         label = messages.Fingerprint(key, name, f"end of {name}", None, was_reduced=was_reduced)
@@ -115,8 +116,8 @@ class DriftWatch(Listener):
     def is_watched(self, model: Any) -> bool:
         """Under Join a rank stops stepping early, and local SGD reduces only within subgroups."""
         is_silenced = any(not getattr(module, SWITCH, True) for module in (model, model.module))
-        is_joining = training_private.latest_join(model) is not self._joins.get(model)
-        return not (is_silenced or is_joining or training_private.uses_local_sgd(model))
+        is_joining = ddp.latest_join(model) is not self._joins.get(model)
+        return not (is_silenced or is_joining or ddp.uses_local_sgd(model))
 
 
 def _guarded() -> contextlib.AbstractContextManager[None]:

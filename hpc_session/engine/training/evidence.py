@@ -10,7 +10,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hpc_session.engine import faults, torch_private
+from hpc_session.engine import faults
+from hpc_session.engine.compat import groups
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.tracing import background
 from hpc_session.engine.training import census
@@ -80,14 +81,14 @@ class Evidence(Listener):
         with _guarded():
             if not self._steps.tally(optimizer).steps and not self.of(optimizer).fingerprints:
                 self.take_fingerprint(optimizer)
-            self._calls = torch_private.count_calls()
+            self._calls = groups.count_calls()
 
     def after_step(self, optimizer: Any) -> None:
         with _guarded():
             history = self.of(optimizer)
             forwards = [self._steps.forwards[id(model.reducer)] for model in history.live_models]
             history.was_reduced = all(now > before for now, before in zip(forwards, history.forwards, strict=False))
-            if torch_private.count_calls() != self._calls and background.activity() != "communicating":
+            if groups.count_calls() != self._calls and background.activity() != "communicating":
                 self._communicating.add(optimizer)
             history.forwards, history.backwards = forwards, self._steps.backwards
             schedulers = [item for item in self._census.all(LRScheduler) if census.drives(item, optimizer)]

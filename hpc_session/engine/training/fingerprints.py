@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hpc_session.engine.compat import gil
+
 _ELEMENTS = 4  # of each parameter
 _MOST_PARAMETERS = 256  # of more, each turn takes another share
 _STRIDE = 1_000_003  # a prime, so that the turns wander over the whole of a parameter
@@ -19,7 +21,7 @@ class Fingerprint:
 
     @property
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
+        return all(map(gil.has_passed, self._events))
 
     def read(self) -> int:
         """Waits for the GPU, unless it has arrived."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hpc_session.engine import torch_private
+from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.steps import Listener, Steps
@@ -34,22 +34,22 @@ class StepGuard(Listener):
         self._wait()
 
     def after_backward(self) -> None:
-        """A DDP model without an optimizer has no step to wait in."""
+        """A DDP model without an optimizer has no step to wait in, and neither has one whose step is one graph."""
         if self._updates_by_hand is None and self._steps.forwards:
             optimizers, models = self._census.all(torch.optim.Optimizer), self._census.all(DistributedDataParallel)
             trained = {id(model) for optimizer in optimizers for model, _ in self._census.replicas_in(optimizer)}
             active = {id(model) for model in models if self._steps.forwards[id(model.reducer)]}
             self._updates_by_hand = bool(active - trained)
-        if self._updates_by_hand:
+        if self._updates_by_hand or self._steps.has_unseen_steps:
             self._wait()
 
     def _wait(self) -> None:
         if self._group.graphs.is_capturing or self._was_cut:
             return
-        calls = id(self._group.world), torch_private.count_calls() + self._group.peers.calls
+        calls = id(self._group.world), groups.count_calls() + self._group.peers.calls
         if calls != self._waited_at:
             reduced = torch.cuda.current_stream(self._group.device).record_event()
-            while not reduced.query():
+            while not gil.has_passed(reduced):
                 time.sleep(_POLL)
             self._waited_at = calls
         if self._group.is_cut or self._group.is_tainted:

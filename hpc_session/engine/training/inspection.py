@@ -15,7 +15,8 @@ from hpc_session.engine.training.variables import PER_RANK, TRAINING_KINDS, Vari
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cells, messages
 
-_MOST_PARTS = 2000  # of more, only one checksum is sent
+_MOST_PARTS = 5000  # of more, one checksum is sent, or for a model one of each kind
+_SETTINGS = (bool, int, float, str, tuple, types.FunctionType)
 _SHARDING = ("ZeroRedundancyOptimizer", "FullyShardedDataParallel")
 
 
@@ -49,13 +50,21 @@ def _summarize(value: Any) -> cells.Summary:
     if not summary.is_sharded:
         _add(summary, value, "", {})
     if len(summary.parts) > _MOST_PARTS:
-        summary.parts = {"": checksums.of_text(repr(sorted(summary.parts.items())))}
+        kinds = {
+            path: path.partition(".")[0] + "." if isinstance(value, torch.nn.Module) else "" for path in summary.parts
+        }
+        summary.parts = {
+            kind: checksums.of_text(repr(sorted(item for item in summary.parts.items() if kinds[item[0]] == kind)))
+            for kind in set(kinds.values())
+        }
     return summary
 
 
 def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
     summary.hidden += map(messages.printable, state.hidden_in(value))
-    for inner, leaf in state.leaves(state.of_variable(value, lambda _: None).tree).items():
+    tree = state.of_variable(value, lambda _: None).tree
+    tree = tree | _settings(value) if isinstance(value, torch.nn.Module) else tree
+    for inner, leaf in state.leaves(tree).items():
         path = messages.printable(state.name_path((prefix, *inner)))
         while path in summary.parts:  # keys such as 1 and "1"
             path += "'"
@@ -71,8 +80,8 @@ def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) 
             summary.parts[path] = checksums.of_text(repr((leaf.shape, leaf.dtype)).encode() + leaf.tobytes())
         elif isinstance(leaf, int | float | complex | str | bytes | None) or state.is_empty(leaf):
             summary.parts[path] = checksums.of_text(repr(leaf))
-        elif isinstance(leaf, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
-            summary.parts[path] = checksums.of_text(leaf.__name__)
+        elif isinstance(leaf, type | types.BuiltinFunctionType | types.ModuleType):
+            summary.parts[path] = checksums.of_text(f"{getattr(leaf, '__module__', '')} {leaf.__name__}")
         elif id(leaf) not in seen:
             seen[id(leaf)] = leaf
             try:
@@ -81,10 +90,24 @@ def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) 
                 summary.unchecked.append(path)
 
 
+def _settings(model: torch.nn.Module) -> dict[str, Any]:
+    """Each layer's class, mode and plain attributes, such as a dropout's rate."""
+    found = {}
+    for name, layer in state.unwrapped(model).named_modules():
+        plain = {key: part for key, part in vars(layer).items() if type(part) in _SETTINGS and key[0] != "_"}
+        found[name] = plain | {"__class__": type(layer).__name__}
+    return {"settings": found}
+
+
 def _opened(leaf: Any) -> Any:
     """What pickle would store. The pickle itself differs by its tensors' addresses, and by the order of a set."""
     if isinstance(leaf, TRAINING_KINDS):
         return leaf
+    if isinstance(leaf, types.FunctionType):
+        closure = [cell.cell_contents for cell in leaf.__closure__ or ()]
+        return {"code": leaf.__code__, "defaults": [leaf.__defaults__, leaf.__kwdefaults__], "closure": closure}
+    if isinstance(leaf, types.CodeType):
+        return [leaf.co_code, leaf.co_names, leaf.co_consts]
     if isinstance(leaf, set | frozenset):
         return sorted(leaf, key=repr)
     if isinstance(reduced := leaf.__reduce_ex__(4), str):

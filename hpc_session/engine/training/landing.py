@@ -19,9 +19,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from hpc_session.engine.kernel import frames
+from hpc_session.engine.threads import is_main_thread
 from hpc_session.engine.training.census import Census
 from hpc_session.engine.training.evidence import Evidence
-from hpc_session.engine.training.steps import Listener, Steps, is_main_thread, uncompiled
+from hpc_session.engine.training.steps import Listener, Steps, uncompiled
 from hpc_session.protocol import messages
 
 _PERIODS = 3  # a loop is taken to go on for so many of its steps' durations, and these seconds:

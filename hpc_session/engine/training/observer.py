@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from hpc_session.engine import faults
+from hpc_session.engine import faults, switches
 from hpc_session.engine.recovery.group import Group
 from hpc_session.engine.recovery.iterations import Iterations
 from hpc_session.engine.training import census
@@ -36,7 +36,14 @@ class Observer:
         # The landing may raise before a backward pass, and the guard before a step, so nothing must be noted before.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
         guards = [StepGuard(group, self.census, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [self.landing, *guards, self.bystanders, self.iterations, self.evidence, self.drift]
+        self.steps.listeners = [self.landing, *guards, self.bystanders, self.evidence, self.drift]
+        self._has_guard = group.spec.step_guard
+        switches.install("training", self.steps.watch)
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether no optimizer can have stepped on what an abort has left."""
+        return self._has_guard and switches.is_on("training") and not self.steps.has_unseen_steps
 
     def release(self) -> None:
         self._held = []
@@ -44,7 +51,11 @@ class Observer:
     def begin_cell(self) -> None:
         self.release()
         with faults.guard(_PART, _CONSEQUENCE):
-            self.steps.begin_cell()
+            self.begin_counting()
+
+    def begin_counting(self) -> None:
+        self.steps.begin_cell()
+        self.iterations.begin_cell()
 
     def end_cell(self, finished: messages.Finished, on_all_ranks: bool) -> None:
         """Adds to the ending what the coordinator must know of the cell's training."""
@@ -56,11 +67,13 @@ class Observer:
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
             training = messages.Training(steps.done, steps.number, is_midway, self.landing.has_landed)
             finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
+            if finished.kind != "ok" and not switches.is_on("training"):  # it may have trained
+                finished.training = training
             if finished.kind != "ok" and finished.training and on_all_ranks:
                 # Only the traceback holds what a function has made for itself, and the repair needs that.
                 self._held = self.census.everything()
             finished.holdings = self._holdings() if steps.tallies else None
-        if finished.kind == "ok" and on_all_ranks:
+        if finished.kind == "ok" and on_all_ranks and switches.is_on("training"):
             self.drift.after_cell()
 
     def _holdings(self) -> list[messages.Holding]:

@@ -56,7 +56,7 @@ def hidden_in(value: Any) -> list[str]:
         return [
             name or type(module).__name__
             for name, module in value.named_modules()
-            if any(getattr(type(module), method) is not getattr(plain, method) for method in _SAVERS)
+            if any(getattr(type(module), method, None) is not getattr(plain, method, None) for method in _SAVERS)
         ]
     if not isinstance(value, Optimizer):
         return []
@@ -71,9 +71,14 @@ def hidden_in(value: Any) -> list[str]:
     ][:1]
 
 
-def of_module(module: Any) -> State:
+def unwrapped(module: Any) -> Any:
     while isinstance(module, DistributedDataParallel) or hasattr(module, "_orig_mod"):  # or compiled
         module = module.module if isinstance(module, DistributedDataParallel) else module._orig_mod
+    return module
+
+
+def of_module(module: Any) -> State:
+    module = unwrapped(module)
     return State({"parameters": dict(module.named_parameters()), "buffers": dict(module.named_buffers())})
 
 

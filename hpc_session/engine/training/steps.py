@@ -9,7 +9,6 @@ did alone before. Listeners decide what follows from a step; this file only noti
 """
 
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +16,21 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hpc_session.engine import patches, training_private
-from hpc_session.engine.threads import callers
+from hpc_session.engine import patches, switches
+from hpc_session.engine.compat import compiler, ddp, require
+from hpc_session.engine.threads import callers, is_main_thread
 
 # Inside a compiled function, torch.compile would otherwise trace our bookkeeping, and compile again at each step.
 uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+_UNSEEN = (
+    "This optimizer's step is compiled with fullgraph=True, so the session can't see it. The stop button may interrupt "
+    "it, and after a failed cell its state is not repaired. Without fullgraph, the session sees each step."
+)
+_FAULTS = (AttributeError, TypeError, LookupError, ValueError)  # a RuntimeError is CUDA's, and the user's to see
 
 
 @dataclass
@@ -77,12 +83,48 @@ class Steps:
         self.scalers = WeakIdKeyDictionary()  # by the optimizer that each has stepped
         self._open: _Open | None = None
         self.root: torch.Tensor | None = None  # of the backward pass that is about to begin
+        self.has_unseen_steps = False  # for good, since compiled code outlives its cell
         self.begin_cell()
-        register_optimizer_step_pre_hook(self._before_optimizer)
-        register_optimizer_step_post_hook(self._leave)
+
+    def watch(self) -> None:
+        @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+        def must_stay_out() -> bool:
+            return self._must_stay_out()
+
+        def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if torch.compiler.is_compiling() and must_stay_out():
+                return None
+            return self._before_optimizer(optimizer, args, kwargs)
+
+        def after(*_: Any) -> None:
+            if not (torch.compiler.is_compiling() and must_stay_out()):
+                self._leave()
+
+        patches.on_undo(register_optimizer_step_pre_hook(before).remove)
+        patches.on_undo(register_optimizer_step_post_hook(after).remove)
         patches.wrap(torch.amp.GradScaler, "step", self._scaler_step)
         patches.wrap(torch.autograd, "backward", self._backward)
-        training_private.on_reducing_forward(self._note_forward)
+        ddp.on_reducing_forward(self._note_forward)
+
+    def _must_stay_out(self) -> bool:
+        """While torch.compile traces a step. Our hooks would break its graph in two."""
+        needs_one_graph = False
+        with switches.guard("compiler"):
+            needs_one_graph = switches.is_on("compiler") and compiler.needs_one_graph()
+        if needs_one_graph and not self.has_unseen_steps:
+            self.has_unseen_steps = True
+            print(_UNSEEN, file=sys.stderr)
+        return needs_one_graph
+
+    def _tell(self, event: str, *args: Any) -> None:
+        """A fault of ours ends the watching, and not the user's training."""
+        for listener in self.listeners if switches.is_on("training") else ():
+            try:
+                getattr(listener, event)(*args)
+            except _FAULTS:
+                with switches.guard("training"):
+                    raise
+                return
 
     def begin_cell(self) -> None:
         self.tallies = WeakIdKeyDictionary()  # in the order of their first steps
@@ -91,8 +133,7 @@ class Steps:
         self.backwards_at_step = 0  # how many had begun when the latest step ended
         self.in_backward = self.is_torn = False
         self.number = 0  # the total of the optimizer that stepped last
-        for listener in self.listeners:
-            listener.begin_cell()
+        self._tell("begin_cell")
 
     def end_cell(self) -> None:
         self._abandon()
@@ -127,13 +168,12 @@ class Steps:
         """False for one inside another, as with activation checkpointing."""
         root = roots[0] if isinstance(roots, tuple | list) and roots else roots
         if self.in_backward or not is_main_thread():
-            for listener in self.listeners if self.in_backward and isinstance(root, torch.Tensor) else ():
-                listener.before_inner_backward(root)
+            if self.in_backward and isinstance(root, torch.Tensor):
+                self._tell("before_inner_backward", root)
             return False
         self.root = root if isinstance(root, torch.Tensor) else None
         try:
-            for listener in self.listeners:
-                listener.before_backward()
+            self._tell("before_backward")
         finally:
             self.root = None
         self.backwards += 1
@@ -142,17 +182,15 @@ class Steps:
 
     @uncompiled
     def _leave_inner_backward(self) -> None:
-        for listener in self.listeners:
-            listener.leave_inner_backward()
+        self._tell("leave_inner_backward")
 
     @uncompiled
     def _leave_backward(self, has_returned: bool) -> None:
         self.in_backward = False
         self.whole_backwards += has_returned
-        for listener in self.listeners:
-            listener.leave_backward()
-        for listener in self.listeners if has_returned else ():
-            listener.after_backward()
+        self._tell("leave_backward")
+        if has_returned:
+            self._tell("after_backward")
 
     # Steps
 
@@ -207,12 +245,11 @@ class Steps:
     @uncompiled
     def _begin_writing(self) -> None:
         if (step := self._open) and is_main_thread():
-            for listener in self.listeners:
-                listener.before_writing(step.optimizer)
+            self._tell("before_writing", step.optimizer)
             step.is_writing = True
 
     @uncompiled
-    def _leave(self, *_: Any) -> None:
+    def _leave(self) -> None:
         if not (step := self._open) or not is_main_thread():
             return
         step.depth -= 1
@@ -223,8 +260,7 @@ class Steps:
         self.tally(step.optimizer).steps += 1
         self.number = self.totals[step.optimizer] = self.totals.get(step.optimizer, 0) + 1
         self.done, self.backwards_at_step = self.done + 1, self.backwards
-        for listener in self.listeners:
-            listener.after_step(step.optimizer)
+        self._tell("after_step", step.optimizer)
         self._open = None
 
     def _abandon(self) -> None:
@@ -234,5 +270,13 @@ class Steps:
         self._open = None
 
 
-def is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+def prove() -> None:
+    """A scaler's step and the optimizer's step inside it are one step."""
+    (steps := Steps()).watch()
+    model, scaler = DistributedDataParallel(torch.nn.Linear(1, 1)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    scaler.scale(model(torch.ones(1))).backward()
+    scaler.step(optimizer)
+    optimizer.step()
+    counts = steps.forwards.total(), steps.whole_backwards, steps.done, steps.is_torn
+    require(counts == (1, 1, 2, False), "passes and steps were miscounted")

@@ -39,7 +39,7 @@ class Variables:
         reachable = list(self._reachable()) if wanted is not None else []
         for candidate in (wanted, wanted.module) if isinstance(wanted, DistributedDataParallel) else (wanted,):
             for name, value in reachable:
-                children = _inside(value).get("_modules", {}) if issubclass(type(value), torch.nn.Module) else {}
+                children = dict(torch.nn.Module.named_children(value)) if is_module(value) else {}
                 if value is candidate or children.get("_orig_mod") is candidate:
                     return name
         return None
@@ -65,6 +65,11 @@ class Variables:
     def _holder(self, name: str) -> tuple[Any, str]:
         path, _, last = name.rpartition(".")
         return self.look_up(path) if path else self.namespace, last
+
+
+def is_module(value: Any) -> bool:
+    """Not one whose constructor has failed."""
+    return issubclass(type(value), torch.nn.Module) and "training" in vars(value)
 
 
 def _inside(value: Any) -> dict[Any, Any]:
