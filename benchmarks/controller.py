@@ -12,7 +12,8 @@ from jupyter_client.session import Session
 
 from benchmarks.measure import cpu_percent, family, head, megabytes, new_place, row, typical
 from hpc_session.client.engines import Engines
-from hpc_session.protocol import cells, messages, sockets
+from hpc_session.protocol import cell_link, messages
+from hpc_session.transport import sockets
 
 SIZES, PER_PROCESS = (64, 512, 4096), 256
 
@@ -65,7 +66,7 @@ def _relay(size):
 def _echo(engines, ranks, content, patience):
     """Returns the ranks that did not answer."""
     for rank in ranks:
-        engines.send(rank, cells.REQUEST, content)
+        engines.send(rank, cell_link.REQUEST, content)
     silent = set(ranks)
     while silent and engines.output.poll(1000 * patience):
         silent -= {event.rank for event in engines.receive() if event.content == content}

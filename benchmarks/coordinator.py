@@ -8,8 +8,9 @@ from simulated_agents import GPUS, WAITING, large_session
 
 from benchmarks.measure import cpu_percent, head, megabytes, new_place, row, seconds, typical
 from hpc_session.client.link import Link, decode
-from hpc_session.protocol import messages, sockets
-from hpc_session.protocol.stream import Stream
+from hpc_session.protocol import messages
+from hpc_session.transport import sockets
+from hpc_session.transport.stream import Stream
 
 
 def _measure(nodes):

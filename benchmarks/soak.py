@@ -1,4 +1,4 @@
-"""Seeded random faults in every recipe of `tests/recipes.py`, each judged against a run without faults.
+"""Seeded random faults in every recipe of `tests/support/recipes.py`, each judged against a run without faults.
 
 SOAK_FAULTS, SOAK_SEED and SOAK_RECIPES (a regular expression) change what is run.
 """

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from hpc_session.client.api import attach, current, start
     from hpc_session.client.session import Session
     from hpc_session.digits import load_digits
-    from hpc_session.engine.frameworks import adapt_frameworks
+    from hpc_session.engine.framework_adapters import adapt_frameworks
 
 __version__ = "0.2.0"
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 # Loaded on first use: agents, the shell command and the Jupyter server import this package too.
 _HOMES = {
     "Session": "client.session",
-    "adapt_frameworks": "engine.frameworks",
+    "adapt_frameworks": "engine.framework_adapters",
     "attach": "client.api",
     "current": "client.api",
     "start": "client.api",
@@ -49,4 +49,4 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": "hpc_session.ui.server"}]
+    return [{"module": "hpc_session.ui.server_extension"}]

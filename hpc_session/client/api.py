@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
-from hpc_session import records
-from hpc_session.client import interrupts, link, owner, registry
+from hpc_session.client import frontend, link, owner, registry, sigint
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.launch import launch, plan_session
 from hpc_session.client.link import Ended, OtherVersion, Refusal
-from hpc_session.client.output import frontend
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol import messages
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.plan import describe
 from hpc_session.settings import config
-from hpc_session.settings.request import Request
-from hpc_session.wording import some
+from hpc_session.storage import records
+from hpc_session.util.wording import some
 
 
 @dataclass
@@ -161,7 +160,7 @@ def _start_new(request: Request, no_wait: bool) -> None:
         frontend.say(note, "stderr")
     record = None
     try:
-        with interrupts.postponed():  # until there is a record to stop
+        with sigint.postponed():  # until there is a record to stop
             record = launch(name, request, plan)
         attachment = Attachment(record)
         attachment.connection.told.update(plan.notes)
@@ -193,7 +192,7 @@ def _name_unattached() -> None:
 def _cancel(record: records.Record | None) -> Interrupted:
     if not record:
         return Interrupted("The start was cancelled.")
-    with interrupts.handled_by(lambda: None):  # a second press would leave the job behind
+    with sigint.handled_by(lambda: None):  # a second press would leave the job behind
         registry.stop(record, "the start was interrupted")
     doubts = ((records.reload(record) or record).ended or "").splitlines()[1:]
     return Interrupted(

@@ -11,22 +11,24 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from hpc_session import records
-from hpc_session.client import background, interrupts, keyboard, link, owner, profiling, registry, replay, terms
-from hpc_session.client.background import OnRun, Submitted
-from hpc_session.client.cell_run import CellRun, Completion, Submission
+from hpc_session.client import frontend, link, owner, registry, sigint
+from hpc_session.client.cells import background
+from hpc_session.client.cells.background import OnRun, Submitted
+from hpc_session.client.cells.cell_run import CellRun, Completion, Submission
+from hpc_session.client.commands import end_settings, profiling, wait
 from hpc_session.client.connection import Connection
+from hpc_session.client.env_watcher import Lookout
 from hpc_session.client.link import Ended, Link, Refusal
-from hpc_session.client.lookout import Lookout
-from hpc_session.client.output import frontend
 from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.output.live_line import LiveLine
-from hpc_session.client.prompts import Prompts
+from hpc_session.client.stdin import keyboard
+from hpc_session.client.stdin.prompts import Prompts
 from hpc_session.errors import CellError, HpcSessionError, Interrupted
-from hpc_session.protocol import cells, messages
+from hpc_session.protocol import cell_link, messages
 from hpc_session.snapshot import Snapshot
-from hpc_session.units import parse_ranks
-from hpc_session.wording import count, name_ranks, some
+from hpc_session.storage import records
+from hpc_session.util.units import parse_ranks
+from hpc_session.util.wording import count, name_ranks, some
 
 Ranks = int | str | Sequence[int] | None
 T = TypeVar("T")
@@ -46,7 +48,7 @@ _TO_COMPLETE = 20.0  # Jedi's first look at torch takes seconds
 class Order:
     """What the ranks are to run."""
 
-    work: cells.Code | cells.AnyCall
+    work: cell_link.Code | cell_link.AnyCall
     ranks: list[int] | None
     show: list[int] | None
     deed: messages.Deed | None
@@ -141,7 +143,7 @@ class Attachment:
         if len(code) > MAX_CODE:
             raise HpcSessionError("This cell is over 8 MB. Send data with push, or in a file.")
         targets, self._unnamed = self.select(ranks), self._unnamed + (not name)
-        work = cells.Code(messages.printable(code), name or f"run {self._unnamed}", first_line)
+        work = cell_link.Code(messages.printable(code), name or f"run {self._unnamed}", first_line)
         return Order(work, targets, self.select(show, "--show"), messages.Deed("code", work.source, work.name))
 
     def submit(self, order: Order) -> Submitted:
@@ -171,7 +173,7 @@ class Attachment:
 
     def run_profiled(self, order: Order, trace: Path | None) -> None:
         """The profile also follows a cell that was stopped, or has failed."""
-        assert isinstance(order.work, cells.Code)
+        assert isinstance(order.work, cell_link.Code)
         profiling.require_writable(trace)
         order.work.profile = "with trace" if trace else "on"
         try:
@@ -186,10 +188,10 @@ class Attachment:
         profiling.report(self.record, order.ranks, trace)
 
     def register(self, order: Order) -> None:
-        assert isinstance(order.work, cells.Code)
+        assert isinstance(order.work, cell_link.Code)
         self.engines()
         code = messages.BeforeEnd(order.work.source, order.work.first_line, order.ranks, order.show)
-        frontend.say(terms.register(self.record, code))
+        frontend.say(end_settings.register(self.record, code))
 
     def wait(self) -> None:
         latest, screen = self.submitted, frontend.Screen()
@@ -197,10 +199,10 @@ class Attachment:
             return latest.wait()
         while latest and background.is_queued(latest):
             with contextlib.suppress(CellError):  # the next cell announces it
-                replay.wait(self.record, screen)
+                wait.wait(self.record, screen)
             background.await_start(latest, _TO_START)
         try:
-            replay.wait(self.record, screen)
+            wait.wait(self.record, screen)
         except CellError:
             if latest:
                 background.await_end(latest)
@@ -209,14 +211,14 @@ class Attachment:
 
     def call(
         self,
-        call: cells.Call[T],
+        call: cell_link.Call[T],
         targets: list[int] | None = None,
         buffers: Sequence[Any] = (),
         deed: messages.Deed | None = None,
         waits: bool = True,
     ) -> dict[int, tuple[T, list[bytes]]]:
         """Returns each rank's value and buffers. `waits`: for an earlier cell."""
-        completion = self.run(Order(cast(cells.AnyCall, call), targets, None, deed, buffers, waits))
+        completion = self.run(Order(cast(cell_link.AnyCall, call), targets, None, deed, buffers, waits))
         if lost := set(completion.outcome.finished) - completion.results.keys():
             raise HpcSessionError(f"The reply of {name_ranks(lost)} was lost on its way. Try again.")
         return completion.results
@@ -228,10 +230,10 @@ class Attachment:
             if order.epoch is not None and not (self._engines and self._engines.epoch == order.epoch):
                 raise Interrupted("The ranks were restarted while this cell waited its turn, so it did not run.")
             engines = self.engines()
-            shown, labelled = cells.shown_ranks(order.ranks, order.show, len(engines.identities))
-            budgets = {rank: cells.budget(rank, shown) for rank in order.ranks or range(len(engines.identities))}
+            shown, labelled = cell_link.shown_ranks(order.ranks, order.show, len(engines.identities))
+            budgets = {rank: cell_link.budget(rank, shown) for rank in order.ranks or range(len(engines.identities))}
             deed = order.deed and replace(order.deed, following=order.following)
-            is_post_mortem = isinstance(order.work, cells.Debug)
+            is_post_mortem = isinstance(order.work, cell_link.Debug)
             begin = messages.Begin(order.ranks, engines.epoch, deed, order.show, bool(on_run), is_post_mortem)
             submission = Submission(begin, order.work, order.buffers, budgets, shown if order.show else shown[:1])
             submission.following = order.following
@@ -241,9 +243,9 @@ class Attachment:
             elif keyboard.is_there():
                 self._give_keyboard(run, Prompts(set(budgets), order.first_at_keyboard))
             output = CellOutput(shown, labelled, records.folder(self.record.name), screen)
-            if isinstance(order.work, cells.Code):
+            if isinstance(order.work, cell_link.Code):
                 output.line = LiveLine(self.record, screen, "summary" if order.work.profile == "off" else "nothing")
-            elif isinstance(order.work, cells.Script):
+            elif isinstance(order.work, cell_link.Script):
                 output.line = LiveLine(self.record, screen, "findings")
             try:
                 return self._follow(run, engines, output)
@@ -295,7 +297,7 @@ class Attachment:
             if run.interrupts >= _INSISTENT:
                 raise Interrupted("No longer waiting for the ranks. `%hpc_ddp status` shows what they do.")
 
-        with interrupts.handled_by(on_interrupt):
+        with sigint.handled_by(on_interrupt):
             try:
                 self.connection.submit(run, engines)
                 return run.wait(output, self.connection.widgets, self.connection.require_open)

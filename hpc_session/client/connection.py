@@ -23,16 +23,16 @@ from typing import Any
 
 import zmq
 
-from hpc_session import records
-from hpc_session.client import link
-from hpc_session.client.cell_run import Arrival, CellRun, words_of
-from hpc_session.client.dispatch import Dispatch
+from hpc_session.client import frontend, link
+from hpc_session.client.cells.cell_run import Arrival, CellRun, words_of
+from hpc_session.client.cells.dispatch import Dispatch
 from hpc_session.client.engines import Engines, Event
-from hpc_session.client.output import frontend
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cells, messages, sockets, timeouts
-from hpc_session.protocol.stream import HEARTBEAT, Stream
+from hpc_session.protocol import cell_link, messages, timeouts
+from hpc_session.storage import records
+from hpc_session.transport import sockets
+from hpc_session.transport.stream import HEARTBEAT, Stream
 
 _PATIENCE = timeouts.long(120) / HEARTBEAT
 
@@ -246,7 +246,7 @@ class Connection:
         self._abandoned.discard(run)
 
     def _hear_rank(self, event: Event, now: float) -> None:
-        if isinstance(event.own, cells.Greeting):
+        if isinstance(event.own, cell_link.Greeting):
             assert self._engines
             self._engines.greeted.add(event.rank)
         if event.kind.endswith("_reply"):

@@ -12,7 +12,8 @@ from typing import Any, cast
 import msgspec
 import zmq
 
-from hpc_session.protocol import addresses, cells, messages, sockets
+from hpc_session.protocol import cell_link, messages
+from hpc_session.transport import addresses, sockets
 
 _DELIMITER = b"<IDS|MSG>"
 
@@ -25,7 +26,7 @@ class Event:
     metadata: dict[str, Any]
     buffers: list[bytes]
     parent: str | None
-    own: cells.FromRank | None = None  # the content, where the message is one of ours
+    own: cell_link.FromRank | None = None  # the content, where the message is one of ours
 
     @property
     def cell(self) -> int | None:
@@ -46,7 +47,9 @@ class Engines:
         self.requests.connect(f"tcp://{addresses.LOOPBACK}:{ports['mux']}")
         self.output.connect(f"tcp://{addresses.LOOPBACK}:{ports['iopub']}")
 
-    def send(self, rank: int, kind: str, content: dict[str, Any] | cells.ToRank, buffers: Sequence[Any] = ()) -> str:
+    def send(
+        self, rank: int, kind: str, content: dict[str, Any] | cell_link.ToRank, buffers: Sequence[Any] = ()
+    ) -> str:
         name = f"hpc-{next(self._ids)}"
         if self.requests.closed:  # the ranks have been restarted
             return name
@@ -67,7 +70,7 @@ class Engines:
                 header, parent, metadata, content = map(_parse, frames[:4])
                 if (rank := self._ranks.get(metadata.get("engine", ""))) is not None:
                     kind = header["msg_type"]
-                    own = msgspec.convert(content, cells.FromRank) if kind == cells.EVENT else None
+                    own = msgspec.convert(content, cell_link.FromRank) if kind == cell_link.EVENT else None
                     yield Event(rank, kind, content, metadata, frames[4:], parent.get("msg_id"), own)
 
     def close(self) -> None:

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import time
 
-from hpc_session import records
-from hpc_session.client import lookout, owner
+from hpc_session.client import env_watcher, owner
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.choice import make_plan
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.site import Site
-from hpc_session.settings.request import Request
+from hpc_session.storage import records
 
 _NO_START = (
     "hpc_session could not start its own process here. `hpc-ddp doctor` checks the installation. Its last words:"
@@ -46,8 +46,8 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
     )
     try:
         records.write(folder / "session.log", b"")
-        lookout.remember_launch(folder)
-        plan.inherited = lookout.set_by_cells()
+        env_watcher.remember_launch(folder)
+        plan.inherited = env_watcher.set_by_cells()
         with (folder / "session.log").open("ab") as log:
             complaint = subprocess.run(
                 [sys.executable, "-P", "-m", "hpc_session.coordinator"],
@@ -55,7 +55,7 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env=lookout.environment() | {"HPC_DDP_HOME": str(records.root().parent)},
+                env=env_watcher.environment() | {"HPC_DDP_HOME": str(records.root().parent)},
                 start_new_session=True,
                 timeout=120,
             ).stdout.decode(errors="replace")

@@ -7,10 +7,11 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from hpc_session import records
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages, sockets
+from hpc_session.protocol import messages
 from hpc_session.snapshot import Snapshot
+from hpc_session.storage import records
+from hpc_session.transport import sockets
 
 T = TypeVar("T", bound=messages.Message)
 decode = msgspec.json.Decoder(messages.ToClient | messages.Packet[messages.ToNotebook]).decode

@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from hpc_session.client.output import frontend
+from hpc_session.client import frontend
 from hpc_session.protocol.messages import Owner, printable
-from hpc_session.records import Record
+from hpc_session.storage.records import Record
 
 _log = logging.getLogger(__name__)
 

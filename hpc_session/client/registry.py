@@ -8,14 +8,14 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hpc_session import records
+from hpc_session.client import frontend
 from hpc_session.client.link import GONE, Ended, Link, NoAnswer, ask
-from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
-from hpc_session.records import Record
 from hpc_session.snapshot import Phase, Snapshot
-from hpc_session.wording import name_ranks
+from hpc_session.storage import records
+from hpc_session.storage.records import Record
+from hpc_session.util.wording import name_ranks
 
 LOG_LINES = 200
 STOP_PATIENCE = 45
@@ -85,10 +85,10 @@ def clear_up() -> None:
     for record in unfinished()[0]:
         is_gone = record.ended is not None or (record.process.is_here and not record.process.is_alive)
         if record.job_name and record.job_id and is_gone:
-            from hpc_session.schedulers import BATCH_SCHEDULERS, runner
+            from hpc_session.schedulers import BATCH_SCHEDULERS, command_runner
 
             scheduler = BATCH_SCHEDULERS[record.scheduler]
-            if scheduler.parse_status(runner.run(scheduler.status(record.job_id), 10)).state == "ended":
+            if scheduler.parse_status(command_runner.run(scheduler.status(record.job_id), 10)).state == "ended":
                 record.job_name, record.ended = None, record.ended or GONE
                 records.save_own(record)
     records.remove_left_secrets()

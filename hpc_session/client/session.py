@@ -7,28 +7,26 @@ from typing import Any, Self
 
 import msgspec
 
-from hpc_session.client import (
+from hpc_session.client import frontend, link, registry
+from hpc_session.client.attachment import Attachment, Order, Ranks
+from hpc_session.client.cells.background import Submitted
+from hpc_session.client.commands import (
     check,
-    comparison,
-    link,
+    compare,
+    end_settings,
     peek,
     plot,
     post_mortem,
     profiling,
-    registry,
-    scripts,
+    run_script,
     stopping,
-    terms,
     transfer,
 )
-from hpc_session.client.attachment import Attachment, Order, Ranks
-from hpc_session.client.background import Submitted
-from hpc_session.client.export import from_session
-from hpc_session.client.output import frontend
+from hpc_session.client.commands.export import from_session
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
-from hpc_session.values import functions, parcel
-from hpc_session.wording import span
+from hpc_session.util.wording import span
+from hpc_session.values import functions, serialization
 
 
 class Session:
@@ -88,7 +86,7 @@ class Session:
     ) -> None:
         """Runs a file, or a `module`, as torchrun would. The other switches are `run`'s `-i` and `--fresh`."""
         words = [str(word) for word in args]
-        scripts.run(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
+        run_script.run(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
 
     def _prepare(self, verb: str, code: str, ranks: Ranks, show: Ranks) -> Order:
         if not isinstance(code, str):
@@ -117,13 +115,13 @@ class Session:
 
     def set(self, **timeouts: Any) -> dict[str, int | None]:
         """Changes `idle_timeout`, `linger`, `stall_timeout` or `end_margin`. Returns them all, in seconds."""
-        return terms.set_timeouts(self._attachment.record, timeouts)
+        return end_settings.set_timeouts(self._attachment.record, timeouts)
 
     def push(self, /, *sources: str | Mapping[str, Any], **values: Any) -> None:
         """Copies values to every rank: keywords, a mapping, or names of the notebook's variables."""
         here = functions.namespace()
         for source in sources:
-            values |= parcel.look_up([source], here, "here") if isinstance(source, str) else dict(source)
+            values |= serialization.look_up([source], here, "here") if isinstance(source, str) else dict(source)
         _require_names(list(values))
         if own := [name for name in ("rank", "local_rank", "world_size", "device") if name in values]:
             raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.")
@@ -138,7 +136,7 @@ class Session:
         ranks = self._attachment.select(rank, "--rank") or [0]
         pulled = transfer.pull(self._attachment, list(names), ranks, gather)
         single = str(rank).strip().isdecimal()
-        for name, found in comparison.compare(self._attachment, names).items() if gather and single else ():
+        for name, found in compare.compare(self._attachment, names).items() if gather and single else ():
             if found.is_equal is False:
                 remedy = f"`%hpc_ddp pull {name} --rank all` brings every rank's"
                 frontend.say(f"{found.text} Only shards are joined, so the rest is rank {rank}'s. {remedy}.", "stderr")
@@ -150,7 +148,7 @@ class Session:
 
         Returns each one's answer. None means that some of it, such as its shards, can't be compared.
         """
-        found = comparison.compare(self._attachment, names)
+        found = compare.compare(self._attachment, names)
         frontend.say(
             "\n".join(each.text for each in found.values()) or "The ranks have no model, optimizer or counter."
         )
@@ -160,7 +158,7 @@ class Session:
         """Copies variables from one rank to the others, in place."""
         if not names:
             raise HpcSessionError("Name at least one variable.")
-        frontend.say(comparison.sync(self._attachment, list(dict.fromkeys(names)), source))
+        frontend.say(compare.sync(self._attachment, list(dict.fromkeys(names)), source))
 
     def check(self) -> None:
         """Loads each GPU in turn, and shows its speed and the bandwidth between them."""

@@ -4,9 +4,9 @@ import os
 import pickle
 import sys
 
-from hpc_session.coordinator.loop import Loop
+from hpc_session.coordinator.server import Loop
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import sockets
+from hpc_session.transport import sockets
 
 
 def main() -> None:

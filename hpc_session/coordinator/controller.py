@@ -13,7 +13,8 @@ import zmq
 from ipyparallel.controller.app import IPController
 from traitlets.config import Config
 
-from hpc_session.protocol import addresses, messages, signals
+from hpc_session.protocol import messages, signals
+from hpc_session.transport import addresses
 
 
 def main() -> None:

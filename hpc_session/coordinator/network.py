@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from hpc_session.coordinator import doors
-from hpc_session.coordinator.gateway import Gateway
-from hpc_session.protocol import addresses, messages, relay
+from hpc_session.protocol import messages
 from hpc_session.schedulers.plan import Plan
+from hpc_session.transport import addresses
+from hpc_session.transport.tunnel import relay, reverse_tunnel
+from hpc_session.transport.tunnel.gateway import Gateway
 
 Joined = Callable[[], list[str] | None]  # the hosts that are connected, or None once no more will come
 _INHERITED = re.compile(r"(NCCL|RCCL|GLOO|FI|UCX)_\w*", re.ASCII)
@@ -19,7 +20,7 @@ class Network:
     def __init__(self, plan: Plan, key: str, coordinator_port: int, first_host: Callable[[], str | None]) -> None:
         self._plan, self._key, self._port = plan, key, coordinator_port
         self.gateway = None if plan.here else Gateway(coordinator_port)
-        self.caller = doors.Caller(self.gateway, key, first_host) if self.gateway else None
+        self.caller = reverse_tunnel.Caller(self.gateway, key, first_host) if self.gateway else None
         if self.gateway:
             listener = addresses.reserve("0.0.0.0", plan.request.port_range)
             self._port = listener.getsockname()[1]
@@ -55,7 +56,7 @@ class Network:
         assert self.caller
         calls: dict[str, asyncio.Task[str] | None] = {}
         while (hosts := joined()) is not None:
-            for door in await asyncio.to_thread(doors.read, folder):
+            for door in await asyncio.to_thread(reverse_tunnel.read, folder):
                 if door.token not in calls:
                     calls[door.token] = asyncio.create_task(self.caller.reach(door))
                 elif (call := calls[door.token]) and call.done():

@@ -14,20 +14,21 @@ import msgspec
 import numpy
 import torch
 
-from hpc_session import versions
-from hpc_session.engine import faults, frameworks, switches
+from hpc_session.engine import faults, framework_adapters, switches
 from hpc_session.engine.compat import compiler
-from hpc_session.engine.kernel import app, job_signals
-from hpc_session.engine.kernel.capture import Capture
-from hpc_session.engine.kernel.executor import Executor
-from hpc_session.engine.recovery import rendezvous
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.side_thread import SideThread
-from hpc_session.engine.tracing.tracer import USES_HOOKS
-from hpc_session.engine.training import adapters
+from hpc_session.engine.control_thread import SideThread
+from hpc_session.engine.groups import rendezvous
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.groups.tracing.tracer import USES_HOOKS
+from hpc_session.engine.interrupts import job_signals
+from hpc_session.engine.output.capture import Capture
+from hpc_session.engine.shell import app
+from hpc_session.engine.shell.executor import Executor
+from hpc_session.engine.training import step_adapters
 from hpc_session.protocol import messages, signals
-from hpc_session.protocol.channel import Channel
-from hpc_session.schedulers import variables
+from hpc_session.schedulers import job_variables
+from hpc_session.transport.channel import Channel
+from hpc_session.util import versions
 
 _HANDOVER = "HPC_DDP_HANDOVER"
 _REQUIRED = {
@@ -68,7 +69,7 @@ def run_forked(request: messages.Fork, descriptors: list[int], inherited: dict[s
         return rendezvous.serve(descriptors[0])
     name = "TORCH_FR_BUFFER_SIZE" if versions.release(torch.__version__) >= (2, 8) else "TORCH_NCCL_TRACE_BUFFER_SIZE"
     recorder = {name: "0" if USES_HOOKS else _RECORDER_ENTRIES[spec.backend]}
-    own = variables.for_rank(request.defaults | inherited, spec.env, spec.ranks_per_gpu)
+    own = job_variables.for_rank(request.defaults | inherited, spec.env, spec.ranks_per_gpu)
     os.environ.clear()
     os.environ.update(_DEFAULTS | recorder | own | _REQUIRED | ({} if USES_HOOKS else _FOR_FLIGHT_RECORDER))
     if sys.platform != "linux" or os.environ.get("HPC_DDP_FORK") == "0" or not _can_use_gpu(spec):
@@ -105,7 +106,7 @@ def _run(request: messages.Fork, descriptors: list[int]) -> None:
         fail(error)
     executor.tracer.prove()
     group.prove_on_gpu()
-    frameworks.install(executor.is_on_all_ranks, adapters.for_modules(executor.observer))
+    framework_adapters.install(executor.is_on_all_ranks, step_adapters.for_modules(executor.observer))
     ready = messages.Progress("ready", cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else None)
     app.serve(spec, request.controller, request.followed, executor, lambda: channel.send(ready), fail)
 

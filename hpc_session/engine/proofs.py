@@ -16,7 +16,6 @@ from collections.abc import Callable, Generator
 import torch
 import torch.distributed as dist
 
-from hpc_session import capabilities
 from hpc_session.engine import faults, launchers, patches
 from hpc_session.engine.compat import (
     batches,
@@ -25,18 +24,19 @@ from hpc_session.engine.compat import (
     ddp,
     fsdp,
     gil,
+    group_timeout,
     groups,
     loaders,
     profiler,
     recovery,
     scaler,
     scripts,
-    timeouts,
     timers,
 )
-from hpc_session.engine.recovery import graphs
-from hpc_session.engine.tracing import tracer
+from hpc_session.engine.groups import graphs
+from hpc_session.engine.groups.tracing import tracer
 from hpc_session.engine.training import steps
+from hpc_session.protocol import capabilities
 
 _PROOFS: dict[str, Callable[[], None]] = {
     "groups": groups.prove,
@@ -49,7 +49,7 @@ _PROOFS: dict[str, Callable[[], None]] = {
     "training": steps.prove,
     "timers": timers.prove,
     "profiler": profiler.prove,
-    "timeouts": timeouts.prove,
+    "timeouts": group_timeout.prove,
     "loaders": loaders.prove,
     "launchers": launchers.prove,
     "scripts": scripts.prove,

@@ -4,8 +4,8 @@ import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 
-from hpc_session import capabilities
 from hpc_session.engine import faults, patches
+from hpc_session.protocol import capabilities
 
 _off: set[str] = set()
 _irrelevant: set[str] = set()

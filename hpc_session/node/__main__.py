@@ -9,7 +9,8 @@ import msgspec
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node.agent import Agent
-from hpc_session.protocol import messages, sockets
+from hpc_session.protocol import messages
+from hpc_session.transport import sockets
 
 
 def main() -> int:

@@ -13,16 +13,17 @@ import zmq
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
-from hpc_session.node.departure import Departure
-from hpc_session.node.forker_handle import ForkerHandle
+from hpc_session.node.forkserver_handle import ForkerHandle
 from hpc_session.node.gpus import open_driver
 from hpc_session.node.rank_handle import RankHandle, await_all
+from hpc_session.node.rank_shutdown import Departure
 from hpc_session.node.sampler import PERIOD, Sampler, Subject
 from hpc_session.node.signal_relay import SignalRelay
-from hpc_session.node.uplink import Uplink
-from hpc_session.processes import has_exited, kill_tree
-from hpc_session.protocol import addresses, messages, signals, sockets, timeouts
-from hpc_session.protocol.stream import HEARTBEAT, Stream
+from hpc_session.protocol import messages, signals, timeouts
+from hpc_session.transport import addresses, sockets
+from hpc_session.transport.stream import HEARTBEAT, Stream
+from hpc_session.transport.tunnel.uplink import Uplink
+from hpc_session.util.processes import has_exited, kill_tree
 
 SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
 AFTER_DISCONNECT = 6

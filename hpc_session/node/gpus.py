@@ -11,9 +11,9 @@ import msgspec
 import psutil
 import pynvml
 
-from hpc_session.devices import Gpu, visible
-from hpc_session.placement import free_first
+from hpc_session.schedulers.placement import free_first
 from hpc_session.snapshot import GpuStatus
+from hpc_session.util.devices import Gpu, visible
 
 T = TypeVar("T")
 _BUSY_BYTES = 1 << 30  # an idle GPU's driver and a desktop hold less

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hpc_session.protocol import messages
-from hpc_session.schedulers import variables
+from hpc_session.schedulers import job_variables
 
 CONNECT_TIMEOUT = 5
 _FABRIC_DEVICES = Path("/sys/class/infiniband")
@@ -23,7 +23,7 @@ _ENOUGH_LOCKED = 4 << 30
 def usable_cpus() -> int:
     """The least of the affinity mask, the scheduler's grant and a container's quota."""
     limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
-    granted = (os.environ.get(name, "") for name in variables.CPU_COUNT_VARIABLES)
+    granted = (os.environ.get(name, "") for name in job_variables.CPU_COUNT_VARIABLES)
     limits += [int(value) for value in granted if value.isdecimal()]
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -33,7 +33,7 @@ def usable_cpus() -> int:
 
 def alias() -> str | None:
     """The user's or the scheduler's name for this node."""
-    return next(filter(None, map(os.environ.get, ("HPC_DDP_NODE", *variables.NODE_NAME_VARIABLES))), None)
+    return next(filter(None, map(os.environ.get, ("HPC_DDP_NODE", *job_variables.NODE_NAME_VARIABLES))), None)
 
 
 def shm_bytes() -> int | None:

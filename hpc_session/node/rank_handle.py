@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from hpc_session.protocol import messages
-from hpc_session.protocol.channel import Channel
+from hpc_session.transport.channel import Channel
 
 _LAST_OUTPUT, _TAIL = 2000, 30_000
 _CRASH_REPORT = re.compile(r"^(?=Fatal Python error)", re.MULTILINE)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import psutil
 
 from hpc_session.node.gpus import Driver
-from hpc_session.processes import descendants
 from hpc_session.protocol.messages import Fault, Reading, Readings, printable
+from hpc_session.util.processes import descendants
 
 PERIOD = 0.75
 SLOW_EVERY = 5  # the lists of processes cost more and change rarely

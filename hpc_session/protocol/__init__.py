@@ -1,1 +1,1 @@
-"""Every message between the processes, and the sockets and addresses that carry them."""
+"""The messages between the processes, with one file for each link."""

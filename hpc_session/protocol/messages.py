@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from hpc_session.devices import Gpu
 from hpc_session.snapshot import Finding, GpuStatus, Level, Sample, Snapshot
+from hpc_session.util.devices import Gpu
 
 VERSION = b"hpc-session/7"
 BASIC_VERSION = b"hpc-session/1"  # of the messages in `Basic`

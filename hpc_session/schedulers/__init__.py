@@ -1,8 +1,9 @@
 """Where a session runs. Each scheduler is one file, which only builds commands and parses replies."""
 
-from hpc_session.schedulers import flux, local, lsf, pbs, sge, slurm, ssh, torque
+from hpc_session.schedulers import local, ssh
 from hpc_session.schedulers.base import Scheduler
-from hpc_session.schedulers.batch import BatchScheduler
+from hpc_session.schedulers.batch import flux, lsf, pbs, sge, slurm, torque
+from hpc_session.schedulers.batch.adapter import BatchScheduler
 
 FALLBACK = local.Local()  # where no other answers
 FOR_HOSTS = ssh.Ssh()  # what --hosts chooses

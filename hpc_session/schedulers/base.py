@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 from msgspec.structs import replace
 
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.plan import Plan
-from hpc_session.settings.request import Request
 
 if TYPE_CHECKING:
     from hpc_session.schedulers.site import Site

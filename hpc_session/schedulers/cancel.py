@@ -3,7 +3,7 @@
 import time
 
 from hpc_session.schedulers import BATCH_SCHEDULERS
-from hpc_session.schedulers.runner import run
+from hpc_session.schedulers.command_runner import run
 
 
 def cancel(scheduler_name: str, job_id: str, job_name: str) -> str:

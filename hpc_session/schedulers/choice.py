@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from hpc_session.devices import VISIBILITY_VARIABLES
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers import BATCH_SCHEDULERS, FALLBACK, SCHEDULERS, containers, node_script
 from hpc_session.schedulers.base import Scheduler
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.site import Site
-from hpc_session.settings.request import Request
+from hpc_session.util.devices import VISIBILITY_VARIABLES
 
 
 def make_plan(

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.settings.request import Request
+from hpc_session.protocol.request import Request
 
 _EITHER_RUNTIME = '"$(type -P apptainer || type -P singularity || echo apptainer)"'
 _SHADOWING = ("PYTHONPATH", "PYTHONNOUSERSITE")

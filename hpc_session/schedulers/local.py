@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.base import Scheduler
 from hpc_session.schedulers.plan import Plan
-from hpc_session.settings.request import Request
-from hpc_session.wording import count
+from hpc_session.util.wording import count
 
 if TYPE_CHECKING:
     from hpc_session.schedulers.site import Site

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hpc_session.protocol import signals
-from hpc_session.records import VARIABLES
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers import containers
-from hpc_session.settings.request import Request
+from hpc_session.storage.records import VARIABLES
 
 AGENT = "hpc_session.node"
 ARRIVED = "HPC_DDP_ARRIVED"  # set for the submit command, so a job that has it has got the other variables too

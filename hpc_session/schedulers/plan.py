@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.replies import Grant
-from hpc_session.settings.request import Request
 
 
 class Commands(Struct):

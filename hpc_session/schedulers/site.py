@@ -15,14 +15,14 @@ from pathlib import Path
 
 import msgspec
 
-from hpc_session.devices import Gpu
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers import BATCH_SCHEDULERS
-from hpc_session.schedulers.batch import BatchScheduler
+from hpc_session.schedulers.batch.adapter import BatchScheduler
+from hpc_session.schedulers.command_runner import run
 from hpc_session.schedulers.replies import Allocation, Inside, Reply, Survey
-from hpc_session.schedulers.runner import run
-from hpc_session.settings.request import Request
-from hpc_session.wording import count
+from hpc_session.util.devices import Gpu
+from hpc_session.util.wording import count
 
 PROBE_TIMEOUT = 15
 _FILES_PER_RANK, _OWN_FILES = 4, 128  # in the controller

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import Request
 from hpc_session.schedulers.base import OR_MARK_FAILURE, Scheduler, exported_body
 from hpc_session.schedulers.plan import Commands, Plan
-from hpc_session.settings.request import Request
-from hpc_session.wording import some
+from hpc_session.util.wording import some
 
 if TYPE_CHECKING:
     from hpc_session.schedulers.site import Site

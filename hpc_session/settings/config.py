@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.protocol.request import CHANGEABLE, MAX_RANKS, MAX_RANKS_PER_GPU, Request
 from hpc_session.schedulers import FALLBACK, FOR_HOSTS
 from hpc_session.settings.options import convert
-from hpc_session.settings.request import CHANGEABLE, MAX_RANKS, MAX_RANKS_PER_GPU, Request
-from hpc_session.units import format_duration
+from hpc_session.util.units import format_duration
 
 MAX_FILE = 1_000_000
 CALL = "this call"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.protocol.request import MAX_RANKS, NAME_PATTERN, flag
 from hpc_session.schedulers import SCHEDULERS
-from hpc_session.settings.request import MAX_RANKS, NAME_PATTERN, flag
-from hpc_session.units import parse_duration, parse_mebibytes
+from hpc_session.util.units import parse_duration, parse_mebibytes
 
 SCHEDULER_CHOICES = ("auto", *SCHEDULERS)
 DEVICES = ("cuda", "cpu")

@@ -13,9 +13,9 @@ from rich.text import Text
 from hpc_session.errors import HpcSessionError
 from hpc_session.snapshot import Report
 from hpc_session.ui import terminal
-from hpc_session.units import format_duration
+from hpc_session.util.units import format_duration
+from hpc_session.util.wording import count
 from hpc_session.views import text
-from hpc_session.wording import count
 
 MAX_BYTES = 4096
 MAX_FILES = 2000

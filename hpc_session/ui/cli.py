@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
-from hpc_session.ui import commands, parser
+from hpc_session.ui import parser, shared_commands
 from hpc_session.ui.parser import Call
 
 
@@ -37,7 +37,7 @@ def _dispatch(words: list[str]) -> None:
         case "monitor":
             from hpc_session.ui.terminal import monitor
 
-            monitor(commands.target(call, None))
+            monitor(shared_commands.target(call, None))
         case "class":
             from hpc_session.ui.classroom import show
 
@@ -49,7 +49,7 @@ def _dispatch(words: list[str]) -> None:
         case "tutorial":
             _copy_course(call)
         case _:
-            commands.perform(call)
+            shared_commands.perform(call)
 
 
 def _copy_course(call: Call) -> None:

@@ -11,18 +11,21 @@ from typing import Any
 
 import msgspec
 
-from hpc_session import __version__, capabilities, records, versions
-from hpc_session.client import probe
+from hpc_session import __version__
+from hpc_session.client.commands import doctor_probe
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import addresses
-from hpc_session.protocol.probe import Line
-from hpc_session.schedulers import runner, variables
+from hpc_session.protocol import capabilities
+from hpc_session.protocol.probe_link import Line
+from hpc_session.protocol.request import Request
+from hpc_session.schedulers import command_runner, job_variables
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
-from hpc_session.settings.request import Request
+from hpc_session.storage import records
+from hpc_session.transport import addresses
 from hpc_session.ui import jobfile
-from hpc_session.units import format_bytes, format_duration
-from hpc_session.wording import count, some
+from hpc_session.util import versions
+from hpc_session.util.units import format_bytes, format_duration
+from hpc_session.util.wording import count, some
 
 _ASK_TORCH = """
 import json, torch
@@ -40,10 +43,10 @@ def report(job_file: str | None, profile: str | None) -> str:
 
 def probe_site(options: Mapping[str, Any]) -> Iterator[str]:
     """Line by line, since a job may have to wait."""
-    request, lines = probe.tiny_request(options), []
-    for line in itertools.chain([_versions()], probe.lines(request)):
+    request, lines = doctor_probe.tiny_request(options), []
+    for line in itertools.chain([_versions()], doctor_probe.lines(request)):
         lines.append(line)
-        yield _shown((line[0], probe.without_secrets(line[1], request, os.environ), line[2]))
+        yield _shown((line[0], doctor_probe.without_secrets(line[1], request, os.environ), line[2]))
     yield _verdict(lines)
 
 
@@ -75,7 +78,7 @@ def _machine(profile: str | None) -> Iterator[Line]:
     site = Site()
     yield _versions()
     yield from _schedulers(site)
-    if misleading := sorted(filter(variables.is_misleading, os.environ)):
+    if misleading := sorted(filter(job_variables.is_misleading, os.environ)):
         found = some(f"{name}={os.environ[name][:30]}" for name in misleading)
         yield "variables", found, "Ranks get their own values. Code that reads these in the notebook itself is misled."
     yield from _devices(site)
@@ -126,7 +129,7 @@ def _devices(site: Site) -> Iterator[Line]:
         found = "none here" + ("" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden!r})")
         remedy = "Use --cpu-ranks N, or --hosts. If this machine has GPUs, check that nvidia-smi lists them."
         yield "GPUs", found, remedy * (not site.answering)
-    reply = runner.run([sys.executable, "-P", "-c", _ASK_TORCH], 120, env=site.env)
+    reply = command_runner.run([sys.executable, "-P", "-c", _ASK_TORCH], 120, env=site.env)
     if reply.code:
         yield "torch", reply.err.strip().rpartition("\n")[2], "Install torch 2.6 or newer for this Python."
         return
@@ -145,7 +148,7 @@ def _devices(site: Site) -> Iterator[Line]:
 
 
 def _capabilities(site: Site) -> Iterator[Line]:
-    reply = runner.run([sys.executable, "-P", "-m", "hpc_session.engine.proofs"], 300, env=site.env)
+    reply = command_runner.run([sys.executable, "-P", "-m", "hpc_session.engine.proofs"], 300, env=site.env)
     if reply.code:
         yield "capabilities", reply.err.strip().rpartition("\n")[2], f"No rank can start. {versions.REMEDY}"
         return

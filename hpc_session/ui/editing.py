@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from hpc_session.client import frontend
 from hpc_session.client.api import own
-from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError, Interrupted
-from hpc_session.settings.request import flag
+from hpc_session.protocol.request import flag
 from hpc_session.ui import parser
 
 _ALWAYS_LOCAL = re.compile(

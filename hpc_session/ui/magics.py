@@ -7,17 +7,17 @@ from typing import Any
 from IPython.core.magic import no_var_expand
 from IPython.display import display
 
-from hpc_session import records
-from hpc_session.client import api, missing_names
+from hpc_session.client import api, frontend
 from hpc_session.client.api import own
 from hpc_session.client.attachment import Attachment, Order
-from hpc_session.client.output import frontend
+from hpc_session.client.cells import missing_names
 from hpc_session.errors import HpcSessionError
-from hpc_session.settings.request import flag
-from hpc_session.ui import commands, editing, monitor, parser
+from hpc_session.protocol.request import flag
+from hpc_session.storage import records
+from hpc_session.ui import editing, monitor, parser, shared_commands
 from hpc_session.ui.parser import Call
+from hpc_session.util.wording import some
 from hpc_session.values import functions
-from hpc_session.wording import some
 
 
 class Magics:
@@ -88,13 +88,13 @@ class Magics:
         monitor.show(own.require()[0].record)
 
     def _monitor(self, call: Call) -> None:
-        monitor.show(commands.target(call, _own_record(call)))
+        monitor.show(shared_commands.target(call, _own_record(call)))
 
     def _stop(self, call: Call) -> None:
         if not own.attachment and not call.first and "all" not in call.options:
             call.arguments = api.left_behind()
         try:
-            commands.perform(call, own.attachment.record if own.attachment else None)
+            shared_commands.perform(call, own.attachment.record if own.attachment else None)
         finally:
             if own.attachment and not own.live():
                 own.attachment.close_if_ended()
@@ -113,7 +113,7 @@ class Magics:
 
     def _restart(self, call: Call) -> None:
         if call.first and not (own.attachment and call.first == own.attachment.record.name):
-            return commands.perform(call)
+            return shared_commands.perform(call)
         attachment = own.require()[0]
         attachment.announce(attachment.restart())
 
@@ -161,7 +161,7 @@ class Magics:
 
 
 def _perform(call: Call) -> None:
-    commands.perform(call, _own_record(call))
+    shared_commands.perform(call, _own_record(call))
 
 
 def _own_record(call: Call) -> records.Record | None:

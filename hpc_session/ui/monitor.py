@@ -10,12 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpc_session import records
-from hpc_session.client import audience, registry
+from hpc_session.client import audience, frontend, registry
 from hpc_session.client.link import Ended, Link, NoAnswer
-from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.snapshot import Snapshot
+from hpc_session.storage import records
 from hpc_session.views import fading, html, text
 
 PERIOD = 0.7

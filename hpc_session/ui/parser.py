@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.protocol.request import CHANGEABLE, flag
 from hpc_session.settings.options import ALIASES, DEVICES, OPTIONS, SCHEDULER_CHOICES
-from hpc_session.settings.request import CHANGEABLE, flag
 
 Where = Literal["magic", "shell"]
 MAX_LINE = 100_000

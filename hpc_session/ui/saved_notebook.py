@@ -9,17 +9,17 @@ from typing import Any
 
 import msgspec
 
-from hpc_session.client.export import job, script
-from hpc_session.client.export.script import Cell, Program, describe
+from hpc_session.client.commands.export import job_files, script
+from hpc_session.client.commands.export.script import Cell, Program, describe
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import MAX_RANKS, flag
 from hpc_session.schedulers import choice
-from hpc_session.schedulers.batch import BatchScheduler
+from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
 from hpc_session.settings.options import ALIASES
-from hpc_session.settings.request import MAX_RANKS, flag
 from hpc_session.ui import editing, parser
-from hpc_session.units import parse_ranks
+from hpc_session.util.units import parse_ranks
 
 _NOT_FOR_A_JOB = {"raises-exception", "skip-execution"}  # tags, as nbclient reads them
 _CHANGES_NO_RANK = re.compile(r"%((re)?load_ext\s+(hpc_session|autoreload)|autoreload|aimport|debug|pdb|%local)\b")
@@ -86,7 +86,7 @@ def export(call: parser.Call) -> str:
     scheduler = choice.choose(request, Site(), must_answer=False)
     if isinstance(scheduler, BatchScheduler) and not request.world_size:
         raise HpcSessionError(f"Say how many GPUs {scheduler.title} should allocate for the job, as in --gpus 8.")
-    said = job.write(reader.program, request, scheduler, str(folder), target, "force" in call.options)
+    said = job_files.write(reader.program, request, scheduler, str(folder), target, "force" in call.options)
     return "\n".join([said, *reader.warnings])
 
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from hpc_session import records
 from hpc_session.client import registry
 from hpc_session.snapshot import Snapshot
+from hpc_session.storage import records
 from hpc_session.views import text
 
 _COLOURS = {"good": "green", "neutral": "default", "warning": "yellow", "bad": "red"}

@@ -4,8 +4,8 @@ from html import escape
 
 from hpc_session.protocol.messages import Bar, Glance
 from hpc_session.snapshot import Snapshot, blamed_ranks
+from hpc_session.util.wording import name_ranks
 from hpc_session.views import html, text
-from hpc_session.wording import name_ranks
 
 # Its own few rules, since it is sent each second, and saved under every long cell.
 STYLE = """<style>

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from html import escape
 from statistics import mean, median
 
-from hpc_session import slowness
 from hpc_session.protocol import messages
 from hpc_session.snapshot import Finding, Snapshot
-from hpc_session.units import format_duration
-from hpc_session.views import html, text
-from hpc_session.wording import count, name_ranks
+from hpc_session.util.units import format_duration
+from hpc_session.util.wording import count, name_ranks
+from hpc_session.views import html, slowness, text
 
 _LINES, _LEAST_SHARE = 8, 0.01
 _HEALTHY = 0.7

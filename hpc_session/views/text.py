@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from hpc_session.snapshot import Finding, RankStatus, Snapshot, blamed_ranks
-from hpc_session.units import format_duration
-from hpc_session.wording import count
+from hpc_session.util.units import format_duration
+from hpc_session.util.wording import count
 
 TABLE_LIMIT = 16  # more ranks become a heat map
 MARKS = {"good": "✓", "neutral": "•", "warning": "▲", "bad": "✕"}

@@ -7,15 +7,15 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+from hpc_session.client import frontend
 from hpc_session.client.engines import Event
-from hpc_session.client.output import frontend
 from hpc_session.client.output.live_line import LiveLine
 from hpc_session.client.output.merge import Merger, Repeats
 from hpc_session.client.output.updates import Updates
 from hpc_session.client.output.widgets import too_large
-from hpc_session.protocol import cells, messages
-from hpc_session.protocol.cells import OUTPUT_LIMIT
-from hpc_session.wording import span
+from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol.cell_link import OUTPUT_LIMIT
+from hpc_session.util.wording import span
 
 _DISPLAY_COST = 500
 _MOST_HELD = 1000
@@ -69,18 +69,18 @@ class CellOutput:
                 if display_id := _display_id(content):
                     self._updates.begin(rank, display_id, item.text, content)
                 self._merger.add(rank, [item], now)
-            case cells.Text(stream, lines, partial) if self._left > 0:
+            case cell_link.Text(stream, lines, partial) if self._left > 0:
                 self._merger.add(rank, (self._line_item(rank, stream, line) for line in lines), now)
                 self._partials[rank] = stream, partial.rstrip("\r")
                 if any(line.startswith("\r") for line in (*lines[-50:], partial)):
                     self._bar_rank = min(rank, rank if self._bar_rank is None else self._bar_rank)
-            case cells.Flood():
+            case cell_link.Flood():
                 self._flooded.add(rank)
-            case cells.HiddenWidget():
+            case cell_link.HiddenWidget():
                 self._hidden_widgets.add(rank)
-            case cells.TooLarge(size):
+            case cell_link.TooLarge(size):
                 self._merger.add(rank, [Item("stderr", too_large(size))], now)
-            case cells.OutputEnd():
+            case cell_link.OutputEnd():
                 self._merger.close(rank)
 
     def _line_item(self, rank: int, stream: str, line: str) -> Item:
@@ -201,7 +201,7 @@ class CellOutput:
         plain = str(data.get("text/plain", ""))
         if not self._spend(max(_DISPLAY_COST, len(plain.encode())), ranks):
             return
-        is_widget = cells.WIDGET_VIEW in data or cells.BAR in (content.get("metadata") or {})
+        is_widget = cell_link.WIDGET_VIEW in data or cell_link.BAR in (content.get("metadata") or {})
         self._has_widget |= is_widget
         label = self._label(ranks)
         if shared := self._updates.find(item.event.rank, display_id := _display_id(content)):

@@ -6,12 +6,11 @@ import threading
 import time
 from typing import Literal
 
-from hpc_session import records
-from hpc_session.client import audience
+from hpc_session.client import audience, frontend
 from hpc_session.client.link import Link
-from hpc_session.client.output import frontend
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
+from hpc_session.storage import records
 from hpc_session.views import fading, line, text
 
 _PERIOD = 1.0

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from hpc_session.client import frontend
 from hpc_session.client.engines import Event
-from hpc_session.client.output import frontend
-from hpc_session.protocol import cells, messages
-from hpc_session.units import format_bytes
+from hpc_session.protocol import cell_link, messages
+from hpc_session.util.units import format_bytes
 
 ToRank = Callable[[int, str, dict[str, Any], list[Any]], None]
 
@@ -43,7 +43,7 @@ class Widgets:
         if event.kind == "comm_open":
             target, metadata = event.content["target_name"], {"version": event.metadata.get("version")}
             comm = create_comm(target_name=target, data=data, metadata=metadata, buffers=event.buffers, comm_id=name)
-            comm.on_msg(lambda message: self._from_frontend(event.rank, event.metadata[cells.ALIAS], message))
+            comm.on_msg(lambda message: self._from_frontend(event.rank, event.metadata[cell_link.ALIAS], message))
             self.comms[name] = comm
         elif event.kind == "comm_close" and name in self.comms:
             self.comms.pop(name).close()
@@ -70,7 +70,7 @@ class Widgets:
             self.take(event)
         elif event.kind == "update_display_data":
             self._publish(event.kind, content)
-        elif isinstance(event.own, cells.TooLarge):
+        elif isinstance(event.own, cell_link.TooLarge):
             frontend.say(too_large(event.own.size), "stderr")
         elif self._captors:
             self._capture(self._captors[-1], event)
@@ -84,7 +84,7 @@ class Widgets:
                 return
         elif kind in ("display_data", "execute_result"):
             outputs.append({"output_type": "display_data", "data": content["data"], "metadata": content["metadata"]})
-        elif isinstance(event.own, cells.Text) and event.own.lines:
+        elif isinstance(event.own, cell_link.Text) and event.own.lines:
             text = "".join(f"{line}\n" for line in event.own.lines)
             outputs.append({"output_type": "stream", "name": event.own.stream, "text": text})
         else:

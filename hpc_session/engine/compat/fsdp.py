@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from hpc_session import versions
 from hpc_session.engine import patches
 from hpc_session.engine.compat import find, require
+from hpc_session.util import versions
 
 
 def state_class() -> Any:

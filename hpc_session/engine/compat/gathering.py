@@ -12,8 +12,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.units import format_bytes
-from hpc_session.values import parcel
+from hpc_session.util.units import format_bytes
+from hpc_session.values import serialization
 
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable")
 _OF_SHARDING = ("__composable_api_", "_is_fsdp_", "_fsdp_")  # attributes of a module
@@ -72,13 +72,13 @@ class Gatherer:
         for name, hooks in _hooks(state).items():
             state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_shardings(hook))
         plain = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
-        return parcel.empty, (plain,), state
+        return serialization.empty, (plain,), state
 
     def _whole(self, tensor: DTensor) -> Any:
         self._size += tensor.numel() * tensor.element_size()
-        if self._size > parcel.LIMIT:  # which all ranks see alike
+        if self._size > serialization.LIMIT:  # which all ranks see alike
             raise ValueError(
-                f"it is over the limit of {format_bytes(parcel.LIMIT)}. Save it with torch.distributed.checkpoint"
+                f"it is over the limit of {format_bytes(serialization.LIMIT)}. Save it with torch.distributed.checkpoint"
             )
         with torch.no_grad():
             whole = tensor.full_tensor()
@@ -86,7 +86,7 @@ class Gatherer:
             return int, ()
         whole = whole.detach().cpu()
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return parcel.same, (torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole,)
+        return serialization.same, (torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole,)
 
 
 def _hooks(attributes: dict[str, Any]) -> dict[str, dict[int, Any]]:

@@ -10,9 +10,10 @@ from typing import Any
 
 from IPython.core.debugger import Pdb
 
-from hpc_session.engine.debugging.keyboard import Keyboard
-from hpc_session.engine.kernel import disturbance, frames
-from hpc_session.engine.kernel.interrupts import Interrupts
+from hpc_session.engine import frames
+from hpc_session.engine.debugging import call_guard
+from hpc_session.engine.debugging.remote_stdin import Keyboard
+from hpc_session.engine.interrupts.injector import Interrupts
 from hpc_session.protocol import messages
 
 _LONGEST_OUTPUT = 100_000
@@ -137,14 +138,14 @@ class Debugger(Pdb):
         """One rank's collective would pair up with the one that the others wait in, and spoil their gradients."""
 
         def run() -> object:
-            with disturbance.refusing(_REFUSALS):
+            with call_guard.refusing(_REFUSALS):
                 return command()
 
         tracer = sys.gettrace()
         sys.settrace(None)
         try:
             return sys.call_tracing(run, ())  # Python calls no hook while a debugger runs
-        except disturbance.Refused as refusal:
+        except call_guard.Refused as refusal:
             self.error(f"Refused: {refusal}")
             return None
         finally:

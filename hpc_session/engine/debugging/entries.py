@@ -16,11 +16,10 @@ from typing import Any
 import torch.distributed as dist
 from IPython.core import debugger as ipython_debugger
 
-from hpc_session.engine import patches
+from hpc_session.engine import frames, patches
 from hpc_session.engine.debugging.debugger import Debugger
-from hpc_session.engine.debugging.keyboard import Keyboard
-from hpc_session.engine.kernel import frames
-from hpc_session.engine.kernel.interrupts import Interrupts
+from hpc_session.engine.debugging.remote_stdin import Keyboard
+from hpc_session.engine.interrupts.injector import Interrupts
 from hpc_session.protocol import messages
 
 

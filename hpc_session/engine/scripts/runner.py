@@ -15,14 +15,13 @@ from typing import Any
 
 import torch
 
-from hpc_session.engine import sources
-from hpc_session.engine.kernel import frames
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.scripts import ending
-from hpc_session.engine.scripts.settings import Settings
+from hpc_session.engine import frames, sources
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.scripts import script_exit
+from hpc_session.engine.scripts.process_state import Settings
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cells
-from hpc_session.wording import some
+from hpc_session.protocol import cell_link
+from hpc_session.util.wording import some
 
 _LIGHT = ModuleType | FunctionType | type | int | float | str
 _CONFIGURED_ONCE = {"absl", "loguru"}  # small libraries that keep flags or sinks, and can be imported again
@@ -35,7 +34,7 @@ class Scripts:
         self._settings, self._preloaded = Settings(group.device), set(sys.modules)
         self._has_run = False
 
-    def run_script(self, script: cells.Script, cwd: bytes) -> None:
+    def run_script(self, script: cell_link.Script, cwd: bytes) -> None:
         argv = list(map(os.fsdecode, script.argv))
         folder = os.fsdecode(cwd) if script.is_module else os.path.dirname(argv[0])
         with (
@@ -50,7 +49,7 @@ class Scripts:
         if not script.shares_variables:
             self._free_memory()
 
-    def _among_the_cells(self, script: cells.Script, argv: list[str]) -> None:
+    def _among_the_cells(self, script: cell_link.Script, argv: list[str]) -> None:
         before = {name: self._namespace[name] for name in _OF_THE_PROGRAM if name in self._namespace}
         try:
             exec(_load(script, argv, self._namespace), self._namespace)
@@ -62,12 +61,12 @@ class Scripts:
                 self._namespace.pop(name, None)
             self._namespace.update(before)
 
-    def _on_its_own(self, script: cells.Script, argv: list[str]) -> None:
+    def _on_its_own(self, script: cell_link.Script, argv: list[str]) -> None:
         main, cells_main = ModuleType("__main__"), sys.modules["__main__"]
         had_subgroups = bool(self._group.creation.subgroups())
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # the second is its name in a spawned process
         try:
-            with self._settings.as_at_start(), ending.ending_helpers(), ending.as_at_exit():
+            with self._settings.as_at_start(), script_exit.ending_helpers(), script_exit.as_at_exit():
                 try:
                     exec(_load(script, argv, vars(main)), vars(main))
                 except SystemExit as leaving:
@@ -151,7 +150,7 @@ def _shadowed_by(folder: str) -> set[str]:
     }
 
 
-def _load(script: cells.Script, argv: list[str], variables: dict[str, Any]) -> CodeType:
+def _load(script: cell_link.Script, argv: list[str], variables: dict[str, Any]) -> CodeType:
     source = script.source
     if script.is_module:
         spec = _find(argv[0])

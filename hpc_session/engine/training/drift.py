@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hpc_session.engine import faults
 from hpc_session.engine.compat import ddp
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.training.census import Census
-from hpc_session.engine.training.evidence import Evidence
-from hpc_session.engine.training.fingerprints import Fingerprint, Sampler
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects.fingerprints import Fingerprint, Sampler
+from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.variables import Variables
+from hpc_session.engine.training.step_history import Evidence
 from hpc_session.engine.training.steps import Listener, Steps
-from hpc_session.engine.training.variables import Variables
 from hpc_session.protocol import messages
 
 SWITCH = "hpc_ddp_watch"

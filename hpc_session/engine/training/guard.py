@@ -12,8 +12,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine.compat import gil, groups
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.training.census import Census
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects.object_registry import Census
 from hpc_session.engine.training.steps import Listener, Steps
 
 _POLL = 20e-6  # a wait inside CUDA couldn't be interrupted

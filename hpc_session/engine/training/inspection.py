@@ -8,19 +8,19 @@ import numpy
 import torch
 from torch.distributed.tensor import DTensor
 
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.training import checksums, copying, state
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects import checksums, copying, state_tree
+from hpc_session.engine.training.objects.variables import PER_RANK, TRAINING_KINDS, Variables
 from hpc_session.engine.training.steps import Steps
-from hpc_session.engine.training.variables import PER_RANK, TRAINING_KINDS, Variables
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cells, messages
+from hpc_session.protocol import cell_link, messages
 
 _MOST_PARTS = 5000  # of more, one checksum is sent, or for a model one of each kind
 _SETTINGS = (bool, int, float, str, tuple, types.FunctionType)
 _SHARDING = ("ZeroRedundancyOptimizer", "FullyShardedDataParallel")
 
 
-def describe(names: list[str], variables: Variables) -> dict[str, cells.Summary]:
+def describe(names: list[str], variables: Variables) -> dict[str, cell_link.Summary]:
     """Without names: the models, the optimizers with their helpers, and the integers."""
     usual = [
         name
@@ -37,12 +37,12 @@ def describe(names: list[str], variables: Variables) -> dict[str, cells.Summary]
     return found
 
 
-def _summarize(value: Any) -> cells.Summary:
+def _summarize(value: Any) -> cell_link.Summary:
     # These keep their shards in plain tensors.
     is_zero = type(value).__name__ == "DeepSpeedEngine" and bool(value.zero_optimization())
-    summary = cells.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
+    summary = cell_link.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
     summary.kind = next((kind.__name__ for kind in TRAINING_KINDS if isinstance(value, kind)), "")
-    summary.kind = summary.kind or (type(value).__name__ if state.has_state_dict(value) else "")
+    summary.kind = summary.kind or (type(value).__name__ if state_tree.has_state_dict(value) else "")
     if type(value) is torch.nn.Parameter:
         summary.kind = f"Parameter {value.shape} {value.dtype}"
     if isinstance(value, int | float | str | None):
@@ -60,12 +60,12 @@ def _summarize(value: Any) -> cells.Summary:
     return summary
 
 
-def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
-    summary.hidden += map(messages.printable, state.hidden_in(value))
-    tree = state.of_variable(value, lambda _: None).tree
+def _add(summary: cell_link.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
+    summary.hidden += map(messages.printable, state_tree.hidden_in(value))
+    tree = state_tree.of_variable(value, lambda _: None).tree
     tree = tree | _settings(value) if isinstance(value, torch.nn.Module) else tree
-    for inner, leaf in state.leaves(tree).items():
-        path = messages.printable(state.name_path((prefix, *inner)))
+    for inner, leaf in state_tree.leaves(tree).items():
+        path = messages.printable(state_tree.name_path((prefix, *inner)))
         while path in summary.parts:  # keys such as 1 and "1"
             path += "'"
         if isinstance(leaf, TRAINING_KINDS) or (seen and isinstance(leaf, torch.nn.Parameter)):
@@ -78,7 +78,7 @@ def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) 
             summary.parts[path] = checksums.of_tensor(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
         elif isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
             summary.parts[path] = checksums.of_text(repr((leaf.shape, leaf.dtype)).encode() + leaf.tobytes())
-        elif isinstance(leaf, int | float | complex | str | bytes | None) or state.is_empty(leaf):
+        elif isinstance(leaf, int | float | complex | str | bytes | None) or state_tree.is_empty(leaf):
             summary.parts[path] = checksums.of_text(repr(leaf))
         elif isinstance(leaf, type | types.BuiltinFunctionType | types.ModuleType):
             summary.parts[path] = checksums.of_text(f"{getattr(leaf, '__module__', '')} {leaf.__name__}")
@@ -93,7 +93,7 @@ def _add(summary: cells.Summary, value: Any, prefix: str, seen: dict[int, Any]) 
 def _settings(model: torch.nn.Module) -> dict[str, Any]:
     """Each layer's class, mode and plain attributes, such as a dropout's rate."""
     found = {}
-    for name, layer in state.unwrapped(model).named_modules():
+    for name, layer in state_tree.unwrapped(model).named_modules():
         plain = {key: part for key, part in vars(layer).items() if type(part) in _SETTINGS and key[0] != "_"}
         found[name] = plain | {"__class__": type(layer).__name__}
     return {"settings": found}
@@ -125,7 +125,7 @@ def sync(names: list[str], source: int, variables: Variables, steps: Steps, grou
             value = variables.look_up(name)
         except HpcSessionError:
             value = None
-        states[name] = state.of_variable(value, functools.partial(variables.assign, name))
+        states[name] = state_tree.of_variable(value, functools.partial(variables.assign, name))
         optimizers += [value] if isinstance(value, torch.optim.Optimizer) else []
     try:
         copying.copy(states, source, group)

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 
 from hpc_session.engine import faults, switches
-from hpc_session.engine.recovery.group import Group
-from hpc_session.engine.recovery.iterations import Iterations
-from hpc_session.engine.training import census
-from hpc_session.engine.training.bystanders import Bystanders
-from hpc_session.engine.training.census import Census
+from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.drift import DriftWatch
-from hpc_session.engine.training.evidence import Evidence
+from hpc_session.engine.training.graceful_stop import Landing
 from hpc_session.engine.training.guard import StepGuard
-from hpc_session.engine.training.landing import Landing
+from hpc_session.engine.training.iterations import Iterations
+from hpc_session.engine.training.objects import object_registry
+from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.variables import Variables
+from hpc_session.engine.training.step_history import Evidence
 from hpc_session.engine.training.steps import Steps
-from hpc_session.engine.training.variables import Variables
+from hpc_session.engine.training.user_state import Bystanders
 from hpc_session.protocol import messages
 
 _PART, _CONSEQUENCE = "watch over the training", "After a failed cell, use `%hpc_ddp compare`."
@@ -82,7 +82,9 @@ class Observer:
         for optimizer in self.census.all(Optimizer):
             if total := self.steps.totals.get(optimizer):
                 history = self.evidence.of(optimizer)
-                trained = [parameter for parameter in census.parameters_of(optimizer) if parameter.requires_grad]
+                trained = [
+                    parameter for parameter in object_registry.parameters_of(optimizer) if parameter.requires_grad
+                ]
                 is_whole = len(history.weights) == len(trained) and self.evidence.is_replicated(optimizer)
                 name = self.variables.name_of(optimizer) or "the optimizer"
                 found.append(messages.Holding(name, total, is_whole, self.steps.tally(optimizer).is_torn))

@@ -1,0 +1,1 @@
+"""One cell, from its submission to its outcome."""

@@ -1,0 +1,127 @@
+"""The handle of one submitted cell. Whoever waits on it shows its output, so that this lands under the right cell."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpc_session.client.cells import missing_names
+from hpc_session.client.engines import Event
+from hpc_session.client.link import Refusal
+from hpc_session.client.output.cell_output import CellOutput
+from hpc_session.client.output.widgets import Widgets
+from hpc_session.client.stdin.keyboard import Keyboard
+from hpc_session.errors import CellError, Interrupted
+from hpc_session.protocol import cell_link, messages
+from hpc_session.util.wording import name_ranks
+
+_POLL = 0.2  # which bounds how late held lines appear
+
+
+@dataclass
+class Submission:
+    begin: messages.Begin
+    work: cell_link.Code | cell_link.AnyCall
+    buffers: Sequence[Any]
+    budgets: dict[int, int]  # for each of its ranks, how much text that may send
+    widgets_of: list[int]
+    has_keyboard: bool = False
+    following: messages.Following | None = None
+
+
+@dataclass
+class Completion:
+    outcome: messages.Outcome
+    results: dict[int, tuple[Any, list[bytes]]] = field(default_factory=dict)
+    incomplete: list[int] = field(default_factory=list)  # the ranks from which a message was lost
+
+
+Arrival = messages.Begun | messages.Refused | messages.Notice | Event | Completion
+
+
+class CellRun:
+    def __init__(self, submission: Submission, on_interrupt: Callable[["CellRun"], None]) -> None:
+        self.submission = submission
+        self.inbox: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # filled by the connection's thread
+        self.interrupts = 0
+        self.is_sent = threading.Event()  # to all of its ranks
+        self.has_outcome = False
+        self.keyboard: Keyboard | None = None
+        self._on_interrupt = on_interrupt
+
+    def interrupt(self) -> None:
+        """From any thread, or a signal's handler."""
+        self.interrupts += 1
+        if self.keyboard:
+            self.keyboard.on_stop()
+        self._on_interrupt(self)
+
+    def wait(self, output: CellOutput, widgets: Widgets, require_alive: Callable[[], None]) -> Completion:
+        patience, completion = _POLL, None
+        try:
+            while not (completion := self._show_arrivals(output, widgets, require_alive, patience)):
+                output.show()
+                patience = 0 if self.keyboard and self.keyboard.serve(output) else _POLL
+        finally:
+            output.finish(completion.outcome if completion else None)
+        if completion.incomplete and isinstance(self.submission.work, cell_link.Code):
+            output.screen.say(
+                f"Some output of {name_ranks(completion.incomplete)} was lost on its way. `%hpc_ddp logs --rank "
+                f"{completion.incomplete[0]}` has all the text.",
+                "stderr",
+            )
+        conclude(completion.outcome, output, was_interrupted=bool(self.interrupts))
+        return completion
+
+    def _show_arrivals(
+        self, output: CellOutput, widgets: Widgets, require_alive: Callable[[], None], patience: float
+    ) -> Completion | None:
+        for count in range(500):
+            try:
+                arrival = self.inbox.get(timeout=0 if count else patience)
+            except queue.Empty:
+                if not count:
+                    require_alive()
+                break
+            match arrival:
+                case Completion():
+                    return arrival
+                case messages.Refused():
+                    raise Refusal(arrival)
+                case messages.Begun():
+                    widgets.begin_cell(output.screen.parent())
+                    if output.line:
+                        output.line.begin()
+                case messages.Notice():
+                    output.notice(arrival)
+                case Event() if arrival.kind.startswith("comm_"):
+                    if widgets.switches_capture(arrival):
+                        output.show(everything=True)
+                        output.screen.flush()
+                        output.is_captured = bool(arrival.content["data"]["state"]["msg_id"])
+                    widgets.take(arrival)
+                case Event():
+                    output.take(arrival)
+                    self._tell_keyboard(arrival, output)
+        return None
+
+    def _tell_keyboard(self, event: Event, output: CellOutput) -> None:
+        if self.keyboard and isinstance(event.own, cell_link.Prompt):
+            self.keyboard.take(event.cell or 0, event.rank, event.own, output)
+        elif self.keyboard and isinstance(event.own, cell_link.OutputEnd):
+            self.keyboard.prompts.leave(event.rank)
+
+
+def conclude(outcome: messages.Outcome, output: CellOutput, was_interrupted: bool = False) -> None:
+    text = words_of(outcome)
+    if outcome.status == "interrupted" or was_interrupted:
+        raise Interrupted(f"The cell was interrupted.\n{text}".strip())
+    if outcome.status == "error":
+        raise CellError("\n".join([text, *missing_names.hints_for_ranks(text)]), outcome.culprits)
+    if text:
+        output.screen.say(text)
+
+
+def words_of(outcome: messages.Outcome) -> str:
+    return "\n".join(filter(None, [outcome.text, *outcome.remarks]))

@@ -1,0 +1,1 @@
+"""What the commands and the methods of `Session` do, one file for each."""

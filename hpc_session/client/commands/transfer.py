@@ -1,0 +1,138 @@
+"""push and pull. Large values travel once: through a private file where the ranks see one, since CURVE is slow."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from hpc_session.client import frontend
+from hpc_session.client.attachment import Attachment
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import cell_link, messages
+from hpc_session.storage import records
+from hpc_session.util.units import format_bytes
+from hpc_session.values import functions, serialization
+
+_INLINE = 4 << 20  # for all ranks together
+_SHOW_PROGRESS = 32 << 20
+
+
+def push(session: Attachment, values: dict[str, Any]) -> None:
+    packed = serialization.pack(values)
+    size, ranks = serialization.total(packed.sizes), len(session.engines().identities)
+    with _transferring(session, None), _progress("push", size) as show:
+        if size * ranks <= _INLINE:
+            session.call(cell_link.Unpack(packed.sizes), None, [b"".join(packed.chunks())])
+        else:
+            _push_large(session, packed, show)
+        session.call(cell_link.Assign(), deed=messages.Deed("push", " ".join(values)))
+
+
+def _push_large(session: Attachment, packed: serialization.Parcel, show: Callable[[int], None]) -> None:
+    local = _is_local(session)
+    with _shared_file(session, 0, local) as path:
+        if path:
+            try:
+                with open(path, "wb") as file:
+                    file.writelines(_counted(packed.chunks(), show))
+            except OSError as error:
+                raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Free some space there.") from None
+        else:
+            session.call(cell_link.Discard(), [0])  # what an abandoned push may have left
+            for chunk in _counted(packed.chunks(), show):
+                session.call(cell_link.Take(), [0], [chunk])
+        session.call(cell_link.Unpack(packed.sizes, os.fsencode(path) if path else None, not (path and local)))
+
+
+def pull(session: Attachment, names: list[str], ranks: list[int], gather: bool) -> list[dict[str, Any]]:
+    """For each of the ranks, the values by name."""
+    with _transferring(session, ranks):
+        packed = session.call(
+            cell_link.Pack(names, _INLINE // len(ranks), ranks if gather else None), None if gather else ranks
+        )
+        if (size := sum(serialization.total(sizes) for sizes, _ in packed.values())) > serialization.LIMIT:
+            raise HpcSessionError(
+                f"{format_bytes(size)} is over the limit of {format_bytes(serialization.LIMIT)}. Pull from one rank, or "
+                "save to files with torch.save."
+            )
+        pulled = []
+        for rank in ranks:
+            sizes, buffers = packed[rank]
+            pulled.append(
+                serialization.unpack(bytearray(buffers[0]) if buffers else _pull_large(session, rank, sizes), sizes)
+            )
+    for values, needs in reversed(pulled):
+        functions.supply(needs, values)
+    return [values for values, _ in pulled]
+
+
+def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:
+    with _shared_file(session, rank, _is_local(session)) as path, _progress("pull", serialization.total(sizes)) as show:
+        if path:
+            show(0)
+            session.call(cell_link.Save(os.fsencode(path)), [rank])
+            data = serialization.read(path, sizes)
+        else:
+            data = bytearray()
+            while len(data) < serialization.total(sizes):
+                data += session.call(cell_link.Give(), [rank])[rank][1][0]
+                show(len(data))
+    session.call(cell_link.Discard(), [rank])
+    return data
+
+
+def _is_local(session: Attachment) -> bool:
+    return all(rank.host == socket.gethostname() for rank in session.snapshot().ranks)
+
+
+@contextlib.contextmanager
+def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | None]:
+    """A private file that this rank can see too, or None."""
+    try:
+        descriptor, path = tempfile.mkstemp(".parcel", dir=None if local else records.folder(session.record.name))
+    except OSError:
+        yield None
+        return
+    os.close(descriptor)
+    try:
+        seen, _ = session.call(cell_link.Sees(os.fsencode(path)), [rank])[rank]
+        yield path if seen else None
+    finally:
+        os.unlink(path)
+
+
+@contextlib.contextmanager
+def _transferring(session: Attachment, ranks: list[int] | None) -> Iterator[None]:
+    """A transfer is several calls, and a rank holds one parcel at a time."""
+    with session.transfer_lock:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(HpcSessionError):
+                session.call(cell_link.Discard(), ranks, waits=False)
+            raise
+
+
+@contextlib.contextmanager
+def _progress(verb: str, size: int) -> Iterator[Callable[[int], None]]:
+    line = frontend.StatusLine()
+
+    def show(done: int) -> None:
+        if size >= _SHOW_PROGRESS:
+            filled = 20 * done // size
+            line.draw(f"{verb} |{'█' * filled:<20}| {format_bytes(done)} of {format_bytes(size)}")
+
+    try:
+        yield show
+    finally:
+        line.erase()
+
+
+def _counted(chunks: Iterable[bytes], show: Callable[[int], None]) -> Iterator[bytes]:
+    done = 0
+    for chunk in chunks:
+        yield chunk
+        done += len(chunk)
+        show(done)

@@ -1,0 +1,1 @@
+"""Passes the user's keyboard on to the ranks."""

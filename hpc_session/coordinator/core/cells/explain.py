@@ -1,0 +1,275 @@
+"""The words in which a failed cell is explained."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from hpc_session.coordinator.core.cells import causes, deadlock
+from hpc_session.coordinator.core.membership.roster import Rank, Roster
+from hpc_session.coordinator.core.states import RankState
+from hpc_session.protocol import messages, timeouts
+from hpc_session.util.units import format_bytes, format_duration
+from hpc_session.util.wording import name_ranks, ranks_do, some, span
+
+RENEWED = "The ranks are connected again and ready for the next cell. Your variables are kept."
+REPLACED = "The cell destroyed or replaced the process group, so the session has made a new one."
+RESTART = "`%hpc_ddp restart` gives fresh ranks in the same allocation."
+NETWORK_REMEDIES = (
+    "Try `--interface NAME` with the network that connects the nodes, or `--env NCCL_P2P_DISABLE=1`; "
+    "`--env NCCL_DEBUG=INFO` shows NCCL's own log."
+)
+MEMLOCK = (
+    "InfiniBand needs more, so NCCL may fail in ibv_reg_mr or ibv_create_qp. Ask the site's administrators for an "
+    "unlimited memlock, or use the slower `--env NCCL_IB_DISABLE=1`."
+)
+MISPAIRED = (
+    "Collectives that did not match have completed, with wrong results. If an optimizer has stepped since, load a "
+    "checkpoint."
+)
+BACKGROUND_CUT = (
+    "A background thread was using the old process group. Its collectives have failed, so a checkpoint that it was "
+    "saving may be incomplete."
+)
+DRAINING = "The GPUs are finishing work that was already queued. Press stop again to abort it."
+_EVERY_RANK = "Every rank must call the same collectives, in the same order."
+_CAUSES = {
+    "SIGKILL": " That usually means that the node or the job ran out of memory.",
+    "SIGSEGV": " Compiled code crashed.",
+    "SIGABRT": " Compiled code gave up.",
+}
+_GLOO_ABORTS = " gloo does so when ranks pass tensors of different sizes."
+
+
+def aborted(is_guarded: bool) -> str:
+    text = "Pending NCCL work was aborted, so tensors and files written since it began may be corrupt."
+    if is_guarded:
+        return f"{text} No call of an optimizer's step() has used them."
+    return (
+        f"{text} The step guard is off or can't see the steps, so if an optimizer stepped meanwhile, load a checkpoint."
+    )
+
+
+def finishing(step: int) -> str:
+    return f"Finishing step {step}; press again to stop now."
+
+
+def landed(step: int, ranks: int) -> str:
+    return f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there."
+
+
+def not_landed(step: int) -> str:
+    return f"The last step that every rank finished is {step}. The interrupt came in the middle of the code after it."
+
+
+def killed(ranks: Iterable[int]) -> str:
+    return (
+        f"The threads and exit handlers of {name_ranks(ranks)} did not finish within the "
+        f"{format_duration(timeouts.TO_EXIT)} for exiting, so files that were being written there may be incomplete."
+    )
+
+
+def torn_save(ranks: Iterable[int]) -> str:
+    return f"A checkpoint was still being written on {name_ranks(ranks)}, and may be incomplete. Raise --end-margin."
+
+
+def headline(outcome: messages.Outcome) -> str:
+    first = outcome.text.partition("\n")[0].rstrip(".") or "it was interrupted"
+    return first if len(first) <= 200 else f"{first[:200]}..."
+
+
+def diagnosis(cause: causes.Diagnosis) -> str:
+    match cause:
+        case causes.Deadlock(waits):
+            mixed = " Some passed a tensor on the CPU, and others one on the GPU: is a `.to(device)` missing?"
+            return f"{deadlock.describe(waits)}. {_EVERY_RANK}" + (mixed if any(w.mixes_devices for w in waits) else "")
+        case causes.LeftOut(waits, targets):
+            wait = waits[0]
+            return (
+                f"{ranks_do(wait.ranks, 'waits', 'wait')} in {wait.where}, which needs {name_ranks(wait.finished)} "
+                f"too. But `--ranks {span(targets)}` runs this cell on {name_ranks(targets)} only. Run it on all "
+                "ranks, or leave the collective out: for a DDP model, call `model.module` instead of `model`."
+            )
+        case causes.OutOfStep(difference):
+            return f"{difference}. Results of these collectives may be wrong. {_EVERY_RANK}"
+        case causes.Stall():
+            return ". ".join(stall(cause))
+        case causes.NoProgress():
+            return "No rank can go on."
+        case causes.LateCudaError(rank, error):
+            return (
+                f"{rank.label}: {error}, in work that was still queued after its last line. The CUDA context there is "
+                "broken, and cannot be used again. Start with `--env CUDA_LAUNCH_BLOCKING=1` to find the line."
+            )
+        case causes.TransportError(kind, ranks):
+            return _transport_error(kind, ranks)
+        case causes.NeverArrived(numbers):
+            return f"The cell never reached {name_ranks(numbers)}. Run it again; if this recurs, {RESTART}"
+        case causes.NoGroup():
+            return "The ranks could not be connected to each other again."
+
+
+def breakage(cause: causes.Breakage) -> str:
+    match cause:
+        case causes.GroupIsCut():
+            return "the ranks' connections were closed to free those that waited"
+        case causes.RecoveryRaised(rank, error):
+            return f"the process group could not be rebuilt: {rank.label}: {error}"
+        case causes.RegroupTimedOut(ranks):
+            who = f"{name_ranks(rank.rank for rank in ranks)} on {some(dict.fromkeys(rank.host for rank in ranks))}"
+            return f"the process group could not be rebuilt in time, by {who}"
+        case causes.RepairTimedOut():
+            return "comparing the ranks' models did not finish"
+        case causes.RestartFailed(problem):
+            return f"the restart failed. {problem.rstrip('.')}"
+
+
+def broken(roster: Roster, cause: causes.Breakage | None) -> str:
+    """Why cells cannot run on all ranks."""
+    stuck = [f"{rank.label} could not be freed" for rank in roster.pick(roster.within(RankState.STUCK))]
+    return some([*map(_loss, roster.pick(roster.lost)), *stuck], 3) or (breakage(cause) if cause else "")
+
+
+def _loss(rank: Rank) -> str:
+    return f"{rank.label} died ({rank.death.cause})" if rank.death else f"the CUDA context of {rank.label} is broken"
+
+
+def death(rank: Rank) -> str:
+    assert rank.death
+    signal, output = rank.death.cause, "".join(f"\n  {line}" for line in rank.death.last_output.splitlines())
+    cause = _CAUSES.get(signal, "") + (_GLOO_ABORTS if signal == "SIGABRT" and not rank.on_nccl else "")
+    return f"{_loss(rank)}.{cause}{f' Its last output:{output}' if output else ''}"
+
+
+def errors(finished: Mapping[int, messages.Finished]) -> str:
+    """Equal tracebacks are shown once, the earliest first."""
+    ranks_by_error = defaultdict(list)
+    for rank, event in finished.items():
+        ranks_by_error[event.summary, event.error, event.kind].append(rank)
+    parts = []
+    for index, ((summary, traceback, kind), ranks) in enumerate(list(ranks_by_error.items())[:12]):
+        parts.append(f"{name_ranks(ranks)}: {summary or 'the cell did not run to its end'}")
+        parts += [traceback] if traceback and index < 3 else []
+        parts += ["The CUDA context there is broken, and cannot be used again."] if kind == "fatal" else []
+    if len(ranks_by_error) > 12:
+        parts.append("Other ranks failed too; `%hpc_ddp logs --rank N` has each traceback.")
+    return "\n".join(parts)
+
+
+def stall(cause: causes.Stall | causes.SilentRanks) -> tuple[str, str]:
+    """What is seen, and what to do."""
+    if isinstance(cause, causes.SilentRanks):
+        evidence = [deadlock.describe(cause.others)] if cause.others else []
+        evidence += [f"{ranks_do(cause.finished, 'has', 'have')} left the cell"] if cause.finished else []
+        who = ranks_do(cause.stacks, "holds", "hold")
+        return (
+            "; ".join([f"{who} Python's lock and can't be asked, while the GPU is busy", *evidence]),
+            "That line probably waits behind a collective that another rank never joined, and nothing can free it "
+            "there. Put `torch.cuda.synchronize()` before it.",
+        )
+    if any(wait.absent or not wait.op.number for wait in cause.waits):  # only collectives have numbers
+        return f"No rank can go on: {deadlock.describe(cause.waits)}", _EVERY_RANK
+    return (
+        f"No data is moving between the ranks: {deadlock.describe(cause.waits)}, although all have called it",
+        f"Hosts: {some(cause.hosts)}. Check that all pass the same arguments, such as src. If they do: "
+        + NETWORK_REMEDIES,
+    )
+
+
+def _transport_error(kind: messages.Failure, failed: Sequence[Rank]) -> str:
+    who, log = some(rank.label for rank in failed), f"`%hpc_ddp logs --rank {failed[0].rank}` has NCCL's own words."
+    if kind == "timeout":
+        return f"A collective on {who} outlasted the timeout that its group was made with. Raise that timeout. {log}"
+    return (
+        f"Network error: NCCL lost a connection of {who}. {log} Run the cell again; if this recurs, tell the "
+        f"site's administrators. {NETWORK_REMEDIES}"
+    )
+
+
+def silent(cause: causes.SilentRanks) -> str:
+    return f"{'. '.join(stall(cause))}\n{next(iter(cause.stacks.values()))}"
+
+
+def undelivered(ranks: Iterable[int]) -> str:
+    return (
+        f"{ranks_do(ranks, 'has', 'have')} not begun the cell. A widget's callback may still be running there: "
+        "`hpc-ddp stacks` shows it."
+    )
+
+
+def cleaning_up(ranks: Iterable[int]) -> str:
+    return f"{ranks_do(ranks, 'is', 'are')} handling the interrupt. Press stop again to break that off."
+
+
+def stall_deadline(timeout: float | None) -> str:
+    return f" The cell fails after {format_duration(timeout)} of this (--stall-timeout)." if timeout else ""
+
+
+def still_running(ranks: Collection[int]) -> str:
+    if not ranks:
+        return "The cell ends when the GPUs have finished the work that was already queued."
+    return f"The cell ends when {ranks_do(ranks, 'has', 'have')} finished; the stop button ends it now."
+
+
+def stuck(ranks: Sequence[Rank]) -> str:
+    where = some(dict.fromkeys(rank.trace.place for rank in ranks if rank.trace and rank.trace.place), 3)
+    return (
+        f"{some(rank.label for rank in ranks)} could not be freed{f', at {where}' if where else ''}. "
+        f"If that ends by itself, the session recovers. Otherwise {RESTART}"
+    )
+
+
+def survivors(ranks: Roster, is_guarded: bool) -> str:
+    unusable = ranks.within(RankState.STUCK) | ranks.within(RankState.DEAD) | ranks.lost
+    alive = [rank.rank for rank in ranks if rank.rank not in unusable]
+    if not alive:
+        return RESTART
+    is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
+    kept = (
+        f"{ranks_do(alive, 'keeps its', 'keep their')} variables: save them in a `%%ddp --ranks {span(alive)}` cell, "
+        f"or use `%hpc_ddp pull NAME --rank {alive[0]}`. Then {RESTART}"
+    )
+    return "\n".join([kept, *_holdings(ranks.pick(alive)), *([aborted(is_guarded)] if is_spoilt else [])])
+
+
+def _holdings(alive: Sequence[Rank]) -> list[str]:
+    """What the survivors' training state is worth."""
+    by_name: dict[str, dict[tuple[int, bool], list[int]]] = defaultdict(lambda: defaultdict(list))
+    partial = set()
+    for rank in alive:
+        for holding in rank.holdings:
+            by_name[holding.name][holding.steps, holding.is_torn].append(rank.rank)
+            partial |= set() if holding.is_whole else {holding.name}
+    texts = []
+    for name, positions in by_name.items():
+        where = "; ".join(
+            f"{ranks_do(those, 'was', 'were')} broken off in step {steps + 1}, and may be half updated"
+            if is_torn
+            else f"{name_ranks(those)} finished step {steps}"
+            for (steps, is_torn), those in list(positions.items())[:4]
+        )
+        if name in partial:
+            texts.append(
+                f"Of {name} and its weights, each rank holds only its own part ({where}). What the lost ranks held "
+                "is gone, so a sharded model needs an earlier checkpoint."
+            )
+        else:
+            texts.append(f"Of {name} and its weights, each holds a whole replica: {where}.")
+    return texts
+
+
+def usage(ranks: Roster, seconds: float) -> str:
+    """One line for the end of a long cell."""
+    means = {rank.rank: rank.cell_loads[0] / rank.cell_loads[1] for rank in ranks if rank.cell_loads[1]}
+    if not means:
+        return ""
+    on_gpus = any(rank.has_gpu for rank in ranks)
+    head = f"{format_duration(seconds)}. Mean {'GPU utilization and peak memory' if on_gpus else 'CPU use'}"
+
+    def entry(number: int) -> str:
+        peak = ranks[number].cell_peak
+        return f"[{number}] {means[number]:.0f}%" + (f" {format_bytes(peak)}" if peak is not None else "")
+
+    if len(means) <= 16:
+        return f"{head}: {', '.join(map(entry, means))}"
+    ordered = sorted(means, key=means.__getitem__)
+    lowest = ", ".join(map(entry, ordered[:3]))
+    return f"{head}: lowest {lowest}; median {entry(ordered[len(ordered) // 2])}; highest {entry(ordered[-1])}"

@@ -1,0 +1,48 @@
+"""What went wrong in a cell, gathered as it happens, and the outcome that is made of it. Pure."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from hpc_session.coordinator.core.cells import causes, explain
+from hpc_session.coordinator.core.membership.roster import Rank
+from hpc_session.protocol import messages
+
+
+@dataclass
+class Postmortem:
+    finished: dict[int, messages.Finished] = field(default_factory=dict)
+    deaths: list[Rank] = field(default_factory=list)
+    transport: causes.TransportError | None = None
+    diagnosis: causes.Diagnosis | None = None
+    suspects: list[int] = field(default_factory=list)  # the diagnosis's
+    remarks: list[str] = field(default_factory=list)
+
+    def remark(self, texts: Iterable[str]) -> None:
+        self.remarks += [text for text in dict.fromkeys(texts) if text and text not in self.remarks]
+
+    @property
+    def _errors(self) -> dict[int, messages.Finished]:
+        return {rank: end for rank, end in self.finished.items() if end.kind in ("error", "fatal")}
+
+    @property
+    def has_root_cause(self) -> bool:
+        return bool(self.deaths or self.transport or self.diagnosis or self._errors)
+
+    def root_cause(self) -> str:
+        # A death also breaks its connections, and that news may come first.
+        found = [None if self.deaths else self.transport, self.diagnosis]
+        parts = [*map(explain.death, self.deaths[:3]), *map(explain.diagnosis, filter(None, found))]
+        return "\n".join(filter(None, [*parts, explain.errors(self._errors)]))
+
+    def outcome(self, cell: int, was_stopped: bool) -> messages.Outcome:
+        text, errors = self.root_cause(), self._errors
+        if not self.has_root_cause and not was_stopped:  # nothing explains the secondary errors, so they are the news
+            errors = {rank: end for rank, end in self.finished.items() if end.kind != "ok"}
+            text = explain.errors(errors)
+        lost = self.deaths or (self.transport.ranks if self.transport else [])
+        culprits = sorted({*(rank.rank for rank in lost), *errors, *self.suspects})
+        outcome = messages.Outcome(cell, "error" if text else "ok", sorted(self.finished), text, culprits, self.remarks)
+        outcome.quiet = [rank for rank in outcome.finished if self.finished[rank].is_quiet]
+        if was_stopped:
+            outcome.status = "interrupted"
+        return outcome

@@ -1,0 +1,115 @@
+"""The coordinator's decisions, behind one entry: an event and the time go in, and effects come out. Pure.
+
+Nothing behind `handle` reads a clock, a socket or a file. So tests drive it through hours of a large session in
+seconds, with messages in any order. `loop` makes the events, and carries out the effects.
+"""
+
+from hpc_session.coordinator.core import events
+from hpc_session.coordinator.core.client_requests import Requests
+from hpc_session.coordinator.core.monitor.view import View
+from hpc_session.coordinator.core.outbox import Outbox
+from hpc_session.coordinator.core.states import SessionState
+from hpc_session.coordinator.core.supervisor import Supervisor
+from hpc_session.protocol import messages
+from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.replies import JobStatus
+from hpc_session.transport.stream import HEARTBEAT
+
+_POLL_EVERY = 15.0
+_SUSPENDED = "The scheduler has suspended the job. Its ranks keep their variables, and go on when it resumes."
+_RESUMED = "The job has resumed."
+
+
+class Coordinator:
+    def __init__(self, name: str, plan: Plan, secret: str, now: float) -> None:
+        self._outbox = Outbox()
+        self.event_log = self._outbox.events
+        self.event_log.now = now
+        self.session = Supervisor(plan, secret, self._outbox, now)
+        self.view = View(name, self.session)
+        self._requests = Requests(self.session, self.view)
+        self._beat_at, self._poll_due, self._has_crashed = now, now, False
+
+    @property
+    def interval(self) -> float:
+        """The longest time until the next `Tick`."""
+        if self.session.state is SessionState.RECOVERING or (self.session.cell and self.session.cell.is_troubled):
+            return 0.03
+        if self.session.closing:
+            return 0.125
+        return max(0.03, min(cell.probe_due - self.event_log.now, HEARTBEAT)) if (cell := self.session.cell) else 0.5
+
+    def clock(self, real: float) -> float:
+        return self.session.suspension.clock(real)
+
+    def handle(self, event: events.Event, real: float) -> list[events.Effect]:
+        self._follow_suspension(event, real)
+        session, now = self.session, self.clock(real)
+        self.event_log.now = now
+        match event:
+            case events.AgentPacket(peer, packet):
+                session.on_agent(peer, packet, now)
+            case events.Tick(wall_time):
+                if not session.suspension.is_on:
+                    session.tick(now)
+                    self.view.observe(now, wall_time)
+                if real - self._beat_at >= HEARTBEAT:
+                    self._beat(real)
+            case events.NotebookPacket():
+                self._requests.on_notebook(event, now)
+            case events.CheckNotebook():
+                session.notebook.beat()
+            case events.Requested():
+                self._requests.on_request(event, now)
+            case events.Unreachable(peer) if peer == session.notebook.peer and session.notebook.is_connected:
+                session.notebook.on_unreachable()
+                session.lifetime.alone_since = now
+            case events.Unreachable(peer):
+                session.nodes.on_unreachable(peer, now)
+            case events.JobSubmitted(job_id):
+                self.view.job_id = job_id
+            case JobStatus():
+                session.on_job(event, now)
+            case events.ControllerStarted(connection):
+                session.launcher.controller = connection
+                session.advance(now)
+            case messages.Fault():
+                session.on_fault(event)
+            case messages.Signalled(name):
+                session.terms.on_signal(name, None, now)
+            case events.Crashed(ending) if session.closing or self._has_crashed:
+                session.end(ending, now)
+            case events.Crashed(ending):
+                self._has_crashed = True
+                session.close(ending, now)
+            case events.Ending():
+                session.close(event, now)
+        return self._outbox.take()
+
+    def _beat(self, real: float) -> None:
+        session, now, self._beat_at = self.session, self.clock(real), real
+        session.nodes.beat()
+        session.notebook.beat()
+        if not session.suspension.is_on:
+            session.watch_lifetime(now)
+        if self.view.job_id and real >= self._poll_due and session.nodes.silent(now):
+            self._poll_due = real + _POLL_EVERY
+            self._outbox.add(events.PollJob())
+
+    def _follow_suspension(self, event: events.Event, real: float) -> None:
+        session, suspension = self.session, self.session.suspension
+        was_on = suspension.is_on
+        match event:
+            case JobStatus("suspended"):
+                suspension.begin(session.nodes.silent(self.clock(real)), real)
+            case JobStatus("running"):
+                suspension.end(real)
+            case events.AgentPacket(peer) if was_on and suspension.hear(peer):
+                suspension.end(real)
+            case events.Slept(seconds):
+                suspension.skip(seconds)
+        if was_on != suspension.is_on:
+            self.event_log.add("the job has resumed" if was_on else "the job is suspended")
+            session.notebook.warn(_RESUMED if was_on else _SUSPENDED)
+        if session.cell and (was_on or isinstance(event, events.Slept)):
+            session.cell.resumed = self.clock(real)

@@ -1,0 +1,1 @@
+"""Which nodes and ranks a session has, and how they are started."""

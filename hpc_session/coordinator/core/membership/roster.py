@@ -1,0 +1,164 @@
+"""What the coordinator knows of each rank, with running summaries of its readings."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import dataclass, field
+
+from hpc_session.coordinator.core.event_log import EventLog
+from hpc_session.coordinator.core.states import RankState, describe_move
+from hpc_session.coordinator.core.step_metrics import Window
+from hpc_session.protocol import messages
+from hpc_session.snapshot import GpuStatus
+
+STALE_AFTER = 5.0
+HISTORY_STEP = 2.0
+GPU_ACTIVE = 5  # percent
+
+
+def _blend(mean: float | None, value: float, weight: float) -> float:
+    return value if mean is None else mean + (value - mean) * weight
+
+
+@dataclass
+class Rank:
+    rank: int
+    local_rank: int
+    host: str
+    agent: bytes
+    identity: str
+    cpu_share: float  # its part of the node's CPUs, in percent of one
+    has_gpu: bool  # whether readings of a GPU are expected
+    uuid: str | None = None
+    on_nccl: bool = False
+    shares_gpu: bool = False
+    cpus: int | None = None  # how many it may run on
+    pid: int | None = None
+    stage: str = "spawn"
+    state: RankState = RankState.STARTING  # only the roster changes it
+    cell: int = 0  # the latest that it was given
+    death: messages.Died | None = None
+    trace: messages.Trace | None = None
+    traced_at: float = 0
+    holdings: list[messages.Holding] = field(default_factory=list)
+    heeds: dict[str, float | None] = field(default_factory=dict)  # since when it handles each signal of this cell
+    reading: messages.Reading | None = None
+    read_at: float = 0
+    active_at: float = float("-inf")
+    compiled_at: float = float("-inf")  # when it was last seen in torch.compile
+    mean_load: float | None = None  # these three follow the last few seconds
+    mean_cpu: float | None = None
+    mean_pending: float | None = None  # how often it is found inside a collective
+    pace: Window = field(default_factory=Window)
+    history: deque[int | None] = field(default_factory=lambda: deque(maxlen=30))
+    cell_loads: tuple[float, int] = (0, 0)  # sum and count
+    cell_peak: int | None = None
+    _steps_seen: int = 0  # at the latest reading
+    _step: list[float] = field(default_factory=list)
+    _step_began: float = 0
+
+    @property
+    def label(self) -> str:
+        return f"rank {self.rank} ({self.host})"
+
+    @property
+    def is_dead(self) -> bool:
+        return self.state is RankState.DEAD
+
+    def is_stale(self, now: float) -> bool:
+        return self.pid is not None and now - self.read_at > STALE_AFTER
+
+    def gpu(self, now: float) -> GpuStatus | None:
+        if not self.has_gpu:
+            return None
+        latest = self.reading and self.reading.gpu
+        if latest and not self.is_stale(now) and not self.is_dead:
+            return latest
+        return GpuStatus(uuid=self.uuid, name=latest.name if latest else None)
+
+    def load(self, now: float) -> float | None:
+        if gpu := self.gpu(now):
+            return gpu.utilization
+        return None if not self.reading or self.is_stale(now) or self.is_dead else self.reading.cpu_percent
+
+    def reset_summaries(self) -> None:
+        self.cell_loads, self.cell_peak, self.mean_pending, self.heeds = (0, 0), None, None, {}
+        self.pace = Window()
+
+    def note_trace(self, trace: messages.Trace, now: float) -> None:
+        self.trace, self.traced_at = trace, now
+        self.compiled_at = now if trace.is_compiling else self.compiled_at
+        if trace.pace and trace.cell == self.cell and self.state is RankState.RUNNING:
+            self.pace.add(trace.pace)
+        self.mean_pending = _blend(self.mean_pending or 0, trace.in_collective, 0.1)
+
+    def note_reading(self, reading: messages.Reading, now: float) -> None:
+        self.reading, self.read_at = reading, now
+        if reading.cpu_percent is not None:
+            self.mean_cpu = _blend(self.mean_cpu, reading.cpu_percent, 0.2)
+        if reading.gpu and reading.gpu.memory_used is not None:
+            self.cell_peak = max(self.cell_peak or 0, reading.gpu.memory_used)
+        if (load := self.load(now)) is not None:
+            self.mean_load = _blend(self.mean_load, load, 0.2)
+            self.cell_loads = self.cell_loads[0] + load, self.cell_loads[1] + 1
+            self._step.append(load)
+            # CPU time comes in ticks of 2%, so one tick in a quiet rank is not work.
+            uses_cpu = min(reading.cpu_percent or 0, self.mean_cpu or 0) >= min(5, self.cpu_share / 3)
+            # The load of a shared GPU may be another rank's.
+            if load >= GPU_ACTIVE and (uses_cpu or not self.shares_gpu) if self.has_gpu else uses_cpu:
+                self.active_at = now
+        steps = self.pace.latest.steps if self.pace.latest else 0
+        # It trains, however little CPU a busy machine leaves it.
+        if steps > self._steps_seen and (not self.has_gpu or (self.shares_gpu and (load or 0) >= GPU_ACTIVE)):
+            self.active_at = now
+        self._steps_seen = steps
+        if now - self._step_began >= HISTORY_STEP:
+            self.history.append(round(sum(self._step) / len(self._step)) if self._step else None)
+            self._step, self._step_began = [], now - (now - self._step_began) % HISTORY_STEP
+
+
+class Roster:
+    """The ranks of one start or restart."""
+
+    def __init__(self, ranks: list[Rank], events: EventLog, send: Callable[[bytes, messages.Orders], None]) -> None:
+        self._ranks, self._events, self._send = ranks, events, send
+        self._agents = list(dict.fromkeys(rank.agent for rank in ranks))
+        self._by_state: defaultdict[RankState, set[int]] = defaultdict(set)
+        self._by_state[RankState.STARTING] = set(range(len(ranks)))
+        self.lost: set[int] = set()  # dead, or with a broken CUDA context, which completes no collective either
+        self.off: dict[str, str] = {}  # the capabilities that any of them lacks, and what the user is told of each
+        self.generation = 0  # of the process group
+        self.on_nccl = any(rank.on_nccl for rank in ranks)
+        self.slack = 0.03 * len(ranks)  # seconds more for everything: large rehearsals share few cores
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(self._ranks)
+
+    def __getitem__(self, number: int) -> Rank:
+        return self._ranks[number]
+
+    def pick(self, numbers: Iterable[int]) -> list[Rank]:
+        return [self._ranks[number] for number in sorted(numbers)]
+
+    def within(self, state: RankState) -> Set[int]:
+        """A view, which follows later moves."""
+        return self._by_state[state]
+
+    def move(self, numbers: Iterable[int], new: RankState) -> None:
+        for rank in self.pick(numbers):
+            self._events.add(describe_move(rank.state, new), [rank.rank])
+            self._by_state[rank.state].remove(rank.rank)
+            self._by_state[new].add(rank.rank)
+            rank.state = new
+
+    def order(self, targets: Iterable[int] | None, order: messages.Order) -> None:
+        """None stands for all ranks."""
+        by_agent: dict[bytes, list[int]] = {}
+        for rank in self.pick(targets or ()):
+            by_agent.setdefault(rank.agent, []).append(rank.rank)
+        for agent in self._agents if targets is None else by_agent:
+            self._send(agent, messages.Orders(by_agent.get(agent), order))
+        if not isinstance(order, messages.Probe) and (targets is None or by_agent):
+            self._events.add(f"ordered to {type(order).__name__.lower()}", targets or range(len(self)))

@@ -1,0 +1,206 @@
+"""The findings under the monitor's verdict, each with a hint that fits its cause. Pure."""
+
+from collections.abc import Callable, Iterable, Sequence
+from statistics import median
+
+from hpc_session.coordinator.core.cells import deadlock, explain
+from hpc_session.coordinator.core.cells.cell import Cell
+from hpc_session.coordinator.core.membership.roster import Rank, Roster
+from hpc_session.snapshot import Finding
+from hpc_session.util.units import format_bytes, format_duration
+from hpc_session.util.wording import name_ranks, ranks_do, some
+from hpc_session.views import slowness
+
+ACTIVE_FOR = 3.0  # NVML's samples are short, so one high reading counts for this long
+IDLE_AFTER = 5.0
+SHOW_AFTER, HIDE_AFTER = 2.0, 3.0
+CAUSES = ("cpu", "input", "straggler", "communication", "growth")
+_AT_ONCE = ("idle", "waiting", "stalled", "lost", "stale")  # these have a delay of their own, and end when they end
+_OF_A_CELL = (*CAUSES, "idle", "waiting", "stalled")
+_LEAST_WINDOW = 3.0
+
+
+def waiting_ranks(cell: Cell | None) -> set[int]:
+    return {rank for wait in cell.waits for rank in wait.ranks} if cell else set()
+
+
+def is_active(rank: Rank, waiting: set[int], now: float) -> bool:
+    return now - rank.active_at < ACTIVE_FOR and rank.rank not in waiting and rank.load(now) is not None
+
+
+def idle_ranks(ranks: Roster, cell: Cell, now: float) -> dict[int, float]:
+    """For how long each idle rank of the running cell has been so."""
+    waiting = waiting_ranks(cell)
+    spans = {
+        rank.rank: now - max(rank.active_at, rank.compiled_at, cell.began, cell.resumed)
+        for rank in ranks
+        if rank.rank in cell.targets and rank.rank not in waiting and rank.load(now) is not None
+    }
+    return {rank: seconds for rank, seconds in spans.items() if seconds >= IDLE_AFTER}
+
+
+def compiling_ranks(ranks: Roster, among: Iterable[int], now: float) -> list[int]:
+    return [rank.rank for rank in ranks.pick(among) if now - rank.compiled_at < ACTIVE_FOR]
+
+
+def who(ranks: Roster, numbers: Sequence[int]) -> str:
+    return f"{name_ranks(numbers)} ({some(dict.fromkeys(ranks[number].host for number in numbers), 3)})"
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _of_the_cell(ranks: Roster, cell: Cell, now: float) -> list[Finding]:
+    if cell.stall:
+        found = [Finding("stalled", sorted(cell.running), *explain.stall(cell.stall))]
+    else:
+        found = [_waiting(ranks, cell, now)] if cell.waits else []
+        found += [] if cell.waits or compiling_ranks(ranks, cell.running, now) else _slowness(ranks, cell)
+    found += _growth(ranks, cell)
+    is_explained = any(finding.kind in CAUSES for finding in found if finding.kind != "growth")
+    if (idle := idle_ranks(ranks, cell, now)) and not is_explained:
+        text = f"{who(ranks, sorted(idle))}: idle for {format_duration(min(idle.values()))}"
+        subject = "It" if len(idle) == 1 else f"Rank {min(idle)}"
+        found.append(Finding("idle", sorted(idle), _sentence(text), f"{subject} {_why_idle(ranks[min(idle)], cell)}"))
+    return found
+
+
+def _waiting(ranks: Roster, cell: Cell, now: float) -> Finding:
+    waiting, absent = sorted(waiting_ranks(cell)), {number for wait in cell.waits for number in wait.absent}
+    busy = any(ranks[number].has_gpu and (ranks[number].load(now) or 0) > 50 for number in waiting)
+    hint = "A waiting GPU reads as busy, but does no work. " if busy else ""
+    has_trained = any((pace := ranks[number].pace.latest) and pace.steps for number in waiting)
+    if compiling := compiling_ranks(ranks, absent, now):
+        hint += f"{_sentence(ranks_do(compiling, 'is', 'are'))} compiling, which can take minutes the first time."
+    elif not has_trained and any(ranks[number].pace.is_stepping for number in absent):
+        hint += slowness.UNDER_RANK_0
+    else:
+        hint += "`hpc-ddp stacks` shows what the others are doing."
+    return Finding("waiting", waiting, _sentence(deadlock.describe(cell.waits)), hint)
+
+
+def _why_idle(rank: Rank, cell: Cell) -> str:
+    if rank.rank not in cell.running and rank.pace.latest and rank.pace.latest.steps:
+        return f"has trained, and finished the cell. {slowness.ALONE_AT_THE_END}"
+    if rank.rank not in cell.running:
+        return f"has finished the cell. {slowness.UNDER_RANK_0}"
+    place, pace = f" at {rank.trace.place}" if rank.trace and rank.trace.place else "", rank.pace.latest
+    if pace and pace.is_loading:
+        return f"waits for its data loader{place}."
+    if rank.has_gpu and (rank.mean_cpu or 0) > 50:
+        return f"works on the CPU{place}. That is fine for preparing data; a model and its batches need `.to(device)`."
+    return f"uses no CPU either{place}, so it waits for something such as a file, a download, a lock or a sleep."
+
+
+def _slowness(ranks: Roster, cell: Cell) -> list[Finding]:
+    runners = {}
+    for rank in ranks.pick(cell.running):
+        if (shares := rank.pace.shares()) and shares.seconds >= _LEAST_WINDOW and rank.pace.latest:
+            load = rank.mean_load if rank.has_gpu else None
+            runners[rank.rank] = slowness.Runner(
+                shares.data, shares.wait, rank.pace.latest, rank.mean_cpu, rank.cpu_share, load
+            )
+    if found := slowness.find(runners, len(ranks)) if len(runners) == len(cell.targets) else []:
+        return found
+    if len(cell.running) < len(ranks) or any(each.wait > 0.1 for each in runners.values()):
+        return []
+    # Waits that aren't timed, as in compiled code: the slow rank is seldom found inside a collective.
+    usual = (median if len(ranks) > 2 else max)([rank.mean_pending or 0 for rank in ranks])
+    # gloo's counters can stay at "in a collective" after some have finished out of order.
+    are_moving = all(rank.trace and rank.trace.still < SHOW_AFTER for rank in ranks)
+    if usual > 0.55 and are_moving and (slow := [rank.rank for rank in ranks if (rank.mean_pending or 0) < usual / 3]):
+        return [slowness.straggler(slow, "the others spend most of their time in collectives")]
+    # And batches that come from something other than a DataLoader.
+    is_starved = all(
+        r.has_gpu and 0 < (r.mean_load or 0) < 50 and (r.mean_cpu or 0) > 0.85 * r.cpu_share for r in ranks
+    )
+    is_measured = all(rank.rank in runners or not rank.pace.latest for rank in ranks)
+    if is_starved and is_measured and not any(each.data or each.pace.trains_on_cpu for each in runners.values()):
+        hint = "Preparing the batches is probably the limit. `hpc-ddp profile` shows which lines take the time."
+        return [Finding("input", [], "All GPUs are underused while the CPUs are full", hint)]
+    return []
+
+
+def _growth(ranks: Roster, cell: Cell) -> list[Finding]:
+    growing = {
+        rank.rank: found for rank in ranks.pick(cell.running) if rank.pace.is_stepping and (found := rank.pace.growth())
+    }
+    if not growing:
+        return []
+    worst = max(growing.values(), key=lambda each: (each.is_on_gpu, each.per_step))
+    numbers = [number for number, each in growing.items() if each.is_on_gpu == worst.is_on_gpu]
+    what = "GPU memory" if worst.is_on_gpu else "Memory"
+    hint = (
+        "Something keeps each step's tensors. Keep `loss.item()` instead of `loss`, and empty the lists that you fill, "
+        "unless you collect them on purpose."
+    )
+    return [
+        Finding(
+            "growth",
+            numbers,
+            f"{what} grows by {format_bytes(round(worst.per_step))} a step on {name_ranks(numbers)}",
+            hint,
+        )
+    ]
+
+
+def _of_the_devices(ranks: Roster, now: float) -> list[Finding]:
+    def memory(rank: Rank) -> bool:
+        gpu, spare = rank.gpu(now), rank.trace.spare_cache if rank.trace else 0
+        return bool(gpu and gpu.memory_total and (gpu.memory_used or 0) - spare > 0.95 * gpu.memory_total)
+
+    rules: list[tuple[str, Callable[[Rank], object], str, str]] = [
+        ("lost", lambda r: (gpu := r.gpu(now)) and gpu.lost, "the driver has lost the GPU", _LOST),
+        ("stale", lambda r: r.is_stale(now), "no fresh readings", "Its node, driver or network is not answering."),
+        ("memory", memory, "GPU memory is nearly full", "Use a smaller batch, or mixed precision."),
+        ("stranger", lambda r: r.reading and r.reading.strangers, "another process is on the GPU", _STRANGER),
+    ]
+    found = []
+    for kind, applies, text, hint in rules:
+        if numbers := [rank.rank for rank in ranks if not rank.is_dead and applies(rank)]:
+            found.append(Finding(kind, numbers, _sentence(f"{who(ranks, numbers)}: {text}"), hint))
+    if hosts := [rank for rank in ranks if rank.reading and rank.reading.visitors]:
+        visitors = sorted({number for rank in hosts if rank.reading for number in rank.reading.visitors})
+        text = (
+            f"{ranks_do(visitors, 'holds', 'hold')} a stray context on the GPU of {name_ranks(r.rank for r in hosts)}"
+        )
+        hint = "Use `device` rather than cuda:0, and pass map_location=device to torch.load."
+        found.append(Finding("stray", visitors, _sentence(text), hint))
+    return found
+
+
+_LOST = "Save your work, stop the session, and tell the site's administrators."
+_STRANGER = "It takes memory and time from the rank. It may be this notebook's own kernel; `nvidia-smi` names it."
+
+
+def is_of_a_cell(kind: str) -> bool:
+    return kind in _OF_A_CELL
+
+
+class Findings:
+    """Shows a finding once it has held for a while, and keeps it through short gaps."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[float, float, Finding]] = {}  # first, last, and the latest wording
+        self._cell = 0
+
+    def update(self, ranks: Roster, cell: Cell | None, now: float) -> list[Finding]:
+        found = _of_the_devices(ranks, now)
+        if (number := cell.number if cell and not cell.pauses else 0) != self._cell:
+            self._cell, self._seen = number, {kind: seen for kind, seen in self._seen.items() if not is_of_a_cell(kind)}
+        is_compiling = cell and compiling_ranks(ranks, cell.running, now)  # which says nothing of the training's pace
+        for rank in ranks if cell and (cell.pauses or cell.waits or is_compiling) else ():
+            rank.pace.begin_anew()
+        if cell and cell.running and not cell.pauses:
+            found += _of_the_cell(ranks, cell, now)
+        for finding in found:
+            self._seen[finding.kind] = self._seen.get(finding.kind, (now,))[0], now, finding
+        shown = []
+        for kind, (first, last, finding) in list(self._seen.items()):
+            established = kind in _AT_ONCE or last - first >= SHOW_AFTER
+            if now - last > (HIDE_AFTER if established and kind not in _AT_ONCE else 0):
+                del self._seen[kind]
+            elif established:
+                shown.append(finding)
+        return shown

@@ -1,0 +1,120 @@
+"""The coordinator's writes. One thread does them all, so that a slow or full disk never stalls the session."""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from hpc_session.protocol import messages
+from hpc_session.snapshot import Report, Snapshot
+from hpc_session.storage import records
+from hpc_session.util import processes
+from hpc_session.util.units import format_bytes
+
+MAX_LOG = 64 << 20  # then it becomes NAME.1, which replaces the one before
+MAX_BACKLOG = 64 << 20  # of the ranks' output, while the disk is slower than they are
+_TOO_FAST = "The ranks print faster than their logs can be written, so the logs have gaps. Print less."
+_WRITE_COST = 2000  # what a waiting write takes besides its text
+
+
+class Files:
+    def __init__(self, record: records.Record, cwd: str, complain: Callable[[messages.Fault], None]) -> None:
+        self.record, self.folder = record, records.folder(record.name)
+        self._cwd, self._complain = cwd, complain
+        self._writer = ThreadPoolExecutor(1)
+        self._queued = self._written = 0  # each is changed by one thread only
+        self._dropped: Counter[int] = Counter()  # by rank
+        self._latest: dict[str, Future[None]] = {}
+
+    def _write(self, action: Callable[[], None], what: str) -> Future[None]:
+        def attempt() -> None:
+            try:
+                action()
+            except Exception as error:
+                cause = error.__cause__ or error
+                text = f"Cannot write {what}: {getattr(cause, 'strerror', None) or repr(cause)}. The session goes on"
+                self._complain(
+                    messages.Fault(what, text + ("; free some space." if isinstance(cause, OSError) else "."))
+                )
+
+        return self._writer.submit(attempt)
+
+    def _replace(self, action: Callable[[], None], what: str) -> None:
+        """Only the latest version matters, so these never pile up."""
+        if earlier := self._latest.get(what):
+            earlier.cancel()
+        self._latest[what] = self._write(action, what)
+
+    def save_record(self) -> None:
+        self._replace(lambda: records.save_own(self.record), "the session's record")
+
+    def save_events(self, text: str) -> None:
+        path = self.folder / "events.log"
+        self._replace(lambda: records.write(path, messages.printable(text).encode()), "the log of events")
+
+    def save_transcript(self, name: str, transcript: messages.Transcript) -> None:
+        self._replace(lambda: records.write(self.folder / name, messages.encode(transcript)), str(self.folder / name))
+
+    def log(self, rank: int | None, text: str) -> None:
+        if rank is None:
+            self._append("session.log", f"{time.strftime('%F %T')} {text}\n", 0)
+        elif self._queued - self._written > MAX_BACKLOG:
+            if not self._dropped:
+                self._complain(messages.Fault("the logs' backlog", _TOO_FAST))
+            self._dropped[rank] += len(text)
+        else:
+            self._mark_gap(rank)
+            self._append(f"rank-{rank}.log", text, len(text) + _WRITE_COST)
+
+    def _mark_gap(self, rank: int) -> None:
+        if dropped := self._dropped.pop(rank, 0):
+            self._append(f"rank-{rank}.log", f"\n[{dropped:,} characters were dropped: the disk was too slow.]\n", 0)
+
+    def _append(self, name: str, text: str, cost: int) -> None:
+        path = self.folder / name
+
+        def append() -> None:
+            self._written += cost
+            with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                file.write(text)
+                is_full = file.tell() > MAX_LOG
+            if is_full:
+                path.replace(f"{path}.1")
+                path.write_text(f"[The {format_bytes(MAX_LOG)} before this are in {name}.1. Any more were dropped.]\n")
+
+        if cost:
+            self._queued += cost
+        self._write(append, f"the logs in {self.folder}")
+
+    def report(self, snapshot: Snapshot | None) -> None:
+        """For the class table. None withdraws the report."""
+        if not (folder := self.record.request.report_to):
+            return
+        user = re.sub(r"[^\w.@-]", "_", os.environ.get("JUPYTERHUB_USER") or processes.user_name())
+        path = Path(self._cwd, os.path.expanduser(folder)) / f"{user}.{self.record.name}.json"
+        if snapshot is None:
+            return self._replace(lambda: path.unlink(missing_ok=True), str(path))
+        report = Report(
+            user=user,
+            name=snapshot.name,
+            updated=time.time(),
+            state=snapshot.state,
+            reason=snapshot.reason[:200] if snapshot.state == "queued" else "",  # other reasons can quote output
+            world_size=snapshot.world_size,
+            active=sum(rank.active for rank in snapshot.ranks),
+            idle_seconds=snapshot.idle_seconds,
+            seconds_left=snapshot.seconds_left,
+        )
+        self._replace(lambda: records.write(path, messages.encode(report), 0o644), str(path))
+
+    def remove_keys(self) -> None:
+        """After the writes so far, so that a client that finds no key can read why in the record."""
+        self._write(lambda: records.remove_secrets(self.record), str(self.folder))
+
+    def close(self) -> None:
+        for rank in list(self._dropped):
+            self._mark_gap(rank)
+        self._writer.shutdown()

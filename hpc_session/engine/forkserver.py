@@ -1,0 +1,160 @@
+"""Imports torch once, then forks the ranks and the rendezvous store. It stays single-threaded and never uses CUDA.
+
+If packages or variables have changed before a restart, it executes itself afresh. The store stays its child.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+
+import msgspec
+import psutil
+
+from hpc_session import __version__
+from hpc_session.engine import sources
+from hpc_session.protocol import messages, signals
+from hpc_session.transport.channel import Channel
+from hpc_session.util import processes
+
+_SET_CHILD_SUBREAPER = 36
+
+
+def serve() -> None:
+    """Its arguments are its link to the agent and, after a refresh, the agent's version and its own children."""
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])), messages.ToForker)
+    channel.socket.set_inheritable(False)
+    inherited = dict(os.environ)  # before the imports add to it
+    given = psutil.Process().environ()  # before Python has added to it
+    signals.handle(lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    imported = _import_again(sys.argv[2]) if sys.argv[2:] else _import()
+    problems = _prove(imported)  # before the answer, after which the agent ends all children that aren't ranks
+    channel.send(imported)
+    sources.note_modules()
+    installs = sources.installs()
+    wake, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.set_wakeup_fd(waker.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    if sys.platform == "linux":  # what a dead rank leaves behind becomes ours, and so ends with the session
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    children = set(map(int, sys.argv[3:]))
+    try:
+        _reap(children, channel)
+        while True:
+            ready = select.select([channel.socket, wake], [], [])[0]
+            if wake in ready:
+                for number in set(wake.recv(4096)) - {signal.SIGCHLD}:  # what has reached us has reached the ranks
+                    channel.send(messages.Signalled(signals.name_of(number)))
+                _reap(children, channel)
+            if channel.socket in ready:
+                header, descriptors, _, _ = socket.recv_fds(channel.socket, 4, 8)
+                if not header:
+                    return
+                body = channel.socket.recv(int.from_bytes(header), socket.MSG_WAITALL)
+                request = msgspec.json.decode(body, type=messages.ToForker)
+                if isinstance(request, messages.Refresh):
+                    is_same = {os.fsdecode(k): os.fsdecode(v) for k, v in request.env.items()} == given
+                    is_same = is_same and installs == sources.installs() and not sources.changed(sources.loaded)
+                    if not is_same or isinstance(imported, messages.Failed):
+                        _start_afresh(request, channel, children)
+                    problems = _prove(imported)
+                    channel.send(imported)
+                    continue
+                request.problems = problems
+                if (pid := os.fork()) == 0:
+                    _become(request, descriptors, inherited, [channel.socket, wake, waker])
+                children.add(pid)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+                channel.send(messages.Forked(request.spec.identity if request.spec else "", pid))
+    finally:  # the agent is gone
+        processes.kill(*processes.descendants(os.getpid()))
+
+
+def _start_afresh(request: messages.Refresh, channel: Channel, children: set[int]) -> None:
+    channel.send(messages.Reloading())
+    channel.socket.set_inheritable(True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in signals.ALL])  # until there are handlers
+    arguments = [str(channel.fileno()), request.version, *map(str, children)]
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "hpc_session.engine.forkserver", *arguments], request.env)
+
+
+def _import_again(version: str) -> messages.Imported | messages.Failed:
+    """A failure must not end this process, or the allocation would go with it."""
+    if version != __version__:
+        return messages.Failed("hpc_session itself has been upgraded. Stop the session, and start a new one.")
+    try:
+        return _import()
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        problem = messages.printable(f"{type(error).__name__}: {error!s:.500}")
+        return messages.Failed(
+            f"the changed packages or variables can't be loaded ({problem}). Correct them, and restart again."
+        )
+
+
+def _import() -> messages.Imported:
+    gc.disable()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # otherwise is_available() spoils CUDA for forked children
+    os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
+    try:
+        import torch
+    except ImportError as error:
+        sys.exit(f"{sys.executable} cannot import torch ({error}). Install it there, or choose another with --python.")
+    from hpc_session.engine import main
+
+    main.preload()
+    gc.freeze()  # so that collections in the ranks don't copy the shared pages
+    gc.enable()
+    builds = {"torch": torch.__version__, "CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+    gpu_build = bool(torch.version.cuda or torch.version.hip) and torch.distributed.is_nccl_available()
+    if gpu_build:
+        builds["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    return messages.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
+
+
+def _prove(imported: messages.Imported | messages.Failed) -> dict[str, str]:
+    if isinstance(imported, messages.Failed):
+        return {}
+    from hpc_session.engine import proofs
+
+    return proofs.find_problems(imported.gpu_build)
+
+
+def _become(
+    request: messages.Fork, descriptors: list[int], environment: dict[str, str], links: list[socket.socket]
+) -> None:
+    from hpc_session.engine import main
+
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for link in links:
+            link.close()
+        os.setpgid(0, 0)
+        main.run_forked(request, descriptors, environment)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _reap(children: set[int], channel: Channel) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            if pid in children:
+                children.remove(pid)
+                processes.signal_group(pid)  # its data loader workers
+                channel.send(messages.Reaped(pid, os.waitstatus_to_exitcode(status)))
+
+
+if __name__ == "__main__":
+    serve()

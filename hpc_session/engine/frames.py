@@ -1,0 +1,148 @@
+"""Stacks and tracebacks that show the user's lines, and none of ours."""
+
+import contextlib
+import linecache
+import os
+import threading
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import IPython
+import torch
+
+import hpc_session
+from hpc_session import engine
+from hpc_session.engine import noise, sources
+from hpc_session.engine.threads import stacks_of
+from hpc_session.protocol import messages
+
+_HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
+_CALLING_TORCH = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, engine))  # we wrap some
+_SAVERS = ("save", "save_file", "save_pretrained", "save_checkpoint", "_save_checkpoint", "save_state", "save_model")
+_MAX_TEXT = 20_000
+user_files: set[str] = set()  # cells and scripts
+
+
+def register(name: str, source: str) -> str:
+    """Keeps a cell's lines for tracebacks and `inspect`. Returns its file name."""
+    lines = source.splitlines(keepends=True)
+    linecache.cache[name] = len(source), None, lines, name
+    user_files.add(name)
+    return name
+
+
+def main_stack() -> list[FrameType]:
+    """Outermost first."""
+    return next(iter(stacks_of([threading.main_thread().ident]).values()), [])[::-1]
+
+
+def is_in_torch() -> bool:
+    """Whether the main thread, seen from another, is inside one of torch's calls."""
+    if threading.current_thread() is threading.main_thread():
+        return False
+    return any(frame.f_code.co_filename.startswith(_CALLING_TORCH) for frame in main_stack()[-1:])
+
+
+def is_saving() -> bool:
+    """Whether the main thread is writing a checkpoint."""
+    names = ((frame.f_code.co_name, frame.f_code.co_filename) for frame in main_stack())
+    return any(name in _SAVERS and file not in user_files for name, file in names)
+
+
+def _describe(frames: list[tuple[str, int | None]]) -> str:
+    own = [(name, line) for name, line in frames if name in user_files]
+    if not own:
+        return ""
+    name, line = own[-1]
+    return f"line {line}" if name == own[0][0] else f"line {line} of {messages.printable(name.strip('<>'))}"
+
+
+def place() -> str:
+    """With the line in a module of the user's, if the cell has called one."""
+    stack = list(filter(is_users, main_stack()))
+    text = place_of((frame, frame.f_lineno) for frame in stack)
+    if text and (file := stack[-1].f_code.co_filename) not in user_files:
+        text += f" (line {stack[-1].f_lineno} of {messages.printable(os.path.basename(file))})"
+    return text
+
+
+def place_in(frame: FrameType) -> str:
+    return place_of(reversed(list(traceback.walk_stack(frame))))
+
+
+def place_of(stack: Iterable[tuple[FrameType, int]]) -> str:
+    """The user's innermost line, in a stack that begins with the outermost frame."""
+    return _describe([(frame.f_code.co_filename, line) for frame, line in stack])
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether it is of a cell, a script, or a module that no library has brought."""
+    file = frame.f_code.co_filename
+    return file in user_files or (file in sources.loaded and not sources.is_library(file))
+
+
+def is_hidden(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_HIDDEN)
+
+
+def _visible(frames: traceback.StackSummary) -> traceback.StackSummary:
+    first = next((index for index, frame in enumerate(frames) if frame.filename in user_files), 0)
+    # A frame on a line of padding is that of a cell magic.
+    return traceback.StackSummary.from_list(
+        [f for f in frames[first:] if not f.filename.startswith(_HIDDEN) and f.line != "#"]
+    )
+
+
+class _WithSurroundings(traceback.StackSummary):
+    """Shows the lines around each of the user's, as IPython does."""
+
+    def format_frame_summary(self, frame_summary: traceback.FrameSummary, **options: Any) -> str:
+        frame = frame_summary
+        plain, at = super().format_frame_summary(frame, **options), frame.lineno or 0
+        if frame.filename not in user_files and (
+            frame.filename not in sources.loaded or sources.is_library(frame.filename)
+        ):
+            return plain
+        lines = {number: linecache.getline(frame.filename, number).rstrip() for number in range(at - 2, at + 3)}
+        shown = [
+            f"  {'---->' if n == at else '':5} {n:3} {line:.500}\n" for n, line in lines.items() if line.strip("#")
+        ]
+        return plain.partition("\n")[0] + "\n" + "".join(shown)
+
+
+def stack_text() -> str:
+    frames = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in main_stack())
+    return messages.printable(_shortened("".join(_visible(frames).format()).rstrip()))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_TEXT:
+        return text
+    return f"{text[: _MAX_TEXT // 2]}\n[{len(text) - _MAX_TEXT:,} characters left out]\n{text[-_MAX_TEXT // 2 :]}"
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """The traceback, and one line that sums it up."""
+    stack = traceback.extract_tb(BaseException.__getattribute__(error, "__traceback__"))
+    where = _describe([(frame.filename, frame.lineno) for frame in stack])
+    summary = type(error).__name__ + (f" at {where}" if where else "")
+    with contextlib.suppress(BaseException):  # the traceback says so, if it has no text
+        summary += f": {str(error).strip().splitlines()[0][:300]}"
+    try:
+        text = _format(error)
+    except BaseException as problem:  # it ran the user's own methods
+        text = f"{''.join(_visible(stack).format())}{type(error).__name__} (showing it raised {type(problem).__name__})"
+    return messages.printable(_shortened(noise.without_stacks(text).rstrip())), messages.printable(summary)
+
+
+def _format(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    chain, seen = [report], set()
+    while chain:
+        if id(link := chain.pop()) not in seen:
+            seen.add(id(link))
+            link.stack = _WithSurroundings(_visible(link.stack))
+            chain += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+    return "".join(report.format())

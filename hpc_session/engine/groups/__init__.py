@@ -1,0 +1,1 @@
+"""A rank's process groups: making, tracing and aborting them."""

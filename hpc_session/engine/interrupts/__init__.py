@@ -1,0 +1,1 @@
+"""How the stop button and a scheduler's signals reach the user's code."""

@@ -1,0 +1,110 @@
+"""Raises an exception in the main thread's cell, once for each request, and only where that is safe."""
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from torch.amp import grad_scaler
+from torch.optim import lr_scheduler, swa_utils
+
+from hpc_session.engine import frames, patches
+from hpc_session.engine.groups.tracing import hook_recorder
+from hpc_session.engine.interrupts import job_signals
+from hpc_session.engine.interrupts.children import Children
+from hpc_session.engine.output import capture, publisher
+from hpc_session.transport import channel
+
+_SENDERS = {module.__file__ for module in (capture, publisher, channel, hook_recorder)}  # they must not be torn
+_UPDATERS = {  # and in these, their state
+    (grad_scaler.__file__, "update"),
+    (lr_scheduler.__file__, "step"),
+    (swa_utils.__file__, "update_parameters"),
+}
+_LONGEST_UPDATE = 3.0
+# Our functions that may be interrupted like a cell.
+_WORK = ("run_call", "run_awaiting", "run_with_threads", "run_script", "post_mortem", "follow_notebook")
+
+
+class Aborted(BaseException):
+    """Ends a cell whose collectives were aborted. Not a KeyboardInterrupt, whose handler would save the garbage."""
+
+
+class Interrupts:
+    def __init__(self, must_wait: Callable[[], bool], is_updating: Callable[[], bool]) -> None:
+        self.is_armed = False  # only while the user's work runs: anywhere else an exception would lose the ending
+        self.was_requested = False  # in this cell
+        self.raised: list[type[BaseException]] = []
+        self._must_wait, self._is_updating, self._requested_at = must_wait, is_updating, 0.0
+        self._due: type[BaseException] | None = None
+        self._pid, self._children = os.getpid(), Children()
+        patches.wrap(os, "system", self._after_system)
+
+    @property
+    def was_delivered(self) -> bool:
+        return KeyboardInterrupt in self.raised
+
+    def begin_cell(self) -> None:
+        signal.signal(signal.SIGINT, self._on_signal)  # libraries replace the handler and leave it so
+        self.was_requested, self.raised, self._due = False, [], None
+        self._children.begin_cell()
+
+    def end_cell(self) -> None:
+        self._due = None
+
+    def request(self, kind: type[BaseException]) -> None:
+        self.was_requested, self._due, self._requested_at = True, kind, time.monotonic()
+        self._signal()
+        if kind is KeyboardInterrupt:
+            self._children.interrupt()
+
+    def _after_system(self, original: Callable[..., int], *args: object, **kwargs: object) -> int:
+        """`os.system` ignores the signal while its command runs."""
+        status = original(*args, **kwargs)
+        if os.getpid() == self._pid:
+            self._signal()
+        return status
+
+    def raise_here(self, otherwise: type[BaseException]) -> None:
+        """From the main thread. It takes the place of one that is due, so that only one arrives."""
+        kind, self._due, self.was_requested = self._due or otherwise, None, True
+        self.raised.append(kind)
+        if kind is KeyboardInterrupt:
+            self._children.interrupt(again=False)
+        raise kind
+
+    def _signal(self) -> None:
+        if self._due:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:
+            raise KeyboardInterrupt
+        if self.is_armed and not self._due and job_signals.is_for_the_job():  # LSF's first word of the end
+            return
+        if self.is_armed and _is_in_work(frame) and not self._must_wait() and not self._would_tear(frame):
+            kind, self._due = self._due or KeyboardInterrupt, None
+            self.raised.append(kind)
+            raise kind
+        if self._due:
+            retry = threading.Timer(0.02, self._signal)
+            retry.name = "hpc-interrupt"
+            retry.start()
+
+    def _would_tear(self, frame: FrameType | None) -> bool:
+        """An update of the weights, or of a scheduler, gets a moment to finish."""
+        if not self._due or time.monotonic() - self._requested_at > _LONGEST_UPDATE:
+            return False
+        callers = {(each.f_code.co_filename, each.f_code.co_name) for each, _ in traceback.walk_stack(frame)}
+        return self._is_updating() or not callers.isdisjoint(_UPDATERS)
+
+
+def _is_in_work(frame: FrameType | None) -> bool:
+    while frame and frame.f_code.co_filename not in _SENDERS:
+        if frame.f_code.co_filename in frames.user_files or frame.f_code.co_name in _WORK:
+            return True
+        frame = frame.f_back
+    return False

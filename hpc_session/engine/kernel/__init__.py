@@ -1,1 +1,0 @@
-"""How a rank runs a cell, and what becomes of its output."""

@@ -1,1 +1,0 @@
-"""A rank's process groups, and its part in a recovery."""

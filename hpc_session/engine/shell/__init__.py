@@ -1,0 +1,1 @@
+"""How a rank runs a cell."""

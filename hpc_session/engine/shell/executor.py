@@ -1,0 +1,302 @@
+"""Runs one cell at a time on the main thread, and tells the coordinator how it ended."""
+
+import contextlib
+import gc
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+
+from hpc_session.engine import faults, frames, switches
+from hpc_session.engine.compat import batches, compiler, groups
+from hpc_session.engine.debugging.remote_stdin import Keyboard
+from hpc_session.engine.debugging.saved_traceback import Remains
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.groups.tracing.fail_safe import FailSafeTracer
+from hpc_session.engine.interrupts import job_signals, stop_errors
+from hpc_session.engine.interrupts.injector import Aborted, Interrupts
+from hpc_session.engine.output import streams
+from hpc_session.engine.output.capture import Capture
+from hpc_session.engine.shell.query_thread import QueryThread
+from hpc_session.engine.training import gpu_memory
+from hpc_session.engine.training.observer import Observer
+from hpc_session.engine.training.repair.recoverer import Recoverer
+from hpc_session.engine.training.timing.cell_profiler import Profiler
+from hpc_session.engine.training.timing.step_meter import PaceMeter
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
+from hpc_session.transport.channel import Channel
+
+# What a rank sees when another one has failed.
+_PEER_FAILURE = re.compile(
+    r"Connection (closed|reset) by peer|(Read|[Ww]ritev?) (error )?\[[\d.]+\]:\d+|Broken pipe.*gloo|gloo.*Broken pipe"
+    r"|remote process exited|communicator was aborted"
+)
+_OPEN_BATCH = (
+    "The cell caught an error from batch_isend_irecv or an uneven collective. After that NCCL launched nothing, so the "
+    "results of later collectives are wrong. Correct the call that raised."
+)
+
+
+def _is_from_nccl(error: BaseException | None) -> bool:
+    """The newer backend has no class of its own for these."""
+    is_plain = type(error) is RuntimeError
+    return isinstance(error, dist.DistBackendError) or (is_plain and bool(re.match(r"NCCL \w+ failed", str(error))))
+
+
+class Executor:
+    def __init__(self, group: Group, output: Capture, channel: Channel) -> None:
+        self.group, self.output, self.channel = group, output, channel
+        # Set once the engine runs.
+        self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
+        self.run_before_end: Callable[[messages.RunBeforeEnd], None] = lambda _: None
+        self.number = 0  # the latest cell that was started or skipped
+        self.busy = True
+        self.has_begun_before_end = False
+        self._has_used_cpu_side = False
+        self.tracer = FailSafeTracer(group, cache := gpu_memory.Cache(group.device))
+        self._queries = QueryThread(group.use_device)
+        if group.on_gpu:
+            self._queries.start()
+        self.interrupts = Interrupts(group.is_delicate, is_updating=lambda: self.observer.steps.is_writing)
+        self.observer: Observer = Observer(group, lambda: self.number, self._land, self._abort)
+        self.keyboard, self.remains = Keyboard(group.spec.rank, lambda: self.interrupts.was_requested), Remains()
+        self.meter = PaceMeter(group, self.observer.steps)
+        self.profiler = Profiler(group, self.meter)
+        self.observer.steps.listeners += [self.meter, self.profiler, cache]
+        self._recoverer = Recoverer(group, self.observer, channel)
+        self._latest: messages.Finished | None = None
+        self._lock = threading.Lock()
+        self._reporting = threading.Lock()  # so that no earlier trace arrives after the one that ends a cell
+        self._on_all_ranks = True
+        self._aborted_work = False
+        self._pid = os.getpid()
+
+    def is_on_all_ranks(self) -> bool:
+        return self._on_all_ranks
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.interrupts.was_delivered
+
+    def trace(self, closely: bool) -> messages.Trace:
+        """On a GPU, this asks CUDA."""
+        trace = self._with_cell(self.tracer.trace(closely))
+        trace.pace = self.meter.read() if self.busy and not trace.cuda_error and not self.group.is_cut else None
+        return trace
+
+    def _trace_without_cuda(self, seconds: float) -> messages.Trace:
+        return self._with_cell(self.tracer.trace_without_cuda(seconds))
+
+    def _with_cell(self, trace: messages.Trace) -> messages.Trace:
+        trace.cell, trace.steps = self.number, self.observer.steps.done
+        trace.unfinished |= self._aborted_work
+        trace.pause = self.keyboard.pause
+        trace.is_saving = self.observer.landing.is_saving
+        trace.is_compiling = bool(trace.place) and compiler.is_compiling(frames.main_stack())
+        trace.interrupted_in = self.number if self.was_interrupted else 0
+        return trace
+
+    def _look(self) -> messages.Trace:
+        """A close trace, for the thread that takes orders."""
+        if not self.group.on_gpu:
+            return self.trace(closely=True)
+        return self._queries.ask(lambda: self.trace(closely=True), self._trace_without_cuda)
+
+    def answer_probe(self, closely: bool) -> None:
+        def report() -> None:
+            with self._reporting:
+                self.channel.send(*self._fingerprints(), messages.Traced(self.trace(closely)))
+
+        def report_without_cuda(seconds: float) -> None:
+            self.channel.send(messages.Traced(self._trace_without_cuda(seconds)))
+
+        if self.observer.landing.is_overdue:
+            self.land(messages.Land(self.number, None))
+        try:
+            if self.group.on_gpu:
+                self._queries.ask(report, report_without_cuda)
+            else:
+                report()
+        except Exception:  # the agent sends no other probe until this one is answered
+            self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
+            raise
+
+    def _fingerprints(self) -> list[messages.Fingerprints]:
+        return [messages.Fingerprints(cell, arrived) for cell, arrived in self.observer.drift.take_arrived().items()]
+
+    def run(
+        self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None], is_quiet: Callable[[], bool]
+    ) -> None:
+        with self._lock:
+            if number <= self.number:  # it was cancelled before it arrived
+                return
+            self.interrupts.begin_cell()
+            self.number, self._on_all_ranks, self.busy = number, on_all_ranks, True
+        try:
+            finished = self._supervised(work)
+        except BaseException as error:  # without an ending the cell would hang
+            summary = f"hpc_session could not tell how the cell ended ({type(error).__name__}). The log has more."
+            finished = messages.Finished(number, self.trace(closely=True), summary=summary, kind="error")
+            with contextlib.suppress(Exception):  # what can't be formatted is the likely cause
+                self.channel.send(messages.Log(messages.printable(traceback.format_exc(chain=False))))
+        finished.used_cpu_side, finished.is_quiet = self._has_used_cpu_side, is_quiet()
+        finished.on_all_ranks = on_all_ranks
+        with self._lock:
+            self.interrupts.end_cell()
+            self.busy = False
+        with self._reporting:
+            self._latest = finished
+            self.channel.send(*self._fingerprints(), finished)
+
+    def _supervised(self, work: Callable[[], BaseException | None]) -> messages.Finished:
+        variables = self.observer.variables.namespace
+        self.observer.begin_cell()
+        self.tracer.begin_cell()
+        before = {name: id(value) for name, value in list(variables.items())} if self.group.on_gpu else {}
+        cpu_calls = groups.calls_on_cpu() if self.group.on_gpu else 0
+        error = self._attempt(work)
+        if os.getpid() != self._pid:  # the cell forked, and this is the child
+            code = error.code if isinstance(error, SystemExit) else error
+            os._exit(code if isinstance(code, int) else int(code is not None))
+        streams.replace_closed()
+        with faults.guard("profile", "It may lack this rank."):
+            self.profiler.end_cell(error is not None)
+        self.meter.end_cell()
+        job_signals.restore()
+        if self.group.on_gpu:
+            with faults.guard("check of NCCL's state", "After an error in a collective, restart the ranks."):
+                error = self._check_nccl(error, cpu_calls)
+        if error is not None and self.was_interrupted and self.group.is_cut and stop_errors.is_from_a_collective(error):
+            os.write(2, stop_errors.unfinished_handler(error).encode())
+        self.output.flush()
+        finished = self._ending(error)
+        self.observer.end_cell(finished, self._on_all_ranks)
+        with self._logging_faults():
+            self.remains.end_cell(finished, error)
+        if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
+            ran_out = gpu_memory.ran_out(error)
+            del error
+            with self._logging_faults():
+                if ran_out:
+                    gpu_memory.drop_graphs(variables, before)
+            gc.collect()  # a cycle holds the failed frames, and they hold their tensors
+            with self._logging_faults():
+                finished.advice = gpu_memory.advice(variables, self.group.device) if ran_out else ""
+        return finished
+
+    @contextlib.contextmanager
+    def _logging_faults(self) -> Iterator[None]:
+        """The cell's ending must be sent, whatever the user's objects do when they are looked at."""
+        try:
+            yield
+        except Exception:
+            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
+
+    def _attempt(self, work: Callable[[], BaseException | None]) -> BaseException | None:
+        try:
+            try:
+                self.group.in_cell = self.interrupts.is_armed = True
+                return work()
+            finally:
+                self.group.in_cell = self.interrupts.is_armed = False
+        except BaseException as raised:
+            return raised
+
+    def _check_nccl(self, error: BaseException | None, cpu_calls_before: int) -> BaseException | None:
+        self._has_used_cpu_side |= groups.calls_on_cpu() > cpu_calls_before
+        had_open_batch = switches.is_on("batches") and batches.close()
+        self.group.is_damaged |= had_open_batch or _is_from_nccl(error)
+        return HpcSessionError(_OPEN_BATCH) if error is None and had_open_batch else error
+
+    def _ending(self, error: BaseException | None) -> messages.Finished:
+        finished = messages.Finished(self.number, self.trace(closely=True))
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return finished
+        finished.kind = "error"
+        is_cut = self.group.is_cut or self.group.is_tainted
+        may_be_of_garbage = is_cut and not self.interrupts.raised  # the stop has not arrived yet
+        if self.interrupts.was_requested and (
+            may_be_of_garbage or stop_errors.is_the_stop(error) or (is_cut and stop_errors.is_from_a_collective(error))
+        ):
+            finished.kind = "secondary" if is_cut else "interrupted"
+            return finished
+        finished.error, finished.summary = frames.describe_error(error)
+        if isinstance(error, HpcSessionError):
+            finished.error, finished.summary = "", messages.printable(str(error))
+        elif isinstance(error, SystemExit):  # as in Python, which shows no traceback for it
+            finished.error = ""
+        self.channel.send(messages.Log(f"{finished.error or finished.summary}\n"))
+        if self.group.cuda_error():
+            finished.kind = "fatal"
+        elif (isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error)) or (
+            self.group.is_cut and isinstance(error, dist.DistError)
+        ):
+            finished.kind = "secondary"
+        return finished
+
+    def interrupt(self, order: messages.Interrupt) -> None:
+        with self._lock:
+            if order.cell > self.number:
+                self.number = order.cell
+                self.channel.send(messages.Finished(order.cell, self._look(), kind="interrupted"))
+            elif order.cell == self.number and self.busy and not order.only_unstarted:
+                landing = self.observer.landing
+                landing.cancel()
+                on_step = order.on_step and not self.keyboard.pause  # the user may have stopped before a bad step
+                answer = landing.offer(order.cell, order.patience) if on_step else messages.Landing(order.cell)
+                self.channel.send(answer)
+                if answer.step is None:
+                    self.interrupts.request(KeyboardInterrupt)
+
+    def land(self, order: messages.Land) -> None:
+        with self._lock:
+            if order.cell == self.number and order.step is not None:
+                self.observer.landing.aim(order.step)
+            elif order.cell == self.number and self.observer.landing.cancel():
+                self.channel.send(messages.Landing(order.cell))
+                self.interrupts.request(KeyboardInterrupt)
+
+    def _land(self) -> None:
+        self.channel.send(messages.Landing(self.number))
+        self.interrupts.raise_here(KeyboardInterrupt)
+
+    def _abort(self) -> None:
+        self.interrupts.raise_here(Aborted)
+
+    def brace(self) -> None:
+        self.group.brace(has_pending_work=lambda: self._look().unfinished)
+
+    def cut(self, number: int) -> None:
+        self.land(messages.Land(number, None))
+        if self.group.on_gpu:
+            # A look could wait for the very work that must be aborted, but only while the main thread launches some.
+            self._aborted_work = self.tracer.may_have_unfinished_work if self.busy else self._look().unfinished
+            # NCCL's aborted work looks completed, so the cell would go on with garbage. A cell that has been
+            # interrupted is left alone: it may be running the user's clean-up.
+            with self._lock:
+                if number == self.number and self.busy and not self.interrupts.was_requested:
+                    self.interrupts.request(Aborted)
+        self.group.cut()
+
+    def recover(self, order: messages.Recover) -> None:
+        self.busy = True
+        self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
+        try:
+            notes = self._recover(order)
+            self.channel.send(messages.Recovered(self.trace(closely=True), notes))
+        except Exception as error:
+            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
+            self.channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}"[:500])))
+        finally:
+            self.busy = False
+
+    def _recover(self, order: messages.Recover) -> list[str]:
+        has_aborted_work = self._aborted_work
+        if order.generation is not None:
+            has_aborted_work = self.group.on_gpu and (self.group.is_tainted or self.trace(closely=True).unfinished)
+        self._aborted_work = False
+        return self._recoverer.recover(order, self._latest, has_aborted_work)

@@ -1,0 +1,117 @@
+"""Finds and drops what a failed cell has left of an iteration: in DDP, FSDP2, DeepSpeed, scalers and gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine.compat import ddp, fsdp, scaler
+from hpc_session.engine.training import damage
+from hpc_session.engine.training.damage import Damage
+from hpc_session.engine.training.objects import object_registry
+from hpc_session.engine.training.objects.object_registry import Census, Key
+from hpc_session.engine.training.steps import Steps
+
+_OLD_FSDP = "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint."
+_NO_RESET = "This {} can't be reset in the middle of a step. Make it again, and load a checkpoint."
+_UNEVEN_HOOK = (
+    "The communication hook of the DDP model around {} has seen more iterations on some ranks than on others. Wrap the "
+    "module in DDP again, and give the hook a new state."
+)
+
+
+class Iterations:
+    def __init__(self, known: Census, steps: Steps) -> None:
+        self._census, self._steps = known, steps
+        self._knows_graph: set[int] = set()  # the reducers that did when the cell began
+        # For each class of an imported library that counts a step's batches: what drops them, and says if it could.
+        self.resets: dict[type, Callable[[Any], bool]] = {}
+        self._marks = WeakIdKeyDictionary()  # of each model's and optimizer's gradients, when the cell began
+
+    def begin_cell(self) -> None:
+        self._marks.clear()
+        models = self._census.all(DistributedDataParallel)
+        self._knows_graph = {id(model.reducer) for model in models if not ddp.has_graph_to_learn(model)}
+        for owner in (*models, *self._census.all(Optimizer)):
+            self._marks[owner] = ddp.gradient_marks(_parameters(owner))
+
+    def owners(self) -> dict[Key, Any]:
+        """What holds gradients."""
+        return self._census.keyed(DistributedDataParallel) | self._census.keyed(Optimizer)
+
+    def has_written(self, owner: Any) -> bool:
+        before, after = self._marks.get(owner, []), ddp.gradient_marks(_parameters(owner))
+        return [(id(ref()), writes) for ref, writes in before] != [(id(ref()), writes) for ref, writes in after]
+
+    def is_midway(self) -> bool:
+        return (
+            self._steps.backwards != self._steps.whole_backwards
+            or self._steps.is_torn
+            or any(map(ddp.is_reducing, self._census.all(DistributedDataParallel)))
+            or any(map(fsdp.is_midway, self._census.fsdp_states()))
+        )
+
+    def describe(self, model: Any) -> damage.Model:
+        forwards = self._steps.forwards[id(model.reducer)]
+        return damage.Model(
+            bool(forwards or self.has_written(model)),
+            ddp.is_reducing(model),
+            bool(model.static_graph) and id(model.reducer) not in self._knows_graph and forwards < 2,
+            ddp.bucket_layout(model),
+            bool(model.require_forward_param_sync),
+            ascii(ddp.hook_iterations(model)),
+        )
+
+    def drop(self, found: Damage, was_cut: bool) -> list[str]:
+        """Returns what the user must know of it."""
+        notes = []
+        for key, model in self._census.keyed(DistributedDataParallel).items():
+            model.require_forward_param_sync = key in found.models_to_send_buffers
+            if key in found.models_to_reset and object_registry.members(model):
+                notes += _reset(model, key in found.reducers_to_rebuild)
+            if key in found.uneven_hooks:
+                notes.append(_UNEVEN_HOOK.format(type(model.module).__name__))
+        for state in self._census.fsdp_states() if found.is_broken_off or was_cut else ():
+            if fsdp.is_midway(state) and not fsdp.can_reset():
+                notes.append(_OLD_FSDP)
+            fsdp.reset(state)
+        if found.is_broken_off or (found.is_uneven and not found.is_accumulating):
+            self._settle_scalers()
+        if found.is_broken_off and found.is_accumulating:
+            for kind, reset in self.resets.items():
+                notes += [_NO_RESET.format(kind.__name__) for item in self._census.all(kind) if not reset(item)]
+        self._clear_gradients(found)
+        return notes
+
+    def _settle_scalers(self) -> None:
+        for each in self._census.all(torch.amp.GradScaler):
+            scaler.settle(each)
+        for optimizer in self._steps.scalers:  # a scaler lends these to a fused optimizer, for one step
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+
+    def _clear_gradients(self, found: Damage) -> None:
+        for key, owner in self.owners().items():
+            for parameter in _parameters(owner) if key in found.gradients_to_clear else ():
+                parameter.grad = None
+        if found.is_broken_off and found.is_accumulating:
+            for state in self._census.fsdp_states():
+                fsdp.drop_unreduced_gradients(state)
+
+
+def _reset(model: Any, needs_new_reducer: bool) -> list[str]:
+    ddp.forget_iteration(model)
+    try:
+        if needs_new_reducer:
+            ddp.rebuild_reducer(model)
+    except torch.OutOfMemoryError:
+        name = type(model.module).__name__
+        return [f"There was not enough GPU memory to repair {name}. Free some, and wrap it in DDP again."]
+    return []
+
+
+def _parameters(owner: Any) -> list[Any]:
+    return object_registry.parameters_of(owner) if isinstance(owner, Optimizer) else list(owner.parameters())

@@ -1,0 +1,65 @@
+"""Makes all process groups anew, so that whatever used the old ones goes on working."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from hpc_session.engine import switches
+from hpc_session.engine.compat import ddp, groups, recovery
+from hpc_session.engine.groups import handles
+from hpc_session.engine.groups.exchange import Exchange
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects.object_registry import Census
+
+Subgroup = tuple[str, tuple[int, ...]]  # its name and its members
+_OLDER_FSDP = "Models in the older FullyShardedDataParallel can't be kept: build and wrap them again."
+
+
+class Regrouper:
+    def __init__(self, group: Group, known: Census, exchange: Exchange) -> None:
+        self._group, self._census, self._exchange = group, known, exchange
+        group.after_replacing = lambda: self._hand_over(weakref.WeakKeyDictionary())
+        switches.install("ddp", ddp.expose_hook_states)
+
+    def regroup(self, generation: int, on_formed: Callable[[], None]) -> list[str]:
+        """Returns what the user must know of it."""
+        recipes = {(recipe.name, recipe.members): recipe for recipe in self._subgroups()}
+        old = {subgroup: weakref.ref(groups.named(subgroup[0])) for subgroup in recipes}
+        notes = self._group.regroup(generation)
+        on_formed()
+        successors: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        whole = self._exchange.decide(list(recipes), _held_by_all_members, (list[Subgroup], list[Subgroup]))
+        for subgroup in filter(recipes.__contains__, whole):  # in one order on all ranks, or they could wait in a ring
+            new = self._group.creation.make_again(recipes[subgroup], self._group.store)
+            if (handle := old[subgroup]()) is not None:
+                successors[handle] = new
+        numbers = [int(name) for name, _ in whole if not groups.is_private_name(name)]
+        if switches.is_on("recovery"):
+            recovery.set_next_group_number(max(numbers, default=0) + 1)
+        self._hand_over(successors)
+        return notes + ([_OLDER_FSDP] if self._census.older_fsdp_models() else [])
+
+    def _subgroups(self) -> list[groups.Recipe]:
+        return self._group.creation.subgroups() if switches.is_on("recovery") else []
+
+    def _hand_over(self, successors: weakref.WeakKeyDictionary[Any, Any]) -> None:
+        world = dist.group.WORLD
+        successors.update(dict.fromkeys([old for old in self._group.worlds if old is not world], world))
+        for model in self._census.all(DistributedDataParallel):
+            if model.process_group in successors:
+                ddp.rebind(model, successors[model.process_group])
+            elif model.process_group.size() == dist.get_world_size():  # on a subgroup that the user has destroyed
+                ddp.rebind(model, world)
+        # Most sessions have no other holder. Their old groups are gone by now, and nothing needs to be searched.
+        pairs = list(successors.items())
+        handles.replace_everywhere(pairs)
+
+
+def _held_by_all_members(reports: list[list[Subgroup]]) -> list[Subgroup]:
+    """Not one that a failure has left half made, or that some members have destroyed."""
+    holders = Counter(subgroup for report in reports for subgroup in report)
+    return [subgroup for subgroup, count in holders.items() if count == len(subgroup[1])]

@@ -1,0 +1,55 @@
+"""Tells the observer of the steps and iterations of pipelines, DeepSpeed and Accelerate."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hpc_session.engine import patches, switches
+from hpc_session.engine.compat import frameworks
+from hpc_session.engine.training.objects.object_registry import has
+from hpc_session.engine.training.observer import Observer
+
+
+def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
+    """Each is applied when the user imports its module."""
+
+    def begin_pipeline_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.landing.begin_iteration()  # a later stage would wait for its input before any forward pass
+        frameworks.forget_losses(schedule)
+        return original(schedule, *args, **kwargs)
+
+    def pipelines(module: Any) -> None:
+        for kind in (module.PipelineScheduleSingle, module.PipelineScheduleMulti):
+            patches.wrap(kind, "step", begin_pipeline_step)
+
+    def zero_step(original: Any, zero: Any, *args: Any, **kwargs: Any) -> Any:
+        groups = zero.optimizer.param_groups
+        try:
+            return observer.steps.run_step(zero.optimizer, lambda: original(zero, *args, **kwargs))
+        finally:
+            zero.optimizer.param_groups = groups  # it steps one at a time, and an error would lose the others
+
+    def deepspeed(module: Any) -> None:
+        if switches.is_on("training"):
+            patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
+        observer.census.watch(module.DeepSpeedEngine, has("micro_steps"))
+        observer.iterations.resets[module.DeepSpeedEngine] = frameworks.reset_deepspeed
+
+    def begin_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
+        observer.landing.begin_iteration()  # before it counts the batch
+        return original(*args, **kwargs)
+
+    def accelerate(module: Any) -> None:
+        patches.wrap(module.Accelerator, "accumulate", begin_batch)
+        observer.census.watch(module.Accelerator, has("step"))
+        observer.iterations.resets[module.Accelerator] = _forget_batches
+
+    return {
+        "torch.distributed.pipelining.schedules": pipelines,
+        "deepspeed.runtime.engine": deepspeed,
+        "accelerate.accelerator": accelerate,
+    }
+
+
+def _forget_batches(accelerator: Any) -> bool:
+    accelerator.step = 0  # as it does itself at the end of an epoch
+    return True

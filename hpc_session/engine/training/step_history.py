@@ -1,0 +1,118 @@
+"""Notes, step by step, what a repair and the drift watch must know of each optimizer's replicas."""
+
+import contextlib
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hpc_session.engine import faults, user_threads
+from hpc_session.engine.compat import groups
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects import object_registry
+from hpc_session.engine.training.objects.fingerprints import Fingerprint, Sampler
+from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.steps import Listener, Steps
+
+_KEPT = 3  # fingerprints: a rank that can be repaired is at most one step behind
+
+
+@dataclass
+class History:
+    """One optimizer's, in this cell."""
+
+    models: list[weakref.ref[Any]]
+    modules: list[weakref.ref[Any]]  # what they wrap. Lightning drops its DDP model when training ends
+    weights: list[Any]  # those that DDP replicates
+    sampler: Sampler
+    is_on_all_ranks: bool
+    fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # after so many steps
+    was_reduced: bool = False  # this and the next are about its latest step
+    backwards: int = 0  # how many had begun before it
+    epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=2))  # its schedulers', by their ids
+    forwards: list[int] = field(default_factory=list)  # for each model
+
+    @property
+    def live_models(self) -> list[Any]:
+        return [model for reference in self.models if (model := reference()) is not None]
+
+
+class Evidence(Listener):
+    def __init__(self, group: Group, known: Census, steps: Steps) -> None:
+        self._group, self._census, self._steps = group, known, steps
+        self._histories = WeakIdKeyDictionary()
+        self._communicating: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._calls = 0
+
+    def begin_cell(self) -> None:
+        self._histories.clear()
+
+    def of(self, optimizer: Any) -> History:
+        if optimizer not in self._histories:
+            replicas = self._census.replicas_in(optimizer)
+            models, weights = [weakref.ref(model) for model, _ in replicas], [p for _, own in replicas for p in own]
+            modules = [weakref.ref(model.module) for model, _ in replicas]
+            is_on_all_ranks = bool(replicas) and all(object_registry.is_on_all_ranks(model) for model, _ in replicas)
+            self._histories[optimizer] = History(
+                models, modules, weights, Sampler(weights), is_on_all_ranks, forwards=[0] * len(models)
+            )
+        history: History = self._histories[optimizer]
+        return history
+
+    def before_backward(self) -> None:
+        with _guarded():
+            for optimizer in () if self._steps.backwards else self._census.all(torch.optim.Optimizer):
+                if self._census.replicas_in(optimizer):  # a rank that fails before its step needs this too
+                    self.of(optimizer)
+
+    def is_replicated(self, optimizer: Any) -> bool:
+        return self.of(optimizer).is_on_all_ranks and not self._is_sharded(optimizer)
+
+    def _is_sharded(self, optimizer: Any) -> bool:
+        """One that calls collectives in its step shares the work out among the ranks."""
+        return optimizer in self._communicating or type(optimizer).__module__.startswith("torch.distributed")
+
+    def before_writing(self, optimizer: Any) -> None:
+        with _guarded():
+            if not self._steps.tally(optimizer).steps and not self.of(optimizer).fingerprints:
+                self.take_fingerprint(optimizer)
+            self._calls = groups.count_calls()
+
+    def after_step(self, optimizer: Any) -> None:
+        with _guarded():
+            history = self.of(optimizer)
+            forwards = [self._steps.forwards[id(model.reducer)] for model in history.live_models]
+            history.was_reduced = all(now > before for now, before in zip(forwards, history.forwards, strict=False))
+            if groups.count_calls() != self._calls and user_threads.activity() != "communicating":
+                self._communicating.add(optimizer)
+            history.forwards, history.backwards = forwards, self._steps.backwards
+            schedulers = [item for item in self._census.all(LRScheduler) if object_registry.drives(item, optimizer)]
+            history.epochs.append({id(item): epoch_of(item) for item in schedulers})
+            self.take_fingerprint(optimizer)
+
+    def lagging_schedulers(self, optimizer: Any) -> list[Any]:
+        """Those that have followed its last step but one, and not yet its last."""
+        epochs = self.of(optimizer).epochs
+        if len(epochs) < 2 or self._steps.backwards != self._steps.backwards_at_step:
+            return []
+        known = [item for item in self._census.all(LRScheduler) if id(item) in epochs[0] and id(item) in epochs[1]]
+        return [item for item in known if epochs[0][id(item)] != epochs[1][id(item)] == epoch_of(item)]
+
+    def take_fingerprint(self, optimizer: Any) -> None:
+        history, steps = self.of(optimizer), self._steps.tally(optimizer).steps
+        if history.weights and self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
+            history.fingerprints.pop(steps - _KEPT, None)  # even that records an event, for its pinned memory
+            with contextlib.suppress(torch.OutOfMemoryError):  # without it, a repair copies nothing
+                history.fingerprints[steps] = history.sampler.take(steps)
+
+
+def epoch_of(scheduler: Any) -> int:
+    return int(getattr(scheduler, "last_epoch", 0))
+
+
+def _guarded() -> contextlib.AbstractContextManager[None]:
+    return faults.guard("watch over the replicas", "After a failed cell, use `%hpc_ddp compare`.")

@@ -1,0 +1,96 @@
+"""The user's own variables that move along with training, and that a failure can leave unequal.
+
+A repair never copies them, since nothing says that they are meant to be equal. It names those that differ.
+
+- *Counters* are integers that the cell has changed, and not only set before its training began.
+- *Rates* are floats that have changed, and that all ranks still agreed on after the first step, unlike a loss.
+- *Followers* are weights that have changed although no optimizer trains them, such as a hand-made average.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from hpc_session.engine import faults
+from hpc_session.engine.compat import ddp
+from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.objects import object_registry
+from hpc_session.engine.training.objects.fingerprints import Fingerprint, Sampler
+from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.variables import Variables, is_module
+from hpc_session.engine.training.steps import Listener, Steps
+
+
+class Bystanders(Listener):
+    def __init__(self, group: Group, known: Census, steps: Steps, variables: Variables) -> None:
+        self._group, self._census, self._steps, self._variables = group, known, steps, variables
+        self._integers: dict[str, float] = {}  # at the cell's start
+        self._starts: dict[str, float] = {}  # at its first backward pass
+        self._prints: dict[str, Fingerprint] | None = None  # from the first backward pass on
+        self.floats: dict[str, float] | None = None  # in the second step
+
+    def begin_cell(self) -> None:
+        self._integers, self._prints, self.floats = self._variables.numbers(int), None, None
+
+    def before_backward(self) -> None:
+        if self._prints is None:
+            self._starts, self._prints = self._variables.numbers(int), {}
+            if self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
+                with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
+                    self._prints = {name: Sampler(weights).take(0) for name, weights in self.followers().items()}
+        elif self.floats is None and self._steps.done:
+            self.floats = self._variables.numbers(float)
+
+    def changed(self) -> set[str]:
+        """The counters and the followers."""
+        now = self._variables.numbers(int)
+        starts = now if self._prints is None else self._starts
+        # Both count, since a cell that is run again may reset a counter, and fail at the same value as before.
+        found = {
+            name for name, value in now.items() if not starts.get(name) == self._integers.get(name, value) == value
+        }
+        with _guarded():
+            for name, weights in self.followers().items() if self._prints is not None else ():
+                earlier = (self._prints or {}).get(name)
+                if not earlier or earlier.read() != Sampler(weights).take(0, may_wait=True).read():
+                    found.add(name)
+        return found
+
+    def followers(self) -> dict[str, list[Any]]:
+        """Those that may be: a model's parameters outside all optimizers, and collections that mirror a DDP model."""
+        models = self._census.all(DistributedDataParallel)
+        trained = [
+            p for item in self._census.all(Optimizer) for p in object_registry.parameters_of(item) if p.requires_grad
+        ]
+        replicas = [ddp.reduced_parameters(model) for model in models]
+        taken, found = set(map(id, trained)).union(*(map(id, weights) for weights in replicas)), {}
+        for name, value in self._variables.top_level():
+            if is_module(value):
+                tensors = list(value.parameters())
+            elif not any(_mirrors(tensors := _items(value), weights) for weights in replicas):
+                continue
+            plain = [each for each in tensors if type(each) in (torch.nn.Parameter, torch.Tensor) and not each.is_meta]
+            if free := [each for each in plain if id(each) not in taken]:
+                found[name] = free
+                taken |= set(map(id, free))
+        return found
+
+
+def _items(value: Any) -> list[Any]:
+    if issubclass(type(value), dict):
+        return list(dict.values(value))
+    return value if type(value) is list else []
+
+
+def _mirrors(items: list[Any], weights: list[Any]) -> bool:
+    """A state_dict also has buffers, so it may be longer."""
+    if not 0 < len(weights) <= len(items) <= 4 * len(weights) or any(type(item) is not torch.Tensor for item in items):
+        return False
+    return {weight.shape for weight in weights} <= {item.shape for item in items}
+
+
+def _guarded() -> contextlib.AbstractContextManager[None]:
+    return faults.guard("look at your other models", "After a failed cell, use `%hpc_ddp compare`.")

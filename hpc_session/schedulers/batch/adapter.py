@@ -1,0 +1,334 @@
+"""What batch schedulers have in common: a job script with directives, a queue, and jobs with ids.
+
+A subclass builds commands and parses their replies, and runs nothing itself. This class turns those into a plan:
+the job that the notebook is in if that is large enough, and otherwise a new one.
+"""
+
+import re
+import shlex
+import socket
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from msgspec.structs import replace
+
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.request import END_MARGIN, Request, flag
+from hpc_session.schedulers import containers, node_script
+from hpc_session.schedulers.base import OR_MARK_FAILURE, Scheduler, exported_body
+from hpc_session.schedulers.batch import user_options
+from hpc_session.schedulers.placement import spread
+from hpc_session.schedulers.plan import NewJob, OwnJob, Plan
+from hpc_session.schedulers.replies import Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
+from hpc_session.util.units import format_duration
+from hpc_session.util.wording import count
+
+if TYPE_CHECKING:
+    from hpc_session.schedulers.site import Site
+
+DEFAULT_CPUS_PER_GPU = 4
+_WITHOUT_GRANT = (
+    '[ "$grant" ] || echo "The scheduler shows no count of GPUs, so all that are visible may be used." >&2\n'
+)
+
+
+class BatchScheduler(Scheduler):
+    prefix: ClassVar[str]  # of its directives
+    reads_late_directives: ClassVar[bool] = False  # those below a script's first command
+    probes: ClassVar[Sequence[tuple[Sequence[str], str]]]  # commands, and a pattern that each one's output must hold
+    launcher_needs_job_variables: ClassVar[bool] = True  # False where it is told the job by a flag
+    hides_other_gpus: ClassVar[bool] = True  # False where an agent may see more than its job was granted
+    advice: ClassVar[Mapping[str, str]] = {}  # for a refusal that holds this pattern
+    cancels_at_the_limit: ClassVar[bool] = False  # True where the time limit looks like a cancellation
+    pass_signal_on: ClassVar[str] = ""  # a shell command for a signal $name that only the job's script has got
+    grace: ClassVar[int]  # seconds between its signal and its kill, by default
+    launcher_ends_at_signals: ClassVar[bool] = False  # True where it passes one on, and doesn't wait for its tasks
+
+    # Its environment variables, by name or as regular expressions
+    job_id_variable: ClassVar[str]
+    job_variables: ClassVar[str]  # all that a new job must not inherit,
+    site_variables: ClassVar[str] = ""  # except for these, which its commands need
+    task_variables: ClassVar[str] = ""  # those that describe one task, and would contradict a rank's own
+    rank_variables: ClassVar[Mapping[str, str]] = {}  # those that libraries read, each with torchrun's name for it
+    host_file_variable: ClassVar[str] = ""
+    node_name_variable: ClassVar[str] = ""
+    cpu_count_variable: ClassVar[str] = ""
+    cpu_share_variable: ClassVar[str] = ""  # a task's own number of them
+
+    @abstractmethod
+    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+        """The arguments of each directive. The job must never be requeued."""
+
+    def is_overridden(self, directive: Sequence[str], theirs: Sequence[str]) -> bool:
+        """Whether the user's own words make one of our directives needless, or would conflict with it."""
+        return directive[0].partition("=")[0] in {word.partition("=")[0] for word in theirs}
+
+    def shape(self, request: Request, nodes: Survey) -> Request:
+        """Fits a new job's request to the site's nodes."""
+        return request
+
+    @abstractmethod
+    def submit(self, request: Request, directives: list[list[str]], job_name: str, script: str) -> list[str]:
+        """The command that submits the file `script`, from the folder that holds it."""
+
+    @abstractmethod
+    def job_id(self, reply: Reply) -> str | None:
+        """Reads the reply to `submit`, behind any banner. None means that no job was accepted."""
+
+    @abstractmethod
+    def find(self, job_name: str, user: str, request: Request) -> list[str]:
+        """A command that shows the user's unfinished job of this name."""
+
+    def found(self, reply: Reply, request: Request) -> str | None:
+        """Reads the reply to `find`."""
+        return next(iter(re.findall(r"(?m)^\s*(\d[\w.-]*)\s*$", reply.out)), None)
+
+    @abstractmethod
+    def status(self, job_id: str) -> list[str]:
+        """The command that asks about a job, also one that has ended."""
+
+    @abstractmethod
+    def parse_status(self, reply: Reply) -> JobStatus:
+        """Reads the reply to `status`. One that it doesn't know is "unknown", never a guess."""
+
+    @abstractmethod
+    def cancel(self, job_id: str, job_name: str) -> list[str]:
+        """The command that ends a job, whether it is queued or running."""
+
+    def is_preempted(self, job_id: str, ask: Callable[[list[str]], Reply]) -> bool:
+        """Whether a job that still runs is in the grace period of a preemption. False where that can't be seen."""
+        return False
+
+    def grants(self, reply: Reply, request: Request) -> dict[str, Grant]:
+        """Reads the reply to `status` or `describe`. Nothing where the scheduler confines a job by itself."""
+        return {}
+
+    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> Survey:
+        return Survey()
+
+    def nearness(self, env: Mapping[str, str]) -> int:
+        """Of several schedulers that answer, the nearest is chosen."""
+        return int(self.job_id_variable in env)
+
+    def own_job(self, site: "Site") -> str | None:
+        """The id of the job that this process is in."""
+        return site.env.get(self.job_id_variable)
+
+    def cause_in_log(self, text: str) -> JobEnd | None:
+        """Reads the end of a job's log, where the scheduler keeps no history."""
+        return None
+
+    def describe(self, job_id: str) -> list[str]:
+        """The command that shows a running job's hosts and GPUs."""
+        return self.status(job_id)
+
+    @abstractmethod
+    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+        """Reads the reply to `describe`. None means that the job doesn't run."""
+
+    def compute_hosts(self, hosts: Sequence[str], request: Request) -> Sequence[str]:
+        """Those of a job's hosts that get an agent."""
+        return hosts
+
+    def imitate(self, request: Request, own: Mapping[str, str]) -> dict[str, str]:
+        """Its variables for a rank, if the request wants them even where another scheduler runs the job."""
+        return {}
+
+    def traps(self, directives: Sequence[str], body: str) -> list[tuple[str, str]]:
+        """Known mistakes in a user's own job script, each with its remedy."""
+        return []
+
+    @abstractmethod
+    def list_hosts(self, request: Request) -> str:
+        """A shell command that prints the job's compute hosts, once each."""
+
+    def list_grants(self, request: Request, site: "Site") -> str:
+        """A shell command that prints HOST=GPUS for each part of the job, where others' GPUs may be visible too."""
+        return ""
+
+    @abstractmethod
+    def launcher(self, request: Request) -> str:
+        """Shell text that starts a command once on each node. See `launch` for its placeholders."""
+
+    def launch(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
+        """Shell text that runs `command` on each node and waits.
+
+        In a launcher, {nodes} is the number of hosts and {hosts} their names; with {host} it runs once for each.
+        """
+        hosts = f"printf '%s\\n' {shlex.join(allocation.gpus)}" if allocation else self.list_hosts(request)
+        line = f"{self.launcher(request)} {command}"
+        text = f"hosts=($({hosts}))\n"
+        for name, value in (("{nodes}", '"${#hosts[@]}"'), ("{hosts}", '"${hosts[*]}"')):
+            line = line.replace(name, value)
+        if "{host}" not in line:
+            return f"{text}{line}\n"
+        line = line.replace("{host}", '"$host"')
+        return f'{text}for host in "${{hosts[@]}}"; do\n  {line} &\ndone\nwait\n'
+
+    def own_directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+        """Ours, without those that the user's replace. Schedulers differ in which of two would win."""
+        theirs = user_options.users_words(request, self.prefix)
+        ours = self.directives(request, site, job_name, log)
+        return [line for line in ours if not self.is_overridden(line, theirs)]
+
+    def script(self, request: Request, directives: list[list[str]], body: str) -> str:
+        """Directives come first, and each starts with the prefix: no setting can put a command above one."""
+        lines = [*map(shlex.join, directives), *(text.removeprefix(self.prefix).strip() for text in request.directives)]
+        return "#!/bin/bash\n" + "".join(f"{self.prefix} {line}\n" for line in lines) + f"\n{body}"
+
+    def export(self, request: Request, site: "Site", name: str, command: str, marker: str) -> str:
+        if extra := user_options.extra_arguments(request):
+            request = replace(request, directives=(*request.directives, shlex.join(extra)), extra=())
+        before, first, grant = "", "${hosts[0]}", ""
+        if request.interface:  # the scheduler's name for a node may belong to another network
+            before += node_script.own_address(request.interface, self.list_hosts(request))
+            first = "${address:-${hosts[0]}}"
+        if not request.cpu_ranks and (listing := self.list_grants(request, site)):
+            before, grant = f"{before}grant=$({listing} | paste -sd,)\n{_WITHOUT_GRANT}", ' "$grant"'
+        launch = self.launch(request, f'{command} {{nodes}} "{first}:$port"{grant} {OR_MARK_FAILURE}')
+        directives = self.own_directives(request, site, name, self.log_name(Path(marker).parent, f"{name}.log"))
+        return self.script(request, directives, exported_body(before + launch, marker))
+
+    def plan(self, draft: Plan, site: "Site", folder: Path, job_name: str) -> Plan:
+        request = draft.request
+        command = node_script.run_script(request, folder / "agent.sh", draft.cwd)
+        grace = site.survey(self, request).grace
+        own, draft.grace = site.allocation(self, request), self.grace if grace is None else grace
+        left = site.seconds_left(self, own.job_id) if own else None
+        if left is not None and (request.time or 0) > left:
+            draft.notes = [
+                f"This notebook's own job ends in {format_duration(left)}, before --time is up, and takes the session "
+                "with it. Save your work before then, or start Jupyter with a longer limit."
+            ]
+        if not own or not _suffices(own, request):
+            because = f" (this notebook's own has {count(sum(own.gpus.values()), 'GPU')})" if own else ""
+            if not own and (job_id := self.own_job(site)):
+                because = f" (it does not show this notebook's own job {job_id} as running)"
+            draft.choice = f"Asking {self.title} for a new job{because}."
+            return self._plan_new_job(draft, site, folder, job_name, command)
+        site.require_open_files(request.world_size or sum(own.gpus.values()))
+        draft.seconds_left = min((limit for limit in (left, request.time) if limit is not None), default=None)
+        draft.job_id, draft.choice = own.job_id, f"Using this notebook's own {self.title} job {own.job_id}."
+        draft.grants = dict(own.grants)
+        if _needs_launcher(own, request, site, self.node_name_variable):
+            draft.hosts = list(own.gpus)
+            agent_script = node_script.agent_file(draft.agent, folder, self.node_name_variable)
+            draft.launch = OwnJob(f"#!/bin/bash\n{self._launch_agents(request, command, own)}", agent_script)
+        else:
+            draft.run_here()
+        return draft
+
+    def _plan_new_job(self, draft: Plan, site: "Site", folder: Path, job_name: str, command: str) -> Plan:
+        draft.request = request = self.shape(self._with_size(draft.request, site), site.survey(self, draft.request))
+        draft.seconds_left, draft.awaits_grant = None, not self.hides_other_gpus
+        directives = self.own_directives(request, site, job_name, self.log_name(folder, "job.log"))
+        draft.notes += self.remarks(request, site)
+        if not self.keeps_shape(request, site):
+            draft.request = replace(request, nodes=None, gpus_per_node=None)
+            draft.notes.append(
+                f"{self.title} can't promise this shape here, so the nodes may differ from your request."
+            )
+        carries = self.carries_variables(request)
+        read = node_script.read_variables(folder) * carries
+        linger = node_script.await_nodes(folder, request.end_margin or END_MARGIN) * self.launcher_ends_at_signals
+        script = self.script(request, directives, read + self._launch_agents(request, command) + linger)
+        in_agent = "" if containers.uses_pyxis(request) else read  # that runs in the image, which has its own PATH
+        agent_script = node_script.agent_file(draft.agent, folder, self.node_name_variable, in_agent)
+        submit = self.submit(request, directives, job_name, "job.sh")
+        draft.launch = NewJob(script, agent_script, submit, job_name, carries)
+        return draft
+
+    def log_name(self, folder: Path, name: str) -> str:
+        """How a directive names a file in the folder that the job is submitted from."""
+        return name
+
+    def keeps_shape(self, request: Request, site: "Site") -> bool:
+        return True
+
+    def carries_variables(self, request: Request) -> bool:
+        return request.inherit_variables
+
+    def remarks(self, request: Request, site: "Site") -> list[str]:
+        """On a new job that will differ from what the user may expect."""
+        if request.whole_nodes and not request.nodes and (request.gpus or 1) > 1:
+            return ["One whole node is asked for. If it has too few GPUs, add --gpus-per-node N."]
+        return []
+
+    def _launch_agents(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
+        text = node_script.OUTLAST_SIGNALS + self.launch(request, command, allocation)
+        if allocation or not self.pass_signal_on:
+            return text
+        return f"(\n{text}) &\n{node_script.await_child(self.pass_signal_on)}exit $status\n"
+
+    def _with_size(self, request: Request, site: "Site") -> Request:
+        if request.devices or request.whole_nodes:
+            return request
+        if request.nodes or not site.gpus:
+            raise HpcSessionError(
+                f"No GPU is visible here, so say how many {self.title} should allocate, as in --gpus 2. "
+                "To run without GPUs, use --cpu-ranks 2."
+            )
+        return replace(request, gpus=len(site.gpus))
+
+    def refusal(self, reply: Reply) -> str:
+        hints = [hint for pattern, hint in self.advice.items() if re.search(pattern, reply.err + reply.out)]
+        hint = hints[0] if hints else "Change the request to fit."
+        return f"{self.title} did not accept the job. {reply}\n{hint} `--dry-run` shows the script that was submitted."
+
+    def refuse(self, request: Request, *keys: str) -> None:
+        for key in keys:
+            if getattr(request, key):
+                raise HpcSessionError(f"{self.title} has no equivalent of {flag(key)}. Pass the site's own by --extra.")
+
+
+def _suffices(allocation: Allocation, request: Request) -> bool:
+    counts = sorted(allocation.gpus.values(), reverse=True)
+    if (request.nodes or 1) > len(counts):
+        return False
+    if request.cpu_ranks:
+        return True
+    if request.gpu_type and allocation.types and request.gpu_type not in allocation.types:
+        return False
+    if request.gpus_per_node:
+        return all(has >= needs for has, needs in zip(counts, layout(request) or [], strict=False))
+    return sum(counts[: request.nodes]) >= (request.gpus or 1) and counts[(request.nodes or 1) - 1] > 0
+
+
+def _needs_launcher(allocation: Allocation, request: Request, site: "Site", node_name_variable: str) -> bool:
+    if request.launch or containers.uses_pyxis(request):
+        return True
+    names = {name.partition(".")[0] for name in (socket.gethostname(), site.env.get(node_name_variable, ""))}
+    is_only_here = all(host.partition(".")[0] in names for host in allocation.gpus)  # salloc's shell is elsewhere
+    return not is_only_here or len(site.gpus) < sum(allocation.gpus.values())
+
+
+def fill_nodes(request: Request, each: int | None) -> Request:
+    """Gives a request without a shape the fewest nodes."""
+    if not each or not request.gpus or request.nodes:
+        return request
+    return replace(request, gpus_per_node=min(each, request.gpus), nodes=-(-request.gpus // each))
+
+
+def layout(request: Request) -> list[int] | None:
+    """Ranks on each node, or None where the scheduler may choose."""
+    total = request.devices or request.nodes or 1
+    if each := request.gpus_per_node:
+        return [min(each, total - first) for first in range(0, total, each)]
+    if request.nodes or request.cpu_ranks or request.whole_nodes:
+        return spread(total, [total] * (request.nodes or 1))
+    return None
+
+
+def cpus_per_rank(request: Request) -> int:
+    return request.cpus_per_gpu or (1 if request.cpu_ranks else DEFAULT_CPUS_PER_GPU)
+
+
+def clock_seconds(text: str) -> int | None:
+    """Seconds in `[days-][[hours:]minutes:]seconds`."""
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(?:(?:(\d{1,9}):)?(\d{1,9}):)?(\d{1,9})", text.strip())
+    if not match:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -1,0 +1,1 @@
+"""The sockets and streams that carry messages between the processes."""

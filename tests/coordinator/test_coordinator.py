@@ -1,0 +1,372 @@
+"""The coordinator's decisions and the monitor's judgement, over simulated minutes."""
+
+import re
+
+import pytest
+from harness import until
+from simulated_agents import large_session
+from simulation import Simulation
+
+from hpc_session.client import registry
+from hpc_session.client.commands import check
+from hpc_session.client.commands.export import from_session, script
+from hpc_session.coordinator.core import journal
+from hpc_session.coordinator.core.monitor import findings, sample_history, verdict
+from hpc_session.protocol import messages
+from hpc_session.protocol.request import Request
+from hpc_session.schedulers.plan import NewJob
+from hpc_session.schedulers.replies import JobStatus
+from hpc_session.settings import config
+from hpc_session.snapshot import GpuStatus
+from hpc_session.views import html, line, text
+
+
+def kinds(snapshot):
+    return [finding.kind for finding in snapshot.findings]
+
+
+def pending(simulation, enqueued=5):
+    op = messages.Op(5, "all_reduce", 4) if enqueued == 5 else None
+    age = simulation.now - simulation.session.cell.began
+    return messages.Trace([messages.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
+
+
+def ordered(simulation, kind):
+    return {rank for each in simulation.sent(messages.Orders) if isinstance(each.order, kind) for rank in each.ranks}
+
+
+def running(nodes=2, gpus=4, **request):
+    simulation = Simulation(nodes, gpus, Request(**request)).register()
+    simulation.begin(messages.Deed("code", "train()"))
+    return simulation
+
+
+def test_200_engines_that_register_at_once_all_appear(place):
+    with large_session(place, 25) as (record, _):
+        until(lambda: registry.snapshot(record).state == "ready")
+        hosts = [rank.host for rank in registry.snapshot(record).ranks]
+    assert hosts == [f"gpu{number // 8}" for number in range(200)]
+
+
+@pytest.mark.parametrize(("given", "seconds"), [({}, 124), ({"start_timeout": "10m"}, 600)])
+def test_a_start_timeout_that_equals_the_default_is_kept_to(given, seconds):
+    simulation = Simulation(1, 8, config.resolve(given, []).request).register(but=[3])
+    assert [simulation.run(time).state for time in (seconds - 2, 3)] == ["starting", "ended"]
+
+
+def test_a_restart_that_times_out_keeps_the_allocation():
+    simulation = Simulation(1, 2, Request(start_timeout=5)).register()
+    simulation.ask(messages.Restart())
+    snapshot = simulation.register(but=[1]).run(6)
+    assert (snapshot.state, simulation.releases()) == ("broken", [])
+    assert "rank 1 on gpu01 could not connect" in snapshot.reason
+    simulation.ask(messages.Restart())
+    assert simulation.register().run(1).state == "ready"
+
+
+@pytest.mark.parametrize("part", ["running_verdict", "is_active", "_of_the_devices"])
+def test_a_fault_in_the_monitor_is_told_once_and_ends_nothing(monkeypatch, part):
+    monkeypatch.setattr(verdict if part == "running_verdict" else findings, part, lambda *_: 1 / 0)
+    simulation = running(1, 2)
+    snapshots = [simulation.run(5) for _ in range(2)]
+    assert (snapshots[1].state, simulation.releases()) == ("running", [])
+    assert [notice.text for notice in simulation.sent(messages.Notice)] == snapshots[1].notes
+    assert ["The monitor failed (ZeroDivisionError" in note for note in snapshots[1].notes] == [True]
+
+
+def test_a_cell_that_never_arrives_is_sent_again_and_at_last_given_up():
+    simulation = running(1, 2, stall_timeout=100)
+    simulation.session.roster[1].cell = 0
+    simulation.run(40, trace=lambda _: messages.Trace())
+    assert [message.ranks for message in simulation.sent(messages.Undelivered)] == [[1]] * 4
+    assert "rank 1 has not begun the cell" in simulation.sent(messages.Notice)[0].text
+    simulation.run(90, trace=lambda _: messages.Trace())
+    assert messages.Orders([1], messages.Interrupt(1, only_unstarted=True)) in simulation.sent(messages.Orders)
+
+
+def test_the_journal_is_bounded_and_an_export_says_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_ENTRIES", 2)
+    simulation = Simulation(1, 1).register()
+    for number, kind in enumerate(["ok", "ok", "error"], start=1):
+        simulation.begin(messages.Deed("code", f"x = {number}"))
+        simulation.tell(0, messages.Finished(number, messages.Trace([]), kind=kind))
+        simulation.run(0.25)
+    simulation.tell(0, messages.Recovered(messages.Trace([]), []))
+    simulation.run(0.25)
+    code, lost = script.render(from_session.read(simulation.ask(messages.GetJournal()), "/", set()), "gloo")
+    assert re.findall(r"x = \d", code) == ["x = 2"]
+    assert lost == [
+        "the first 1 cell, since the session keeps only so much code",
+        "the failed cell that starts with x = 3",
+    ]
+
+
+def test_a_torch_newer_than_any_tested_is_named_at_the_start():
+    assert "torch 3.0.0 is newer than" in Simulation(1, 1, versions={"torch": "3.0.0"}).run(1).notes[0]
+    assert Simulation(1, 1, versions={"torch": "2.9.1+cu128"}).run(1).notes == []
+
+
+def test_engines_that_never_register_are_named_with_remedies():
+    simulation = Simulation(25, 8, Request(start_timeout=5)).register(but=[17, 199])
+    assert simulation.run(1).verdict == "Starting: nodes 25/25, ranks 198/200"
+    simulation.run(6)
+    (reason,) = simulation.releases()
+    assert "ranks 17, 199 on gpu03, gpu25 could not connect" in reason
+    assert "--interface" in reason
+
+
+def test_ranks_that_turn_out_to_share_a_gpu_are_never_ready():
+    simulation = Simulation(1, 2)
+    for rank in range(2):
+        simulation.tell(rank, messages.Progress("device", "GPU-same"))
+    assert simulation.register().run(1).state == "ended"
+    assert "got the same GPU" in simulation.releases()[0]
+
+
+def test_a_small_dev_shm_is_named_at_the_start():
+    (note,) = Simulation(1, 2, shm_bytes=64 << 20).run(1).notes
+    assert "only 64 MiB" in note
+    assert "medium: Memory" in note
+
+
+def test_a_sites_own_interface_wins_unless_the_user_names_one():
+    (spawn, _) = Simulation(2, 1).sent(messages.Spawn)
+    assert spawn.defaults["GLOO_SOCKET_IFNAME"] == "ib0"
+    assert "NCCL_SOCKET_IFNAME" not in spawn.specs[0].env
+    assert (
+        Simulation(2, 1, Request(interface="ib0")).sent(messages.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"] == "=ib0"
+    )
+
+
+@pytest.mark.parametrize(("fabric", "expected"), [("ib0", "ib"), ("hsn1", "hsn"), ("eth1", "=eth0")])
+def test_nccl_takes_a_fast_network_although_the_coordinator_is_reached_through_another(fabric, expected):
+    interfaces = [
+        messages.Interface("eth0", "10.1.0.1", "10.1.0.0/24"),
+        messages.Interface(fabric, "10.2.0.1", "10.2.0.0/16"),
+    ]
+    assert Simulation(2, 1, interfaces=interfaces).sent(messages.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
+
+
+def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
+    assert "NCCL 2.21.5 on gpu01 is slow to abort" in Simulation(1, 2, versions={"NCCL": "2.21.5"}).run(1).notes[0]
+    assert Simulation(1, 2, versions={"NCCL": "2.26.2"}).run(1).notes == []
+
+
+def test_a_new_nccl_group_gets_as_long_as_the_first():
+    simulation = running(1, 2)
+    for rank in range(2):
+        simulation.tell(rank, messages.Finished(1, messages.Trace([], intact=False)))
+    assert simulation.run(150).state == "recovering"
+    assert "could not be rebuilt in time" in simulation.run(40).reason
+
+
+def test_a_crash_on_nccl_is_not_blamed_on_gloo():
+    simulation = running(1, 1)
+    simulation.tell(0, messages.Died("SIGABRT", ""))
+    simulation.run(1)
+    assert simulation.sent(messages.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
+
+
+def test_ranks_that_all_hold_the_gil_on_busy_gpus_are_reported_and_then_given_up():
+    simulation = running(1, 2)
+    simulation.run(6)
+    for rank in range(2):
+        simulation.tell(rank, messages.Answer(0, "line 3"))
+    assert kinds(simulation.run(50)) == []
+    assert kinds(simulation.run(10)) == ["stalled"]
+    assert simulation.run(540).state == "broken"
+    assert "ranks 0, 1 hold Python's lock" in simulation.sent(messages.Outcome)[0].remarks[0]
+
+
+def test_a_rank_that_holds_the_gil_on_an_idle_gpu_is_only_slow():
+    simulation = running(1, 2)
+    simulation.tell(1, messages.Finished(1, messages.Trace([]), "", "boom", "error"))
+    assert simulation.run(900, lambda rank: 0).state == "recovering"
+    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
+
+
+def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
+    snapshot, ranks = running(2, 1).run(1), dict.fromkeys(range(2), 1.0)
+    said = [
+        check.report(snapshot, ranks, {}, ranks, {}, *speeds)[0] for speeds in ((1e9, 25e9), (2e10, 25e9), (1e9, 0))
+    ]
+    assert ["plain sockets" in text for text in said] == [True, False, False]
+
+
+def test_ranks_get_their_share_of_the_cpus():
+    assert [spec.threads for spec in Simulation(1, 4, cpus=18).sent(messages.Spawn)[0].specs] == [4] * 4
+
+
+def test_a_rank_that_saves_for_15_minutes_is_waited_for():
+    simulation = running(1, 2)
+    snapshot = simulation.run(900, trace=lambda rank: pending(simulation, 4 + rank))
+    assert snapshot.verdict == "Rank 1 waits for rank 0 in all_reduce, line 12"
+    assert "A waiting GPU reads as busy" in snapshot.findings[0].hint
+    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
+
+
+def test_a_stalled_transport_is_reported_after_a_minute_and_fails_after_ten():
+    simulation = running(2, 1)
+    assert kinds(simulation.run(59, trace=lambda _: pending(simulation))) == ["waiting"]
+    assert kinds(simulation.run(2, trace=lambda _: pending(simulation))) == ["stalled"]
+    assert simulation.run(535, trace=lambda _: pending(simulation)).state == "running"
+    assert simulation.run(5, trace=lambda _: pending(simulation)).state == "recovering"
+    simulation.run(3, trace=lambda _: pending(simulation))  # these ranks never answer that they are braced
+    assert ordered(simulation, messages.Cut)
+
+
+def test_no_rank_is_cut_until_one_at_its_own_work_is_braced_too():
+    simulation = running(1, 3)
+    cell = simulation.session.cell.number
+    simulation.tell(2, messages.Finished(cell, pending(simulation, 4), kind="error"))
+    simulation.run(1.5, trace=lambda rank: pending(simulation, 4 + (rank == 1)))
+    assert ordered(simulation, messages.Brace) == {0, 1}
+    simulation.tell(1, messages.Braced(cell))
+    assert not ordered(simulation, messages.Cut)
+    simulation.tell(0, messages.Braced(cell))
+    assert ordered(simulation, messages.Cut) == {1, 2}
+
+
+def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
+    simulation = running(1, 2)
+    simulation.run(40, load=lambda rank: 90 - 40 * rank)
+    for rank in range(2):
+        simulation.tell(rank, messages.Finished(1, pending(simulation)))
+    simulation.run(0.25)
+    (outcome,) = simulation.sent(messages.Outcome)
+    assert outcome.status == "ok"
+    assert outcome.glance.verdict == "Finished in 40 s, with all 2 GPUs active"
+    assert outcome.glance.usage == "40 s. Mean GPU utilization and peak memory: [0] 90% 30.0 GiB, [1] 50% 30.0 GiB"
+
+
+def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
+    for kind, expected in (("fatal", "CUDA context"), ("error", "lacks abort")):
+        simulation = running(1, 2)
+        simulation.tell(0, messages.Finished(1, messages.Trace([]), "", "boom", kind, training=messages.Training()))
+        simulation.tell(1, messages.Finished(1, messages.Trace([])))
+        simulation.run(0.25)
+        simulation.tell(0, messages.Failed("torch lacks abort"))
+        snapshot = simulation.run(1)
+        assert (snapshot.state, expected in snapshot.reason) == ("broken", True)
+        assert "%hpc_ddp restart" in simulation.sent(messages.Outcome)[0].remarks[-1]
+
+
+def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_scheduler_does():
+    simulation = Simulation(1, 1).register()
+    simulation.session.plan.launch = NewJob("", "", [], "")
+    simulation.handle(JobStatus("running", seconds_left=700))
+    simulation.handle(JobStatus("unknown", "Unable to contact slurm controller"))
+    simulation.run(650)
+    assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(messages.Notice)] == ["10 mi", "2 min"]
+    assert simulation.releases() == []
+
+
+def test_verdicts():
+    assert running().run(1).verdict == "All 8 GPUs active"
+    only = running()
+    only.run(4, lambda rank: 0)
+    assert only.run(36, lambda rank: 90 * (rank == 0)).verdict == "Only rank 0 is working: 7 GPUs idle for 40 s"
+    assert running().run(40, lambda rank: 90 * (rank != 5)).verdict == (
+        "7 of 8 GPUs active: rank 5 (gpu02) has been idle for 40 s"
+    )
+    assert "unavailable" in running().run(9, lambda rank: None).verdict
+    between = Simulation(2, 4).register().run(40, lambda rank: 0)
+    assert (between.level, between.findings) == ("neutral", [])
+
+
+def test_bursty_load_does_not_flicker():
+    simulation = running()
+    for _ in range(10):
+        for seconds, load in ((2, 0), (0.5, 90)):
+            snapshot = simulation.run(seconds, lambda rank, load=load: load)
+            assert (snapshot.verdict, snapshot.findings) == ("All 8 GPUs active", [])
+
+
+def test_a_straggler_and_slow_data_loading_are_found():
+    (finding,) = running().run(15, trace=lambda rank: messages.Trace(in_collective=rank != 6)).findings
+    assert (finding.kind, finding.ranks) == ("straggler", [6])
+    assert kinds(running().run(15, trace=lambda rank: messages.Trace(in_collective=True))) == []
+    assert kinds(running().run(15, lambda rank: 20, cpu=99)) == ["input"]
+
+
+def paced(simulation, shares, **more):
+    """`shares(rank)` are those of waiting for data and for other ranks."""
+
+    def trace(rank):
+        seconds = simulation.now - simulation.session.cell.began
+        data, peers = (share * seconds for share in shares(rank))
+        steps = int(seconds * 5)
+        return messages.Trace(pace=messages.Pace(seconds, data, peers, 2 * steps, steps, steps / 5, **more))
+
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("cpu", "workers", "hint"),
+    [
+        (5, 2, "waits for a disk"),
+        (95, 0, "num_workers=4"),
+        (99, 2, "--cpus-per-gpu"),
+        (60, 2, "Raise the DataLoader's"),
+    ],
+)
+def test_the_hint_for_a_slow_loader_fits_its_cause(cpu, workers, hint):
+    simulation = running()
+    trace = paced(simulation, lambda rank: (0.7, 0) if rank == 3 else (0, 0.7), workers=workers)
+    snapshot = simulation.run(12, trace=trace, cpu=cpu)
+    assert snapshot.verdict == "All 8 GPUs active, but rank 3 waits for data 70% of the time, and holds the others up"
+    assert (hint in snapshot.findings[0].hint, snapshot.steps_per_second) == (True, 5)
+    assert (snapshot.ranks[3].data_share, snapshot.ranks[3].compute_share, snapshot.ranks[0].wait_share) == (
+        0.7,
+        0.3,
+        0.7,
+    )
+
+
+def test_a_rank_that_prepares_data_first_is_not_blamed_and_findings_end_with_the_cell():
+    simulation = running(1, 2)
+    snapshot = simulation.run(20, lambda rank: 90 * rank, lambda rank: pending(simulation, 4 + rank), cpu=99)
+    assert kinds(snapshot) == ["waiting", "idle"]
+    assert not any("if rank == 0" in finding.hint for finding in snapshot.findings)
+    assert "hpc-ddp" not in html.for_panel(snapshot)
+    assert "The Stacks button shows" in html.for_panel(snapshot)
+    for rank in range(2):
+        simulation.tell(rank, messages.Finished(1, pending(simulation)))
+    assert simulation.run(0.25).findings == []
+    assert not any("hpc-ddp" in finding.hint for finding in simulation.sent(messages.Outcome)[0].glance.findings)
+
+
+def test_a_lost_gpu_is_a_bad_verdict_also_between_cells():
+    simulation = Simulation(1, 2).register()
+    simulation.send(b"gpu01", messages.Readings([messages.Reading(1, 1, GpuStatus(lost=True))]))
+    snapshot = simulation.view.snapshot(simulation.now)
+    assert (snapshot.level, snapshot.verdict) == ("bad", "The driver has lost the GPU of rank 1 (gpu01)")
+
+
+def test_a_cells_line_groups_many_ranks_and_shows_the_worst_of_each_group():
+    page = line.render(line.of(running(14, 6).run(9, lambda rank: 90 * (rank != 70))))
+    assert (page.count("<i "), page.count('<i class="not working"'), "the lowest is rank 70" in page) == (14, 1, True)
+
+
+def test_the_history_is_bounded_and_spans_the_whole_session(monkeypatch):
+    monkeypatch.setattr(sample_history, "MAX_SAMPLES", 100)
+    simulation = running(1, 2)
+    simulation.run(400)
+    samples = simulation.view.history.samples()
+    assert 50 <= len(samples) <= 100
+    assert samples[-1].time - samples[0].time > 380
+
+
+def test_a_large_session_is_a_small_heat_map_that_lists_the_exceptions():
+    snapshot = running(14, 6).run(9, lambda rank: 90 * (rank != 70))
+    page = html.render(snapshot)
+    assert (page.count("<b "), page.count('<tr class="'), "<td>70</td>" in page) == (84, 1, True)
+    assert len(page) < 15_000
+    assert text.render(snapshot).splitlines()[-1].startswith("70 ")
+
+
+def test_names_stay_text():
+    snapshot = running(1, 1).run(1)
+    snapshot.ranks[0].host = snapshot.ranks[0].gpu.name = snapshot.verdict = snapshot.job_id = "<img>\x1b[2J"
+    assert "<img" not in html.render(snapshot)
+    assert "\x1b" not in text.render(snapshot)

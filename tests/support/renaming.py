@@ -1,0 +1,83 @@
+"""Gives a session a torch in which one private name has gone, or takes other arguments.
+
+A name is changed on our side, in each process that the forker makes. That is the same as torch changing it, and also
+works for the names of its C++ classes. The file `change` in the session's folder says which, as "gone NAME" or
+"signature NAME".
+"""
+
+import ast
+import os
+import re
+import sys
+import types
+from pathlib import Path
+
+COMPAT = Path(__file__).parents[2] / "hpc_session" / "engine" / "compat"
+_OF_OTHER_LIBRARIES = ("__init__", "frameworks", "gathering")
+
+
+def modules():
+    return sorted(path.stem for path in COMPAT.glob("*.py") if path.stem not in _OF_OTHER_LIBRARIES)
+
+
+def private_names(module):
+    """Attributes and modules of torch that it names."""
+    nodes = list(ast.walk(ast.parse((COMPAT / f"{module}.py").read_text())))
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    names = [*texts, *(node.attr for node in nodes if isinstance(node, ast.Attribute))]
+    return sorted({name for name in names if re.fullmatch(r"(torch\.([\w.]+\.)?)?_[A-Za-z][\w.]*", name)})
+
+
+def patched_names(module):
+    return sorted(set(re.findall(r'patches\.wrap\(.*"(\w+)", ', (COMPAT / f"{module}.py").read_text())))
+
+
+def _renamed(value, name):
+    if isinstance(value, types.CodeType):
+        return value.replace(co_names=_renamed(value.co_names, name), co_consts=_renamed(value.co_consts, name))
+    if type(value) is tuple:
+        return tuple(_renamed(part, name) for part in value)
+    if type(value) is dict:
+        return {key: _renamed(part, name) for key, part in value.items()}
+    return f"{name}_gone" if type(value) is str and value == name else value
+
+
+def _remove(name):
+    for module in (sys.modules[f"hpc_session.engine.compat.{each}"] for each in modules()):
+        for key, value in list(vars(module).items()):
+            function = getattr(value, "__wrapped__", value)
+            if isinstance(function, types.FunctionType) and function.__module__ == module.__name__:
+                function.__code__ = _renamed(function.__code__, name)
+            elif key.isupper():
+                vars(module)[key] = _renamed(value, name)
+
+
+def _add_parameter(name):
+    """torch's function gets another first parameter, and torch's own callers pass it."""
+    from hpc_session.engine import patches
+
+    def wrap(owner, target, around, wrap=patches.wrap, **options):
+        first = int(isinstance(owner, type))  # after `self`
+
+        def changed(original, *args, **kwargs):
+            def newer(*args, **kwargs):
+                if args[first : first + 1] != ("new",):
+                    raise TypeError(f"{name}() lacks its first argument")
+                return original(*args[:first], *args[first + 1 :], **kwargs)
+
+            return around(newer, *args[:first], "new", *args[first:], **kwargs)
+
+        wrap(owner, target, changed if target == name else around, **options)
+
+    patches.wrap = wrap
+
+
+def _change(forker=os.getpid()):  # noqa: B008
+    if os.getppid() == forker and Path("change").exists():
+        kind, name = Path("change").read_text().split()
+        (_remove if kind == "gone" else _add_parameter)(name)
+
+
+def install():
+    if "hpc_session.engine.forkserver" in sys.orig_argv:
+        os.register_at_fork(after_in_child=_change)
