@@ -14,8 +14,8 @@ RUNS = int(os.environ.get("CAUSES_RUNS", "20"))
 # A whole step varies by far more than 1%, so the meter's own calls are timed.
 COST = """%%ddp
 import gc, statistics, time
-from hpc_session.engine.timing.pace import PaceMeter
-(meter,) = [each for each in gc.get_objects() if type(each) is PaceMeter]
+from hpc_session.engine.training.timing.step_meter import StepMeter
+(meter,) = [each for each in gc.get_objects() if type(each) is StepMeter]
 model = DDP(torch.nn.Linear(8, 2).to(device)); optimizer = torch.optim.SGD(model.parameters(), 0.01)
 batches = iter(torch.utils.data.DataLoader(range(10**6)))
 x = torch.ones(8, device=device); loss = model(x).sum(); loss.backward(); optimizer.step()

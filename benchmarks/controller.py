@@ -12,7 +12,7 @@ from jupyter_client.session import Session
 
 from benchmarks.measure import cpu_percent, family, head, megabytes, new_place, row, typical
 from hpc_session.client.engines import Engines
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link
 from hpc_session.transport import sockets
 
 SIZES, PER_PROCESS = (64, 512, 4096), 256
@@ -59,14 +59,14 @@ def _relay(size):
             )
             worker.start()
             stack.callback(worker.kill)
-        engines = stack.enter_context(contextlib.closing(Engines(messages.EngineList(1, identities, info))))
+        engines = stack.enter_context(contextlib.closing(Engines(client_link.EngineList(1, identities, info))))
         yield engines, family(controller.pid)
 
 
 def _echo(engines, ranks, content, patience):
     """Returns the ranks that did not answer."""
     for rank in ranks:
-        engines.send(rank, cell_link.REQUEST, content)
+        engines.send(rank, cell_link.PACKET, content)
     silent = set(ranks)
     while silent and engines.output.poll(1000 * patience):
         silent -= {event.rank for event in engines.receive() if event.content == content}

@@ -8,7 +8,7 @@ from simulated_agents import GPUS, WAITING, large_session
 
 from benchmarks.measure import cpu_percent, head, megabytes, new_place, row, seconds, typical
 from hpc_session.client.link import Link, decode
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, outcomes
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import Stream
 
@@ -21,7 +21,7 @@ def _measure(nodes):
         Link(record) as link,
         Link(record) as viewer,
     ):
-        link.ask(messages.Attach(), messages.Done)
+        link.ask(client_link.Attach(), client_link.Done)
         until(lambda: viewer.snapshot().state == "ready", 300)
         ready, process = time.perf_counter() - began, [psutil.Process(record.process.pid)]
 
@@ -32,16 +32,16 @@ def _measure(nodes):
             raise TimeoutError(kind)
 
         def begin():
-            link.socket.send_multipart(sockets.frames(stream.send(messages.Begin(None, 1))))
-            return hear(messages.Begun).cell
+            link.socket.send_multipart(sockets.frames(stream.send(client_link.BeginCell(None, 1))))
+            return hear(client_link.CellAccepted).cell
 
         def empty_cell():
             agents.ends = begin(), range(nodes * GPUS)
-            assert hear(messages.Outcome).status == "ok"
+            assert hear(outcomes.Outcome).status == "ok"
 
         def deadlock():
             agents.trace, agents.ends = WAITING, (cell, [0])
-            assert "rank 0 finished the cell without it" in hear(messages.Outcome).text
+            assert "rank 0 finished the cell without it" in hear(outcomes.Outcome).text
 
         empty, cell = typical(empty_cell), begin()
         load, snapshot = cpu_percent(process, lambda: time.sleep(10)), typical(viewer.snapshot)

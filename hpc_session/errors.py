@@ -3,13 +3,67 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Literal
 
 # The parts of a rank's traceback: a file, the line that failed, and the error's class.
 _COLOURS = {r'(?<=^  File )".*", line \d+': 36, r"^  ----> .*": "1;32", r"^[\w.]*(Error|Exception)\b(?=:|$)": 31}
 
 
+# Why a cell has failed. Transcripts store these, so none may be dropped.
+CellErrorKind = Literal[
+    "exception",
+    "out_of_memory",
+    "cuda_error",
+    "died",
+    "deadlock",
+    "left_out",
+    "out_of_step",
+    "stalled",
+    "network",
+    "timeout",
+    "never_arrived",
+    "recovery_failed",
+    "broken",
+    "restarted",
+    "session_ended",
+    "unknown",
+]
+ErrorKind = (
+    Literal[
+        "usage",
+        "configuration",
+        "limit",
+        "file",
+        "no_session",
+        "session_exists",
+        "taken",
+        "not_started",
+        "busy",
+        "ending",
+        "suspended",
+        "ended",
+        "start_failed",
+        "no_answer",
+        "other_host",
+        "other_version",
+        "scheduler",
+        "devices",
+        "no_variable",
+        "cannot_copy",
+        "no_cell",
+        "unsupported",
+        "failed",
+    ]
+    | CellErrorKind
+)
+
+
 class HpcSessionError(Exception):
-    """Anything that hpc_session refuses or cannot do."""
+    """Anything that hpc_session refuses or cannot do. Code goes by its `kind`, since the words may change."""
+
+    def __init__(self, message: str, kind: ErrorKind = "failed") -> None:
+        super().__init__(message)
+        self.kind = kind
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines in place of our frames.
@@ -19,8 +73,8 @@ class HpcSessionError(Exception):
 class CellError(HpcSessionError):
     """Code failed on the ranks. `ranks` are those that caused it."""
 
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, ranks: Iterable[int] = (), kind: CellErrorKind = "unknown") -> None:
+        super().__init__(message, kind)
         self.ranks = sorted(ranks)
         self._hint = ""  # for a notebook only
 
@@ -28,7 +82,7 @@ class CellError(HpcSessionError):
         (text,) = super()._render_traceback_()
         for pattern, colour in _COLOURS.items():
             text = re.sub(pattern, f"\x1b[{colour}m\\g<0>\x1b[0m", text, flags=re.MULTILINE)
-        return [text, *filter(None, [self._hint])]
+        return [text, *filter(None, [self._hint]), f"\x1b[2m(kind: {self.kind})\x1b[0m"]
 
 
 class Interrupted(KeyboardInterrupt):

@@ -48,6 +48,7 @@ class Finding(Struct):
     ranks: list[int]
     text: str
     hint: str
+    command: Literal["", "stacks", "profile"] = ""  # the one that shows more, while the cell runs
 
 
 def blamed_ranks(findings: list[Finding], world_size: int) -> set[int]:
@@ -66,6 +67,7 @@ class Snapshot(Struct, kw_only=True):
     state: Phase
     reason: str = ""
     verdict: str = ""
+    problem: str = ""  # where the verdict begins with a tally of active ranks, what follows that
     level: Level = "neutral"
     unit: str = "GPU"  # what the verdict counts: "GPU", "CPU rank", or "rank" where they share GPUs
     attached: bool = False
@@ -102,7 +104,7 @@ class Sample(Struct):
     wait_share: float | None = None
 
 
-class Report(Struct, kw_only=True):
+class ClassReport(Struct, kw_only=True):
     """What a student's session tells the class table: status only."""
 
     format: int = 1

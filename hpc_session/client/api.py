@@ -6,19 +6,18 @@ from typing import Any, Literal, overload
 from hpc_session.client import frontend, link, owner, registry, sigint
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.launch import launch, plan_session
-from hpc_session.client.link import Ended, OtherVersion, Refusal
+from hpc_session.client.link import Ended, Refusal
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
-from hpc_session.protocol import messages
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers.plan import describe
+from hpc_session.schedulers.choice import describe
 from hpc_session.settings import config
 from hpc_session.storage import records
 from hpc_session.util.wording import some
 
 
 @dataclass
-class Own:
+class OwnSession:
     """The latest session is kept after its end, so that the next cell can say why it ended."""
 
     attachment: Attachment | None = None
@@ -37,20 +36,21 @@ class Own:
     def require(self) -> tuple[Attachment, Session]:
         if not self.attachment or not self.session:
             if news := news_of_this_notebook():
-                raise HpcSessionError(f"This kernel is attached to no session. {news}")
+                raise HpcSessionError(f"This kernel is attached to no session. {news}", "no_session")
             others = any(map(records.is_live, registry.unfinished()[0]))
             raise HpcSessionError(
                 "This notebook has no session. Start one with `%hpc_ddp start --gpus N`"
-                + (", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`.")
+                + (", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`."),
+                "no_session",
             )
         try:
             link.require_alive(self.attachment.record)
         except Ended as ended:
-            raise HpcSessionError(f"{ended}\nStart a new one with `%hpc_ddp start`.") from None
+            raise HpcSessionError(f"{ended}\nStart a new one with `%hpc_ddp start`.", "ended") from None
         return self.attachment, self.session
 
 
-own = Own()
+own = OwnSession()
 
 
 def current() -> Session | None:
@@ -74,11 +74,12 @@ def start(**options: Any) -> Session | None:
         if running.record.request != request:
             raise HpcSessionError(
                 f"This notebook already has session {running.record.name}, with other options. "
-                "Run `%hpc_ddp stop` first."
+                "Run `%hpc_ddp stop` first.",
+                "session_exists",
             )
         if (snapshot := running.snapshot()).state == "broken":
             raise HpcSessionError(
-                f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart`."
+                f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart`.", "broken"
             )
         frontend.say(f"Session {running.record.name} is already running with these options.")
         if not settings.no_wait:
@@ -106,9 +107,11 @@ def news_of_this_notebook() -> str:
         return ""
     record = next(filter(records.is_live, reversed(found)), found[-1])
     if not records.is_live(record):
-        if not record.epilogue or record.ended == messages.Stop().reason:
+        if not record.epilogue or record.end_kind == "stopped":
             return ""
         return f"{link.ended(record)}\n`%hpc_ddp wait` shows the output."
+    if link.is_of_another_release(record):
+        return f"This notebook's session {record.name} runs another version of hpc_session. `%hpc_ddp stop` ends it."
     snapshot = registry.snapshot(record)
     if snapshot.state in ("queued", "starting") or snapshot.ending:
         return (
@@ -125,19 +128,21 @@ def news_of_this_notebook() -> str:
 def _reuse(request: Request, no_wait: bool) -> bool:
     """After a kernel restart: the same allocation, with fresh ranks."""
     for record in _left_by_this_notebook():
-        if record.request != request or (snapshot := registry.snapshot(record)).ending:
+        if (
+            record.request != request
+            or link.is_of_another_release(record)
+            or (snapshot := registry.snapshot(record)).ending
+        ):
             continue
         if snapshot.background and not snapshot.attached:
             raise HpcSessionError(
                 f"A background cell is still running in this notebook's session {record.name}. `%hpc_ddp attach` gets "
-                "the session back. For fresh ranks, `%hpc_ddp interrupt` that cell first."
+                "the session back. For fresh ranks, `%hpc_ddp interrupt` that cell first.",
+                "busy",
             )
         try:
             attachment = Attachment(record, is_fresh=True)
         except (Refusal, Ended):
-            continue
-        except OtherVersion as error:
-            frontend.say(str(error), "stderr")
             continue
         own.adopt(attachment)
         frontend.say(f"Reusing the allocation of session {record.name}, with fresh ranks.")
@@ -170,7 +175,7 @@ def _start_new(request: Request, no_wait: bool) -> None:
         else:
             attachment.announce(attachment.wait_until_started())
     except Ended as ended:
-        raise HpcSessionError(f"The session could not start: {ended.reason}") from None
+        raise HpcSessionError(f"The session could not start: {ended.reason}", "start_failed") from None
     except KeyboardInterrupt:
         raise _cancel(record) from None
 
@@ -179,7 +184,7 @@ def _name_unattached() -> None:
     for record in registry.unfinished()[0]:
         if not (snapshot := registry.snapshot(record)).attached and not snapshot.ending:
             where = f", from {record.owner.path}," if record.owner and record.owner.path else ""
-            is_here = records.is_live(record)
+            is_here = records.is_live(record) and not link.is_of_another_release(record)
             frontend.say(
                 f"Session {record.name}{where} still runs{', with no notebook attached' if is_here else ''} "
                 f"({snapshot.verdict}). "
@@ -193,11 +198,10 @@ def _cancel(record: records.Record | None) -> Interrupted:
     if not record:
         return Interrupted("The start was cancelled.")
     with sigint.handled_by(lambda: None):  # a second press would leave the job behind
-        registry.stop(record, "the start was interrupted")
-    doubts = ((records.reload(record) or record).ended or "").splitlines()[1:]
-    return Interrupted(
-        " ".join(["The start was cancelled.", *doubts]) if doubts else "The start was cancelled, and its job with it."
-    )
+        registry.stop(record, "start_cancelled")
+    if left_over := (records.reload(record) or record).left_over:
+        return Interrupted(f"The start was cancelled. {left_over}")
+    return Interrupted("The start was cancelled, and its job with it.")
 
 
 def attach(name: str | None = None) -> Session:
@@ -206,10 +210,12 @@ def attach(name: str | None = None) -> Session:
     if running and own.session and name in (None, running.record.name):
         return own.session if running.connection.is_open else own.adopt(Attachment(running.record))
     if running:
-        raise HpcSessionError(f"This notebook already has session {running.record.name}. Run `%hpc_ddp stop` first.")
+        raise HpcSessionError(
+            f"This notebook already has session {running.record.name}. Run `%hpc_ddp stop` first.", "session_exists"
+        )
     left = [] if name else _left_by_this_notebook()
     if not name and not left and (news := news_of_this_notebook()) and not registry.unfinished()[0]:
-        raise HpcSessionError(news)
+        raise HpcSessionError(news, "no_session")
     record = left[-1] if left else registry.find(name)
     if not name and not left and frontend.kernel() and record.owner and record.owner.file:
         raise no_session("attach")
@@ -221,9 +227,10 @@ def attach(name: str | None = None) -> Session:
 def no_session(command: str) -> HpcSessionError:
     """For a command that names none, in a notebook that has none."""
     if not (others := [record.name for record in registry.unfinished()[0]]):
-        return HpcSessionError("No session is running. `%hpc_ddp start --gpus N` starts one.")
+        return HpcSessionError(registry.NONE_RUNNING, "no_session")
     return HpcSessionError(
-        f"This notebook has no session. For another's ({some(others)}), name it: `%hpc_ddp {command} {others[-1]}`."
+        f"This notebook has no session. For another's ({some(others)}), name it: `%hpc_ddp {command} {others[-1]}`.",
+        "no_session",
     )
 
 
@@ -235,5 +242,7 @@ def left_behind() -> list[str]:
         snapshot = registry.snapshot(record)
         is_anothers = records.is_live(record) and (snapshot.state == "running" or (record.owner and record.owner.file))
         if snapshot.attached or is_anothers:
-            raise HpcSessionError(f"This notebook has no session. To stop another's, name it: {record.name}.")
+            raise HpcSessionError(
+                f"This notebook has no session. To stop another's, name it: {record.name}.", "no_session"
+            )
     return []

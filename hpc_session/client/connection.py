@@ -1,6 +1,6 @@
 """The one thread that owns a notebook's sockets, to the coordinator and to the engines.
 
-Theory of operation. Other threads never touch a socket. They hand this thread a function, and get their answer through
+Other threads never touch a socket. They hand this thread a function, and get their answer through
 a queue. A cell goes like this:
 
 1. `submit` tells the coordinator, which answers `Begun` with the cell's number, or refuses.
@@ -21,24 +21,26 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import zmq
 
 from hpc_session.client import frontend, link
-from hpc_session.client.cells.cell_run import Arrival, CellRun, words_of
+from hpc_session.client.cells.cell_run import Arrival, CellRun
 from hpc_session.client.cells.dispatch import Dispatch
 from hpc_session.client.engines import Engines, Event
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, messages, timeouts
+from hpc_session.protocol import client_link, messages, outcomes, rank_link, timeouts
 from hpc_session.storage import records
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
 
 _PATIENCE = timeouts.long(120) / HEARTBEAT
+_decode = msgspec.json.Decoder(client_link.Refused | messages.Packet[client_link.ToNotebook]).decode
 
 
 class Connection:
-    def __init__(self, record: records.Record, attach: messages.Attach) -> None:
+    def __init__(self, record: records.Record, attach: client_link.Attach) -> None:
         self.record, self.widgets = record, Widgets(self._to_widget)
         self.told: set[str] = set()  # news that the user has seen
         self._link = link.Link(record, sockets.NOTEBOOK)
@@ -47,7 +49,7 @@ class Connection:
         except BaseException:
             self._link.socket.close()
             raise
-        self._stream: Stream[messages.FromNotebook, messages.ToNotebook] = Stream()
+        self._stream: Stream[client_link.FromNotebook, client_link.ToNotebook] = Stream()
         self._engines: Engines | None = None
         self._submitted: deque[CellRun] = deque()  # the coordinator answers them in order
         self._abandoned: set[CellRun] = set()  # among those
@@ -62,10 +64,10 @@ class Connection:
         self._thread = threading.Thread(target=self._serve, name="hpc-session", daemon=True)
         self._thread.start()
 
-    def _attach(self, attach: messages.Attach) -> None:
+    def _attach(self, attach: client_link.Attach) -> None:
         for patience in (0.1, 0.4, None):  # a kernel that has only just died may still seem to be connected
             try:
-                self._link.ask(attach, messages.Done)
+                self._link.ask(attach, client_link.Done)
                 return
             except link.Refusal:
                 if patience is None:
@@ -77,7 +79,7 @@ class Connection:
     def require_open(self) -> None:
         link.require_alive(self.record)
         if self._closed:
-            raise HpcSessionError(self._closed)
+            raise HpcSessionError(self._closed, "no_session")
         if self._unanswered > _PATIENCE:
             raise link.no_answer(self.record)
 
@@ -86,13 +88,13 @@ class Connection:
         self._soon(lambda: None)
         self._thread.join(5)
 
-    def submit(self, run: CellRun, engines: messages.EngineList) -> None:
+    def submit(self, run: CellRun, engines: client_link.EngineList) -> None:
         self._soon(lambda: self._submit(run, engines))
 
     def interrupt(self, run: CellRun) -> None:
         self._soon(lambda: self._interrupt(run))
 
-    def send_typed(self, typed: messages.Typed) -> None:
+    def send_typed(self, typed: rank_link.InputReply) -> None:
         self._soon(lambda: self._send(self._stream.send(typed)))
 
     def tell_kept_news(self) -> None:
@@ -105,7 +107,7 @@ class Connection:
         self._soon(lambda: self._release(run))
 
     def consult(
-        self, kind: str, content: dict[str, Any], engines: messages.EngineList, patience: float
+        self, kind: str, content: dict[str, Any], engines: client_link.EngineList, patience: float
     ) -> dict[str, Any] | None:
         """Rank 0's reply to one of Jupyter's requests."""
         reply: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -122,9 +124,9 @@ class Connection:
         """All ranks that have made the widget get it, or a slider's value would differ among them."""
 
         def send() -> None:
-            for rank in range(len(engines.identities)) if (engines := self._engines) else ():
-                assert engines
-                engines.send(rank, "comm_msg", content if rank == shown else content | {"comm_id": alias}, buffers)
+            if engines := self._engines:
+                for rank in range(len(engines.identities)):
+                    engines.send(rank, "comm_msg", content if rank == shown else content | {"comm_id": alias}, buffers)
 
         self._soon(send)
 
@@ -161,31 +163,33 @@ class Connection:
         engines = (self._engines.output, self._engines.requests) if self._engines else ()
         for source in (self._wake.fileno(), self._link.socket, *engines):
             poller.register(source, zmq.POLLIN)
-        is_greeting = any(dispatch.is_greeting for dispatch in self._dispatches.values())
-        ready = dict(poller.poll(20 if is_greeting else 1 + int(1000 * seconds)))
+        seconds = min([seconds, *(dispatch.patience for dispatch in self._dispatches.values())])
+        ready = dict(poller.poll(1 + int(1000 * seconds)))
         if self._wake.fileno() in ready:
             self._wake.recv(4096)
         while not self._tasks.empty():
             self._tasks.get()()
         now = time.monotonic()
         while sockets.has_message(self._link.socket):
-            self._hear_coordinator(link.decode(self._link.socket.recv_multipart()[-1]), now)
-        for event in self._engines.receive() if self._engines else ():
-            self._hear_rank(event, now)
+            _, request, body = self._link.socket.recv_multipart()
+            if not request:
+                self._on_coordinator(_decode(body), now)
+        for event in self._engines.receive(now) if self._engines else ():
+            self._on_rank(event, now)
         for dispatch in self._dispatches.values():
             dispatch.tick(now)
 
-    def _send(self, packet: messages.Packet[messages.FromNotebook]) -> None:
+    def _send(self, packet: messages.Packet[client_link.FromNotebook]) -> None:
         self._link.socket.send_multipart(sockets.frames(packet))
 
-    def _use(self, info: messages.EngineList) -> Engines:
+    def _use(self, info: client_link.EngineList) -> Engines:
         if not self._engines or self._engines.epoch < info.epoch:
             if self._engines:
                 self._engines.close()
             self._engines = Engines(info)
         return self._engines
 
-    def _submit(self, run: CellRun, engines: messages.EngineList) -> None:
+    def _submit(self, run: CellRun, engines: client_link.EngineList) -> None:
         self._use(engines)
         self._submitted.append(run)
         self._send(self._stream.send(run.submission.begin))
@@ -195,19 +199,19 @@ class Connection:
         for dispatch in self._dispatches.values():
             if dispatch.run is run and dispatch.interrupts < max(1, run.interrupts):
                 dispatch.interrupts += 1
-                self._send(self._stream.send(messages.InterruptCell(dispatch.cell)))
+                self._send(self._stream.send(client_link.InterruptCell(dispatch.cell)))
 
     def _release(self, run: CellRun) -> None:
         self._abandoned |= {run} if run in self._submitted else set()
         for dispatch in [dispatch for dispatch in self._dispatches.values() if dispatch.run is run]:
-            if not dispatch.has_outcome:
+            if not run.outcome:
                 self._interrupt(run)
             del self._dispatches[dispatch.cell]
         while not run.inbox.empty():
             self._between_cells(run.inbox.get())
 
-    def _hear_coordinator(self, received: messages.Message, now: float) -> None:
-        if isinstance(received, messages.Refused):  # another notebook has taken our place
+    def _on_coordinator(self, received: messages.Message, now: float) -> None:
+        if isinstance(received, client_link.Refused):  # another notebook has taken our place
             self._closed = received.reason
         if not isinstance(received, messages.Packet):
             return
@@ -216,39 +220,33 @@ class Connection:
         for reply in replies:
             self._send(reply)
         match message:
-            case messages.Begun() | messages.Refused():
+            case client_link.CellAccepted() | client_link.Refused():
                 self._on_answer(self._submitted.popleft(), message)
-            case messages.Undelivered(cell, ranks) if cell in self._dispatches:
-                self._dispatches[cell].send(ranks)
-            case messages.Outcome(cell) if cell in self._dispatches:
+            case client_link.RankPrompt(_, prompt) if prompt.cell in self._dispatches:
+                self._dispatches[prompt.cell].take_prompt(message, now)
+            case outcomes.Outcome(cell) if cell in self._dispatches:
                 self._dispatches[cell].conclude(message, now)
-            case messages.Outcome() if text := words_of(message):
-                self._deliver(
-                    messages.Notice(
-                        0, f"An earlier cell has ended:\n{text}\n`%hpc_ddp wait` shows its output.", lasting=True
-                    )
-                )
-            case messages.Notice(cell) if not cell or cell in self._dispatches:
-                self.told |= set() if cell else {message.text}
+            case outcomes.Outcome() if message.words:
+                text = f"An earlier cell has ended:\n{message.words}\n`%hpc_ddp wait` shows its output."
+                self._deliver(client_link.Notice(0, outcomes.Remark("earlier_cell", text), lasting=True))
+            case client_link.Notice(cell) if not cell or cell in self._dispatches:
+                self.told |= set() if cell else {message.remark.text}
                 self._deliver(message)
-        if isinstance(message, messages.Outcome | messages.Notice):
+        if isinstance(message, outcomes.Outcome | client_link.Notice):
             self._send(self._stream.heartbeat())  # or the next notebook would be told it too
 
-    def _on_answer(self, run: CellRun, answer: messages.Begun | messages.Refused) -> None:
+    def _on_answer(self, run: CellRun, answer: client_link.CellAccepted | client_link.Refused) -> None:
         run.inbox.put(answer)
-        if isinstance(answer, messages.Begun):
+        if isinstance(answer, client_link.CellAccepted):
             assert self._engines
-            self._dispatches[answer.cell] = Dispatch(run, answer.cell, self._engines)
+            self._dispatches[answer.cell] = Dispatch(run, answer.cell, self._engines, time.monotonic())
             if run in self._abandoned:
                 self._release(run)
             elif run.interrupts:
                 self._interrupt(run)
         self._abandoned.discard(run)
 
-    def _hear_rank(self, event: Event, now: float) -> None:
-        if isinstance(event.own, cell_link.Greeting):
-            assert self._engines
-            self._engines.greeted.add(event.rank)
+    def _on_rank(self, event: Event, now: float) -> None:
         if event.kind.endswith("_reply"):
             if reply := self._consultations.get(event.parent or ""):
                 reply.put(event.content)
@@ -257,7 +255,7 @@ class Connection:
         elif event.kind.startswith("comm_") or not self._dispatches:
             self._deliver(event)
 
-    def _deliver(self, arrival: Event | messages.Notice) -> None:
+    def _deliver(self, arrival: Event | client_link.Notice) -> None:
         """To whoever waits for the latest cell, so that it keeps its place among that cell's output."""
         if self._dispatches:
             self._dispatches[max(self._dispatches)].run.inbox.put(arrival)
@@ -268,10 +266,10 @@ class Connection:
         try:
             if isinstance(arrival, Event):
                 self.widgets.take_between_cells(arrival)
-            elif isinstance(arrival, messages.Notice) and arrival.lasting and frontend.kernel():
-                self.kept_news.append(arrival.text)
-            elif isinstance(arrival, messages.Notice) and not arrival.cell:
-                frontend.say(arrival.text, "stderr")
+            elif isinstance(arrival, client_link.Notice) and arrival.lasting and frontend.kernel():
+                self.kept_news.append(arrival.remark.text)
+            elif isinstance(arrival, client_link.Notice) and not arrival.cell:
+                frontend.say(arrival.remark.text, "stderr")
         except Exception:  # a strange widget, or a closed stream, must not cost the session
             with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()

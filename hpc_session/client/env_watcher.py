@@ -13,14 +13,15 @@ import msgspec
 import psutil
 
 from hpc_session.client import frontend
-from hpc_session.protocol import messages
+from hpc_session.protocol import environment, messages
+from hpc_session.schedulers import job_variables
 from hpc_session.settings import env_sync
 from hpc_session.storage import records
 
 _AT_LAUNCH = "environment.json"
 
 
-def environment() -> dict[str, str]:
+def variables() -> dict[str, str]:
     """The session's processes run in other folders, so paths must not be relative."""
     env = dict(os.environ)
     if path := env.get("PYTHONPATH"):
@@ -41,11 +42,11 @@ def _at_kernel_start() -> dict[str, str]:
 def set_by_cells() -> list[str]:
     """These reach the ranks also where a job or ssh passes no variables on."""
     changed = (name for name, value in os.environ.items() if _at_kernel_start().get(name) != value)
-    return [n for n in changed if not env_sync.stays_in_the_notebook(n) and not env_sync.is_the_sessions(n)]
+    return [n for n in changed if not job_variables.stays_in_the_notebook(n) and not env_sync.is_the_sessions(n)]
 
 
 def remember_launch(folder: Path) -> None:
-    digests = {n: env_sync.digest(v) for n, v in environment().items() if not env_sync.stays_in_the_notebook(n)}
+    digests = {n: env_sync.digest(v) for n, v in variables().items() if not job_variables.stays_in_the_notebook(n)}
     records.write(folder / _AT_LAUNCH, messages.encode(digests))
 
 
@@ -71,7 +72,7 @@ def _added_to(path: tuple[str, ...]) -> tuple[list[bytes], list[bytes]]:
     return added(path[:middle]), added(path[middle:])
 
 
-class Lookout:
+class EnvWatcher:
     """For one attachment."""
 
     def __init__(self, record: records.Record) -> None:
@@ -79,28 +80,28 @@ class Lookout:
             self._at_launch = msgspec.json.decode((records.folder(record.name) / _AT_LAUNCH).read_bytes())
         except (OSError, msgspec.DecodeError) as error:
             frontend.say(f"The ranks may keep older environment variables than the notebook's: {error}", "stderr")
-            self._at_launch = {name: env_sync.digest(value) for name, value in environment().items()}
+            self._at_launch = {name: env_sync.digest(value) for name, value in variables().items()}
         self._kernel, self._cwd = secrets.token_hex(4), b""
         self._names: set[str] = set()  # one that has changed back must still be sent
-        self._env: tuple[dict[str, str], dict[str, messages.Variable]] | None = None
+        self._env: tuple[dict[str, str], dict[str, environment.Variable]] | None = None
         self._at_attach = self.look()
 
-    def following(self) -> messages.Following:
+    def env_update(self) -> environment.EnvUpdate:
         now = self.look()
-        return messages.Following(now, self._kernel, None if now == self._at_attach else self._at_attach)
+        return environment.EnvUpdate(now, self._kernel, None if now == self._at_attach else self._at_attach)
 
-    def look(self) -> messages.Surroundings:
+    def look(self) -> environment.Environment:
         with contextlib.suppress(FileNotFoundError):  # the folder has been deleted, so the last one stands
             self._cwd = os.getcwdb()
         autoreload = env_sync.autoreload_of(frontend.shell())
         added = _added_to(tuple(entry for entry in sys.path if isinstance(entry, str)))
-        return messages.Surroundings(self._cwd, self._changed_variables(), *added, autoreload)
+        return environment.Environment(self._cwd, self._changed_variables(), *added, autoreload)
 
-    def _changed_variables(self) -> dict[str, messages.Variable]:
-        env, before = environment(), self._at_launch
+    def _changed_variables(self) -> dict[str, environment.Variable]:
+        env, before = variables(), self._at_launch
         if self._env is None or self._env[0] != env:
             changed = [name for name in {*env, *before} if env_sync.digest(env.get(name)) != before.get(name, "")]
-            self._names.update(set_by_cells(), (n for n in changed if not env_sync.stays_in_the_notebook(n)))
+            self._names.update(set_by_cells(), (n for n in changed if not job_variables.stays_in_the_notebook(n)))
             values = {name: os.fsencode(env[name]) if name in env else None for name in sorted(self._names)}
-            self._env = env, {name: messages.Variable(value, before.get(name, "")) for name, value in values.items()}
+            self._env = env, {name: environment.Variable(value, before.get(name, "")) for name, value in values.items()}
         return self._env[1]

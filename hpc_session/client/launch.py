@@ -10,11 +10,12 @@ import time
 
 from hpc_session.client import env_watcher, owner
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import messages
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers.choice import make_plan
+from hpc_session.schedulers.choice import make_plan, this_site
 from hpc_session.schedulers.plan import Plan
-from hpc_session.schedulers.site import Site
 from hpc_session.storage import records
+from hpc_session.util import terminal_text
 
 _NO_START = (
     "hpc_session could not start its own process here. `hpc-ddp doctor` checks the installation. Its last words:"
@@ -27,7 +28,7 @@ _SLOW_START = (
 def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:
     token = secrets.token_hex(3)
     name = request.name or f"ddp-{token}"
-    return name, make_plan(request, Site(), records.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
+    return name, make_plan(request, this_site(), records.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
 
 
 def launch(name: str, request: Request, plan: Plan) -> records.Record:
@@ -40,7 +41,7 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
         request=request,
         scheduler=plan.scheduler,
         process=records.Process.of(os.getpid()),
-        notebook=(notebook.path or notebook.kernel or None) if notebook else None,
+        protocol=messages.VERSION.decode(),
         owner=notebook,
         job_id=plan.job_id,
     )
@@ -55,15 +56,17 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env=env_watcher.environment() | {"HPC_DDP_HOME": str(records.root().parent)},
+                env=env_watcher.variables() | {"HPC_DDP_HOME": str(records.root().parent)},
                 start_new_session=True,
                 timeout=120,
             ).stdout.decode(errors="replace")
         if not (folder / "record.json").exists():
-            raise HpcSessionError(complaint.strip() or f"{_NO_START}\n{records.tail(folder / 'session.log', 8)}")
+            raise HpcSessionError(
+                complaint.strip() or f"{_NO_START}\n{terminal_text.tail(folder / 'session.log', 8)}", "start_failed"
+            )
     except (HpcSessionError, subprocess.TimeoutExpired) as error:
         shutil.rmtree(folder, ignore_errors=True)  # a coordinator that comes late finds no place for its key, and ends
         if isinstance(error, HpcSessionError):
             raise
-        raise HpcSessionError(_SLOW_START) from None
+        raise HpcSessionError(_SLOW_START, "start_failed") from None
     return records.load(name)

@@ -8,39 +8,35 @@ import msgspec
 import zmq
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, messages
 from hpc_session.snapshot import Snapshot
 from hpc_session.storage import records
 from hpc_session.transport import sockets
+from hpc_session.transport.stream import HEARTBEAT, Stream
 
 T = TypeVar("T", bound=messages.Message)
-decode = msgspec.json.Decoder(messages.ToClient | messages.Packet[messages.ToNotebook]).decode
+_decode = msgspec.json.Decoder(messages.Packet[client_link.ToClient]).decode
 
 
 class Ended(HpcSessionError):
     def __init__(self, name: str, reason: str) -> None:
         first, _, rest = reason.partition("\n")
-        super().__init__(f"Session {name} has ended: {first.rstrip('.')}.\n{rest}".rstrip())
+        super().__init__(f"Session {name} has ended: {first.rstrip('.')}.\n{rest}".rstrip(), "ended")
         self.reason = reason
 
 
 class Refusal(HpcSessionError):
-    def __init__(self, refused: messages.Refused) -> None:
-        super().__init__(refused.reason)
-        self.kind = refused.kind
+    def __init__(self, refused: client_link.Refused) -> None:
+        super().__init__(refused.reason, refused.kind)
 
 
 class NoAnswer(HpcSessionError):
-    pass
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "no_answer")
 
 
-class OtherVersion(HpcSessionError):
-    pass
-
-
-# Users see one kind of error.
-Ended.__name__ = Refusal.__name__ = NoAnswer.__name__ = OtherVersion.__name__ = HpcSessionError.__name__
-_REPEAT_AFTER = 4.0
+# Users see one class of error.
+Ended.__name__ = Refusal.__name__ = NoAnswer.__name__ = HpcSessionError.__name__
 GONE = (
     "the process that looked after it (its coordinator) was killed.\n"
     "Some sites end all of a user's processes at logout, or those that run for long on a login node. If this recurs, "
@@ -50,6 +46,10 @@ GONE = (
 
 def no_answer(record: records.Record) -> NoAnswer:
     return NoAnswer(f"Session {record.name} does not answer. `hpc-ddp stop {record.name}` ends it.")
+
+
+def is_of_another_release(record: records.Record) -> bool:
+    return record.protocol != messages.VERSION.decode()
 
 
 def require_alive(record: records.Record) -> None:
@@ -75,9 +75,16 @@ class Link:
         self._ids = itertools.count(1)
         if not record.process.is_here and record.ended is None:
             raise HpcSessionError(
-                f"Session {record.name} runs on {record.process.host}. Log in there to use it, or stop it from here."
+                f"Session {record.name} runs on {record.process.host}. Log in there to use it, or stop it from here.",
+                "other_host",
             )
         require_alive(record)
+        if is_of_another_release(record):
+            raise HpcSessionError(
+                f"Session {record.name} runs another version of hpc_session, so this one can only list and stop it. "
+                f"Run `hpc-ddp stop {record.name}`, and start a new one.",
+                "other_version",
+            )
         try:
             key = (records.folder(record.name) / "key").read_text()
             self.socket = sockets.lasting_client(zmq.Context.instance(), key, role)
@@ -91,48 +98,34 @@ class Link:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.socket.close()
+        self.socket.close(linger=200)  # for the last acknowledgement
 
-    def send(self, message: messages.FromClient) -> bytes:
-        request = str(next(self._ids)).encode()
-        self.socket.send_multipart(sockets.frames(message, request))
-        return request
-
-    def ask(self, message: messages.FromClient, expected: type[T], timeout: float = 120) -> T:
-        request, began, repeats = self.send(message), time.monotonic(), 0
-        while (reply := self._reply_to(request)) is None:
+    def ask(self, message: client_link.FromClient, expected: type[T], timeout: float = 120) -> T:
+        request, began = str(next(self._ids)).encode(), time.monotonic()
+        stream: Stream[client_link.FromClient, client_link.ToClient] = Stream()
+        reply, due, beat_at = None, [stream.send(message)], began
+        while reply is None:
+            for packet in due:
+                self.socket.send_multipart(sockets.frames(packet, request))
+            if self.socket.poll(50):
+                _, replying_to, body = self.socket.recv_multipart()
+                # A packet that is skipped here is sent again by its own stream.
+                reply, due = stream.receive(_decode(body), time.monotonic()) if replying_to == request else (None, [])
+                continue
             require_alive(self.record)
-            if (waited := time.monotonic() - began) > timeout:
+            if (now := time.monotonic()) - began > timeout:
                 raise no_answer(self.record)
-            if waited > _REPEAT_AFTER * 2**repeats and not isinstance(
-                message, messages.Restart | messages.InterruptCell | messages.Ask | messages.BeforeEnd
-            ):
-                self.socket.send_multipart(sockets.frames(message, request))  # a reconnection may have lost it
-                repeats += 1
-        if isinstance(reply, messages.Refused):
+            due, beat_at = ([stream.heartbeat()], now) if now - beat_at > HEARTBEAT else ([], beat_at)
+        self.socket.send_multipart(sockets.frames(stream.heartbeat(), request))
+        if isinstance(reply, client_link.Refused):
             raise Refusal(reply)
         assert isinstance(reply, expected)
         return reply
 
-    def _reply_to(self, request: bytes) -> messages.Message | None:
-        """A packet that is skipped here is sent again by its stream."""
-        while self.socket.poll(50):
-            version, replying_to, body = self.socket.recv_multipart()
-            is_known = version in (messages.VERSION, messages.BASIC_VERSION)
-            if not is_known or (version == messages.BASIC_VERSION and not replying_to):  # as 0.1 refuses
-                raise OtherVersion(
-                    f"Session {self.record.name} runs another version of hpc_session, so this one can only watch "
-                    f"and stop it. Run `hpc-ddp stop {self.record.name}`, and start a new one."
-                )
-            if replying_to == request:
-                message: messages.Message = decode(body)
-                return message
-        return None
-
     def snapshot(self, timeout: float = 120) -> Snapshot:
-        return self.ask(messages.GetSnapshot(), messages.Status, timeout).snapshot
+        return self.ask(client_link.GetSnapshot(), client_link.Status, timeout).snapshot
 
 
-def ask(record: records.Record, message: messages.FromClient, expected: type[T], timeout: float = 120) -> T:
+def ask(record: records.Record, message: client_link.FromClient, expected: type[T], timeout: float = 120) -> T:
     with Link(record) as link:
         return link.ask(message, expected, timeout)

@@ -4,17 +4,31 @@ import json
 import logging
 import os
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from hpc_session.client import frontend
-from hpc_session.protocol.messages import Owner, printable
+from hpc_session.client import frontend, owner
+from hpc_session.protocol.client_link import Owner
+from hpc_session.protocol.messages import printable
 from hpc_session.storage.records import Record
 
 _log = logging.getLogger(__name__)
+_ASK_EVERY = 5.0
+_WHILE_AWAY = 300.0  # between a live view's updates, which keep a hub from culling the server
+_asked_at, _is_there = float("-inf"), True
+
+
+def wants_update(sent_at: float) -> bool:
+    """Without an open page, Jupyter keeps every message in memory. `sent_at` is by the monotonic clock."""
+    global _asked_at, _is_there
+    if (now := time.monotonic()) - _asked_at > _ASK_EVERY:
+        _asked_at = now
+        _is_there = owner.connections() != 0
+    return _is_there or now - sent_at > _WHILE_AWAY
 
 
 def this_notebook() -> Owner | None:
@@ -48,10 +62,8 @@ def _server_file() -> Path:
 
 
 def owns(owner: Owner | None, record: Record) -> bool:
-    if not owner:
+    if not owner or not record.owner:
         return False
-    if not record.owner:  # the first release kept only the name
-        return bool(record.notebook) and record.notebook in (owner.path, owner.kernel)
     return any(
         ours and ours == theirs
         for ours, theirs in ((owner.kernel, record.owner.kernel), (owner.file, record.owner.file))

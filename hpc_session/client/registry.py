@@ -9,16 +9,21 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from hpc_session.client import frontend
-from hpc_session.client.link import GONE, Ended, Link, NoAnswer, ask
+from hpc_session.client.link import GONE, Ended, Link, NoAnswer, ask, is_of_another_release
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, rank_link
+from hpc_session.protocol.endings import STOP_REASONS, StopKind
+from hpc_session.protocol.request import END_MARGIN
+from hpc_session.schedulers.allocation import Allocation
 from hpc_session.snapshot import Phase, Snapshot
 from hpc_session.storage import records
 from hpc_session.storage.records import Record
+from hpc_session.util import terminal_text
 from hpc_session.util.wording import name_ranks
 
 LOG_LINES = 200
 STOP_PATIENCE = 45
+NONE_RUNNING = "No session is running. `%hpc_ddp start --gpus N` starts one."
 
 
 def unfinished() -> tuple[list[Record], list[str]]:
@@ -34,11 +39,11 @@ def find(name: str | None, or_latest: bool = False) -> Record:
     found, problems = unfinished()
     found = [record for record in found if records.is_live(record)] or found
     if len(found) > 1:
-        raise HpcSessionError(f"There are several sessions: {', '.join(r.name for r in found)}. Name one.")
+        raise HpcSessionError(f"There are several sessions: {', '.join(r.name for r in found)}. Name one.", "usage")
     if not found and or_latest:
         found = records.load_all()[0][-1:]
     if not found:
-        raise HpcSessionError("\n".join(["No session is running. `%hpc_ddp start --gpus N` starts one.", *problems]))
+        raise HpcSessionError("\n".join([NONE_RUNNING, *problems]), "no_session")
     return found[0]
 
 
@@ -47,6 +52,9 @@ def snapshot(record: Record, timeout: float = 5) -> Snapshot:
     if record.ended is None and not record.process.is_here:
         text = f"runs on another host, {record.process.host}"
         return _from_record(record, "running", text, f"It {text}; its state is known only there")
+    if records.is_live(record) and is_of_another_release(record):
+        text = "runs another version of hpc_session"
+        return _from_record(record, "running", text, f"It {text}; its state is known only to that")
     try:
         with Link(record) as link:
             return link.snapshot(timeout)
@@ -80,40 +88,52 @@ def _from_record(record: Record, state: Phase, reason: str, verdict: str) -> Sna
     )
 
 
+def _job_of(record: Record) -> Allocation | None:
+    """One that the session has submitted, and not given back."""
+    if not (record.job_name and record.job_id):
+        return None
+    from hpc_session.schedulers.choice import submitted_job  # here, so that `status` stays quick
+
+    return submitted_job(record.scheduler, record.request, record.job_id, record.job_name, records.folder(record.name))
+
+
 def clear_up() -> None:
     """A killed coordinator could neither note that its job has left the queue, nor remove its secrets."""
     for record in unfinished()[0]:
         is_gone = record.ended is not None or (record.process.is_here and not record.process.is_alive)
-        if record.job_name and record.job_id and is_gone:
-            from hpc_session.schedulers import BATCH_SCHEDULERS, command_runner
-
-            scheduler = BATCH_SCHEDULERS[record.scheduler]
-            if scheduler.parse_status(command_runner.run(scheduler.status(record.job_id), 10)).state == "ended":
-                record.job_name, record.ended = None, record.ended or GONE
-                records.save_own(record)
+        if is_gone and (job := _job_of(record)) and job.status().state == "ended":
+            if record.ended is None:
+                record.ended, record.end_kind = GONE, "coordinator_lost"
+            record.job_name = None
+            records.save_own(record)
     records.remove_left_secrets()
 
 
-def stop(record: Record, reason: str = messages.Stop().reason, now: bool = False) -> None:
+def stop(record: Record, kind: StopKind = "stopped", now: bool = False) -> None:
     """Returns once nothing of the session is left."""
-    if record.process.is_here and records.is_live(record):
-        with contextlib.suppress(Ended, NoAnswer):
-            ask(record, messages.Stop(reason, now), messages.Done, STOP_PATIENCE)
-            await_end(record)
-        for number, patience in ((signal.SIGTERM, 10), (signal.SIGKILL, 2)):
+    is_signalled = records.is_live(record) and is_of_another_release(record)
+    if records.is_live(record):
+        patience = STOP_PATIENCE + (record.request.end_margin or END_MARGIN) if is_signalled and not now else 10
+        if not is_signalled:
+            with contextlib.suppress(Ended, NoAnswer):
+                ask(record, client_link.Stop(kind, now), client_link.Done, STOP_PATIENCE)
+                await_end(record)
+        # Every release lets its ranks save after SIGTERM.
+        for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, 2)):
             if record.address and record.process.is_alive:  # without an address, the process is still the notebook
                 os.kill(record.process.pid, number)
-                _await_exit(record, patience)
+                _await_exit(record, seconds)
     record = records.reload(record) or record
-    if record.job_name and record.job_id:
-        from hpc_session.schedulers.cancel import cancel
-
-        if complaint := cancel(record.scheduler, record.job_id, record.job_name):
-            raise HpcSessionError(complaint)
+    if job := _job_of(record):
+        if left_over := job.cancel():
+            raise HpcSessionError(f"{left_over}\n{records.TRY_AGAIN}", "scheduler")
     elif record.ended is None and not record.process.is_here:
-        raise HpcSessionError(f"Session {record.name} has no job to cancel. Stop it on {record.process.host}.")
-    if record.job_name or record.ended is None:
-        record.job_name, record.ended = None, record.ended or reason
+        text = f"Session {record.name} has no job to cancel. Stop it on {record.process.host}."
+        raise HpcSessionError(text, "other_host")
+    if job or record.ended is None or is_signalled:
+        if record.ended is None or is_signalled:
+            record.ended, record.end_kind = STOP_REASONS[kind], kind
+        record.job_name = None
         with contextlib.suppress(HpcSessionError):  # it is stopped, even if the disk is full
             records.save_own(record)
     records.remove_secrets(record)
@@ -138,12 +158,12 @@ def _await_exit(record: Record, seconds: float) -> None:
         time.sleep(0.01)
 
 
-def tell(record: Record, order: messages.InterruptCell | messages.Restart) -> None:
-    ask(record, order, messages.Done, 10)
+def tell(record: Record, order: client_link.InterruptCell | client_link.Restart) -> None:
+    ask(record, order, client_link.Done, 10)
 
 
 def stacks(record: Record) -> str:
-    answers = ask(record, messages.Ask(messages.Stack()), messages.Answers, 10)
+    answers = ask(record, client_link.Ask(rank_link.GetStack()), client_link.Answers, 10)
     by_rank = answers.values | {rank: f"  ({why})" for rank, why in answers.missing.items()}
     ranks_by_stack = defaultdict(list)
     for rank, text in sorted(by_rank.items()):
@@ -162,6 +182,6 @@ def logs(record: Record, rank: int | None = None) -> str:
         groups, lines = [own, sorted(folder.glob("node-*.log")), ranks], 30
     parts = []
     for paths in groups:
-        parts += [f"==> {path} <==\n{text}" for path in paths[:8] if (text := records.tail(path, lines))]
+        parts += [f"==> {path} <==\n{text}" for path in paths[:8] if (text := terminal_text.tail(path, lines))]
         parts += [f"({len(paths) - 8} more in {folder})"] if len(paths) > 8 else []
     return "\n\n".join(parts) or f"Nothing has been logged in {folder} yet."

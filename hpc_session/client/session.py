@@ -8,23 +8,23 @@ from typing import Any, Self
 import msgspec
 
 from hpc_session.client import frontend, link, registry
-from hpc_session.client.attachment import Attachment, Order, Ranks
+from hpc_session.client.attachment import Attachment, CellRequest, Ranks
 from hpc_session.client.cells.background import Submitted
 from hpc_session.client.commands import (
     check,
     compare,
-    end_settings,
+    ending,
     peek,
     plot,
     post_mortem,
     profiling,
     run_script,
-    stopping,
     transfer,
+    wait,
 )
 from hpc_session.client.commands.export import from_session
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link
 from hpc_session.util.wording import span
 from hpc_session.values import functions, serialization
 
@@ -60,7 +60,7 @@ class Session:
         """Runs code on all ranks, or on `ranks`, and shows the output of all, or of `show`. Raises `CellError`."""
         order = self._prepare("run", code, ranks, show)
         if profile or trace:
-            self._attachment.run_profiled(order, Path(trace).expanduser() if trace else None)
+            profiling.run_profiled(self._attachment, order, Path(trace).expanduser() if trace else None)
         else:
             self._attachment.run(order)
 
@@ -74,7 +74,7 @@ class Session:
 
     def before_end(self, code: str, *, ranks: Ranks = None, show: Ranks = None) -> None:
         """Registers code to run before the session ends, in place of any earlier code. "" registers none."""
-        self._attachment.register(self._prepare("before_end", code, ranks, show))
+        ending.register(self._attachment, self._prepare("before_end", code, ranks, show))
 
     def run_script(
         self,
@@ -88,19 +88,19 @@ class Session:
         words = [str(word) for word in args]
         run_script.run(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
 
-    def _prepare(self, verb: str, code: str, ranks: Ranks, show: Ranks) -> Order:
+    def _prepare(self, verb: str, code: str, ranks: Ranks, show: Ranks) -> CellRequest:
         if not isinstance(code, str):
-            raise HpcSessionError(f"{verb} takes code as text. To run a function, push it, then run its call.")
+            raise HpcSessionError(f"{verb} takes code as text. To run a function, push it, then run its call.", "usage")
         return self._attachment.prepare(code, ranks, show)
 
     def wait(self) -> None:
         """Follows the running cell, or shows the last one's end. Raises if it failed."""
-        self._attachment.wait()
+        wait.wait_for_own(self._attachment)
 
     def peek(self, expression: str, *, rank: int | str | Sequence[int] = 0) -> Any:
         """An expression's value, also while a cell runs. For "all" or several ranks, a list."""
         if not isinstance(expression, str):
-            raise HpcSessionError('peek takes an expression as text, as in peek("losses").')
+            raise HpcSessionError('peek takes an expression as text, as in peek("losses").', "usage")
         ranks = self._attachment.select(rank, "--rank") or [0]
         values = peek.peek(self._attachment.record, expression, span(ranks))
         return [values] if len(ranks) == 1 and not str(rank).strip().isdecimal() else values
@@ -111,11 +111,11 @@ class Session:
 
     def interrupt(self) -> None:
         """Does to the running cell what the stop button does."""
-        link.ask(self._attachment.record, messages.InterruptCell(), messages.Done)
+        link.ask(self._attachment.record, client_link.InterruptCell(), client_link.Done)
 
     def set(self, **timeouts: Any) -> dict[str, int | None]:
         """Changes `idle_timeout`, `linger`, `stall_timeout` or `end_margin`. Returns them all, in seconds."""
-        return end_settings.set_timeouts(self._attachment.record, timeouts)
+        return ending.set_timeouts(self._attachment.record, timeouts)
 
     def push(self, /, *sources: str | Mapping[str, Any], **values: Any) -> None:
         """Copies values to every rank: keywords, a mapping, or names of the notebook's variables."""
@@ -124,7 +124,7 @@ class Session:
             values |= serialization.look_up([source], here, "here") if isinstance(source, str) else dict(source)
         _require_names(list(values))
         if own := [name for name in ("rank", "local_rank", "world_size", "device") if name in values]:
-            raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.")
+            raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.", "usage")
         transfer.push(self._attachment, values)
 
     def pull(self, *names: str, rank: int | str | Sequence[int] = 0, gather: bool = False) -> Any:
@@ -157,7 +157,7 @@ class Session:
     def sync(self, *names: str, source: int | str = 0) -> None:
         """Copies variables from one rank to the others, in place."""
         if not names:
-            raise HpcSessionError("Name at least one variable.")
+            raise HpcSessionError("Name at least one variable.", "usage")
         frontend.say(compare.sync(self._attachment, list(dict.fromkeys(names)), source))
 
     def check(self) -> None:
@@ -183,7 +183,7 @@ class Session:
 
     def history(self) -> list[dict[str, Any]]:
         """Readings since the start, one row for each rank and moment, ready for `pandas.DataFrame`."""
-        samples = link.ask(self._attachment.record, messages.GetHistory(), messages.Samples).samples
+        samples = link.ask(self._attachment.record, client_link.GetSamples(), client_link.Samples).samples
         rows: list[dict[str, Any]] = msgspec.to_builtins(samples)
         return rows
 
@@ -198,14 +198,14 @@ class Session:
     def stop(self, *, now: bool = False) -> None:
         """Runs the before-end cell, lets the ranks exit, and gives the allocation back. `now` kills them instead."""
         try:
-            stopping.stop(self._attachment.record, now)
+            ending.stop(self._attachment.record, now)
         finally:
             self._attachment.close_if_ended()
 
 
 def _require_names(names: Sequence[object]) -> None:
     if not names:
-        raise HpcSessionError("Name at least one variable.")
+        raise HpcSessionError("Name at least one variable.", "usage")
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()):
-            raise HpcSessionError(f"{name!r:.100} is not a variable's name. Assign the value to one first.")
+            raise HpcSessionError(f"{name!r:.100} is not a variable's name. Assign the value to one first.", "usage")

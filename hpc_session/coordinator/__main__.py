@@ -4,8 +4,10 @@ import os
 import pickle
 import sys
 
-from hpc_session.coordinator.server import Loop
+from hpc_session.coordinator.server import Server
 from hpc_session.errors import HpcSessionError
+from hpc_session.schedulers.choice import open_allocation
+from hpc_session.storage import records
 from hpc_session.transport import sockets
 
 
@@ -14,13 +16,13 @@ def main() -> None:
     if os.fork():  # a kernel's restart kills the kernel's descendants
         return
     sockets.allow_many()
-    loop = Loop(record, plan)
+    server = Server(record, plan, open_allocation(plan, records.folder(record.name)))
     try:
-        ticket = loop.listen()
+        ticket = server.listen()
     except HpcSessionError as error:
         return print(error, flush=True)
     os.dup2(2, 1)
-    loop.run(ticket)
+    server.run(ticket)
 
 
 if __name__ == "__main__":

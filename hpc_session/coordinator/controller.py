@@ -15,10 +15,13 @@ from traitlets.config import Config
 
 from hpc_session.protocol import messages, signals
 from hpc_session.transport import addresses
+from hpc_session.util import processes
 
 
 def main() -> None:
-    signals.handle(signal.SIG_IGN)  # inside the notebook's job, it must carry output while the ranks save
+    processes.handle_signals(
+        signals.ALL, signal.SIG_IGN
+    )  # inside the notebook's job, it must carry output while the ranks save
     held: list[socket.socket] = []
 
     class Controller(IPController):  # type: ignore[misc]

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from hpc_session.protocol import messages
-from hpc_session.snapshot import Report, Snapshot
+from hpc_session.protocol import messages, outcomes, rank_link
+from hpc_session.snapshot import ClassReport, Snapshot
 from hpc_session.storage import records
 from hpc_session.util import processes
 from hpc_session.util.units import format_bytes
@@ -20,8 +20,8 @@ _TOO_FAST = "The ranks print faster than their logs can be written, so the logs 
 _WRITE_COST = 2000  # what a waiting write takes besides its text
 
 
-class Files:
-    def __init__(self, record: records.Record, cwd: str, complain: Callable[[messages.Fault], None]) -> None:
+class FileWriter:
+    def __init__(self, record: records.Record, cwd: str, complain: Callable[[rank_link.Fault], None]) -> None:
         self.record, self.folder = record, records.folder(record.name)
         self._cwd, self._complain = cwd, complain
         self._writer = ThreadPoolExecutor(1)
@@ -37,7 +37,7 @@ class Files:
                 cause = error.__cause__ or error
                 text = f"Cannot write {what}: {getattr(cause, 'strerror', None) or repr(cause)}. The session goes on"
                 self._complain(
-                    messages.Fault(what, text + ("; free some space." if isinstance(cause, OSError) else "."))
+                    rank_link.Fault(what, text + ("; free some space." if isinstance(cause, OSError) else "."))
                 )
 
         return self._writer.submit(attempt)
@@ -55,15 +55,18 @@ class Files:
         path = self.folder / "events.log"
         self._replace(lambda: records.write(path, messages.printable(text).encode()), "the log of events")
 
-    def save_transcript(self, name: str, transcript: messages.Transcript) -> None:
+    def save_transcript(self, name: str, transcript: outcomes.Transcript) -> None:
         self._replace(lambda: records.write(self.folder / name, messages.encode(transcript)), str(self.folder / name))
+
+    def save_recording(self, pack: Callable[[], bytes]) -> None:
+        self._replace(lambda: records.write(self.folder / records.RECORDING, pack()), "the recording of a failure")
 
     def log(self, rank: int | None, text: str) -> None:
         if rank is None:
             self._append("session.log", f"{time.strftime('%F %T')} {text}\n", 0)
         elif self._queued - self._written > MAX_BACKLOG:
             if not self._dropped:
-                self._complain(messages.Fault("the logs' backlog", _TOO_FAST))
+                self._complain(rank_link.Fault("the logs' backlog", _TOO_FAST))
             self._dropped[rank] += len(text)
         else:
             self._mark_gap(rank)
@@ -97,7 +100,7 @@ class Files:
         path = Path(self._cwd, os.path.expanduser(folder)) / f"{user}.{self.record.name}.json"
         if snapshot is None:
             return self._replace(lambda: path.unlink(missing_ok=True), str(path))
-        report = Report(
+        report = ClassReport(
             user=user,
             name=snapshot.name,
             updated=time.time(),

@@ -14,32 +14,33 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from hpc_session import __version__
-from hpc_session.coordinator.allocation import Job
-from hpc_session.coordinator.network import Network
+from hpc_session.coordinator.core import exit_reasons
+from hpc_session.coordinator.network import Network, endpoints
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages, probe_link, signals
-from hpc_session.protocol.probe_link import Findings, Line
+from hpc_session.protocol.probe_link import Line, NodeFindings
+from hpc_session.schedulers.choice import open_allocation
 from hpc_session.schedulers.plan import Plan
-from hpc_session.schedulers.replies import JobStatus
-from hpc_session.storage import records
+from hpc_session.schedulers.status import JobStatus
 from hpc_session.transport.tunnel import relay, reverse_tunnel
-from hpc_session.util.wording import count, some
+from hpc_session.util import processes
+from hpc_session.util.wording import count, short_host, some
 
 _MOST_NODES = 4  # that are described
 
 
-class Probe:
+class SiteProbe:
     def __init__(self, plan: Plan, folder: Path, stopped: threading.Event) -> None:
-        self._plan, self._folder, self._stopped, self.job = plan, folder, stopped, Job(plan, folder)
-        self.network = Network(plan, secrets.token_hex(20), 0, self.job.first_host)
+        self._plan, self._folder, self._stopped, self.job = plan, folder, stopped, open_allocation(plan, folder)
+        self.network = Network(plan, secrets.token_hex(20), 0, self.job)
         self._ran = JobStatus("running", hosts=tuple(plan.hosts))
 
     def lines(self) -> Iterator[Line]:
         self.job.start(messages.encode(self.network.ticket()))
-        if self.job.id:
-            yield "job", f"{self.job.id} was accepted", ""
+        if self.job.job_id:
+            yield "job", f"{self.job.job_id} was accepted", ""
         ending = yield from self._await_nodes()
-        found, opened = self._findings(), {door.host: door for door in reverse_tunnel.read(self._folder)}
+        found, opened = self._findings(), {endpoint.host: endpoint for endpoint in endpoints(self.job.logs())}
         if found:
             missing = [node.host for node in found if not node.has_cwd]
             remedy = "Relative paths differ there. Keep the notebook on a file system that the nodes share."
@@ -50,29 +51,29 @@ class Probe:
             )
         if self._plan.is_in_a_job:
             yield self._shared_folder()
-        grants = {} if self._plan.request.whole_nodes else self.job.granted_gpus()
+        granted = {} if self._plan.request.whole_nodes else self.job.status(thorough=True).gpus
+        grants = {short_host(host): gpus for host, gpus in granted.items() if gpus}
         for node in found[:_MOST_NODES]:
             yield from self._node(node, grants)
-            if door := opened.get(node.host):
-                yield from self._ways(node, door)
+            if endpoint := opened.get(node.host):
+                yield from self._ways(node, endpoint)
         if ending:
-            logs = [records.tail(path, 6) for path in self._logs() if probe_link.NOTICE not in records.tail(path, 6)]
+            logs = [
+                "\n".join(log.text.split("\n")[-6:]) for log in self.job.logs() if probe_link.NOTICE not in log.text
+            ]
             said = "\n".join(filter(None, logs[:_MOST_NODES]))
             remedy = "If the ranks' Python is at fault, check --python, --setup and --container."
             yield "nodes", ending + (f". The logs end with:\n{said}" if said else ""), remedy
 
-    def _logs(self) -> list[Path]:
-        return [*sorted(self._folder.glob("node-*.log")), *self._folder.glob("job.log")]
-
-    def _findings(self) -> list[Findings]:
-        return [found for path in self._logs() for found in relay.announced(path, probe_link.NOTICE, Findings)]
+    def _findings(self) -> list[NodeFindings]:
+        return [each for log in self.job.logs() for each in relay.announced(log.text, probe_link.NOTICE, NodeFindings)]
 
     def _await_nodes(self) -> Generator[Line, None, str]:
         """Returns what went wrong."""
         reason, deadline, pause, due = "", float("inf"), 0.5, 0.0
         limit = self._plan.request.start_timeout or float("inf")
         while (now := time.monotonic()) < deadline:
-            if self.job.id and now >= due:
+            if self.job.job_id and now >= due:
                 status, pause = self.job.status(), min(15, pause * 1.5)
                 due = now + pause
                 if status.state == "running":
@@ -80,29 +81,29 @@ class Probe:
                 elif status.state in ("ended", "never"):
                     return (
                         status.cause.value
-                        if status.cause and not self._logs()
+                        if status.cause and not self.job.logs()
                         else f"the job ended early ({status.reason})"
                     )
                 elif status.reason != reason:
                     yield "waiting", (reason := status.reason), ""
-            if self._ran.hosts or not self.job.id:
+            if self._ran.hosts or not self.job.job_id:
                 deadline = min(deadline, now + limit)
-                seen = self._findings() if self._plan.here else reverse_tunnel.read(self._folder)
+                seen = self._findings() if self._plan.here else endpoints(self.job.logs())
                 if len(seen) >= max(1, len(self._ran.hosts)):
                     return ""
-            if failure := self.job.failure(starting=True):
-                return failure.reason
+            if failure := exit_reasons.of_exits(self.job.logs(), is_starting=True):
+                return str(failure)
             if self._stopped.wait(0.3):
-                raise HpcSessionError("The probe was interrupted.")
+                raise HpcSessionError("The probe was interrupted.", "failed")
         return "not all have reported in time"
 
     def _shared_folder(self) -> Line:
-        if any(self._folder.glob("node-*.log")):
+        if any(log.host for log in self.job.logs()):
             return "session folder", "the nodes can read and write it", ""
         remedy = "If the job has run, point HPC_DDP_HOME at a folder that the nodes share."
         return "session folder", f"no node has written to {self._folder.parent}", remedy
 
-    def _node(self, node: Findings, grants: dict[str, int]) -> Iterator[Line]:
+    def _node(self, node: NodeFindings, grants: dict[str, int]) -> Iterator[Line]:
         remedy = f"Install hpc_session {__version__} there." if node.version != __version__ else ""
         remedy = "Install torch there, or choose another Python with --python." if node.torch_problem else remedy
         torch = f"torch {node.torch}" if node.torch else f"no torch ({node.torch_problem})"
@@ -115,12 +116,12 @@ class Probe:
         remedy = "Check nvidia-smi in a job, and that --setup leaves CUDA_VISIBLE_DEVICES alone." if is_short else ""
         yield f"{node.host}: GPUs", f"{found}, beside {count(node.cpus, 'CPU')}", remedy
 
-    def _ways(self, node: Findings, door: relay.Door) -> Iterator[Line]:
-        if not (caller := self.network.caller) or not self.network.gateway:
+    def _ways(self, node: NodeFindings, endpoint: relay.Endpoint) -> Iterator[Line]:
+        if not (dialer := self.network.dialer) or not self.network.gateway:
             return
         ways = {"to the notebook's host": (some(node.reached), node.tried)}
-        for name, kind in (("from the notebook's host", caller.directly), ("by ssh", caller.by_ssh)):
-            way, tried = self.network.gateway.background.start(reverse_tunnel.first_open(kind(door))).result()
+        for name, kind in (("from the notebook's host", dialer.directly), ("by ssh", dialer.by_ssh)):
+            way, tried = self.network.gateway.background.start(reverse_tunnel.first_open(kind(endpoint))).result()
             ways[name] = way or "", tried
         remedy = (
             ""
@@ -143,21 +144,21 @@ def _say(line: Line) -> None:
 def main() -> None:
     plan, folder = pickle.load(sys.stdin.buffer)
     stopped = threading.Event()  # not an exception, which could come between a submission and its answer
-    signals.handle(lambda *_: stopped.set())
+    processes.handle_signals(signals.ALL, lambda *_: stopped.set())
     threading.Thread(target=_stop_with_parent, args=[stopped.set], daemon=True).start()
     running = None
     try:
-        for line in (running := Probe(plan, folder, stopped)).lines():
+        for line in (running := SiteProbe(plan, folder, stopped)).lines():
             _say(line)
     except HpcSessionError as error:
         _say(("job", str(error), "Change the options, and probe again."))
     finally:
-        complaint = running.job.release() if running else ""
+        complaint = running.job.cancel() if running else ""
         if running:
             running.network.close()
         shutil.rmtree(folder, ignore_errors=True)
         if complaint:
-            _say(("job", complaint.partition("\nIt exits")[0], "Cancel it by hand."))
+            _say(("job", complaint, "Cancel it by hand."))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 
-from hpc_session.protocol import messages
+from hpc_session.protocol import messages, rank_link
 
 _reported: set[str] = set()
 _early: list[messages.Message] = []
@@ -21,7 +21,7 @@ def connect(send: Callable[[messages.Message], None]) -> None:
 
 
 def log(text: str) -> None:
-    _send(messages.Log(messages.printable(text)))
+    _send(rank_link.Log(messages.printable(text)))
 
 
 def summary(error: BaseException) -> str:
@@ -31,7 +31,7 @@ def summary(error: BaseException) -> str:
 def tell(part: str, text: str) -> None:
     if part not in _reported:
         _reported.add(part)
-        _send(messages.Fault(part, messages.printable(text)))
+        _send(rank_link.Fault(part, messages.printable(text)))
 
 
 def report(part: str, consequence: str, error: BaseException) -> None:

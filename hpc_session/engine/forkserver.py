@@ -18,7 +18,7 @@ import psutil
 
 from hpc_session import __version__
 from hpc_session.engine import sources
-from hpc_session.protocol import messages, signals
+from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, signals
 from hpc_session.transport.channel import Channel
 from hpc_session.util import processes
 
@@ -27,11 +27,11 @@ _SET_CHILD_SUBREAPER = 36
 
 def serve() -> None:
     """Its arguments are its link to the agent and, after a refresh, the agent's version and its own children."""
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])), messages.ToForker)
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])), forkserver_link.ToForkserver)
     channel.socket.set_inheritable(False)
     inherited = dict(os.environ)  # before the imports add to it
     given = psutil.Process().environ()  # before Python has added to it
-    signals.handle(lambda *_: None)
+    processes.handle_signals(signals.ALL, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     imported = _import_again(sys.argv[2]) if sys.argv[2:] else _import()
     problems = _prove(imported)  # before the answer, after which the agent ends all children that aren't ranks
@@ -51,18 +51,18 @@ def serve() -> None:
             ready = select.select([channel.socket, wake], [], [])[0]
             if wake in ready:
                 for number in set(wake.recv(4096)) - {signal.SIGCHLD}:  # what has reached us has reached the ranks
-                    channel.send(messages.Signalled(signals.name_of(number)))
+                    channel.send(agent_link.Signalled(signal.Signals(number).name))
                 _reap(children, channel)
             if channel.socket in ready:
                 header, descriptors, _, _ = socket.recv_fds(channel.socket, 4, 8)
                 if not header:
                     return
                 body = channel.socket.recv(int.from_bytes(header), socket.MSG_WAITALL)
-                request = msgspec.json.decode(body, type=messages.ToForker)
-                if isinstance(request, messages.Refresh):
+                request = msgspec.json.decode(body, type=forkserver_link.ToForkserver)
+                if isinstance(request, forkserver_link.Refresh):
                     is_same = {os.fsdecode(k): os.fsdecode(v) for k, v in request.env.items()} == given
                     is_same = is_same and installs == sources.installs() and not sources.changed(sources.loaded)
-                    if not is_same or isinstance(imported, messages.Failed):
+                    if not is_same or isinstance(imported, rank_link.Failed):
                         _start_afresh(request, channel, children)
                     problems = _prove(imported)
                     channel.send(imported)
@@ -73,34 +73,34 @@ def serve() -> None:
                 children.add(pid)
                 for descriptor in descriptors:
                     os.close(descriptor)
-                channel.send(messages.Forked(request.spec.identity if request.spec else "", pid))
+                channel.send(forkserver_link.Forked(request.spec.identity if request.spec else "", pid))
     finally:  # the agent is gone
         processes.kill(*processes.descendants(os.getpid()))
 
 
-def _start_afresh(request: messages.Refresh, channel: Channel, children: set[int]) -> None:
-    channel.send(messages.Reloading())
+def _start_afresh(request: forkserver_link.Refresh, channel: Channel, children: set[int]) -> None:
+    channel.send(agent_link.Reloading())
     channel.socket.set_inheritable(True)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.Signals[name] for name in signals.ALL])  # until there are handlers
     arguments = [str(channel.fileno()), request.version, *map(str, children)]
     os.execve(sys.executable, [sys.executable, "-P", "-m", "hpc_session.engine.forkserver", *arguments], request.env)
 
 
-def _import_again(version: str) -> messages.Imported | messages.Failed:
+def _import_again(version: str) -> forkserver_link.Imported | rank_link.Failed:
     """A failure must not end this process, or the allocation would go with it."""
     if version != __version__:
-        return messages.Failed("hpc_session itself has been upgraded. Stop the session, and start a new one.")
+        return rank_link.Failed("hpc_session itself has been upgraded. Stop the session, and start a new one.")
     try:
         return _import()
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         problem = messages.printable(f"{type(error).__name__}: {error!s:.500}")
-        return messages.Failed(
+        return rank_link.Failed(
             f"the changed packages or variables can't be loaded ({problem}). Correct them, and restart again."
         )
 
 
-def _import() -> messages.Imported:
+def _import() -> forkserver_link.Imported:
     gc.disable()
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # otherwise is_available() spoils CUDA for forked children
     os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
@@ -117,11 +117,11 @@ def _import() -> messages.Imported:
     gpu_build = bool(torch.version.cuda or torch.version.hip) and torch.distributed.is_nccl_available()
     if gpu_build:
         builds["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
-    return messages.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
+    return forkserver_link.Imported({name: str(version) for name, version in builds.items() if version}, gpu_build)
 
 
-def _prove(imported: messages.Imported | messages.Failed) -> dict[str, str]:
-    if isinstance(imported, messages.Failed):
+def _prove(imported: forkserver_link.Imported | rank_link.Failed) -> dict[str, str]:
+    if isinstance(imported, rank_link.Failed):
         return {}
     from hpc_session.engine import proofs
 
@@ -129,7 +129,7 @@ def _prove(imported: messages.Imported | messages.Failed) -> dict[str, str]:
 
 
 def _become(
-    request: messages.Fork, descriptors: list[int], environment: dict[str, str], links: list[socket.socket]
+    request: forkserver_link.Fork, descriptors: list[int], environment: dict[str, str], links: list[socket.socket]
 ) -> None:
     from hpc_session.engine import main
 
@@ -153,7 +153,7 @@ def _reap(children: set[int], channel: Channel) -> None:
             if pid in children:
                 children.remove(pid)
                 processes.signal_group(pid)  # its data loader workers
-                channel.send(messages.Reaped(pid, os.waitstatus_to_exitcode(status)))
+                channel.send(forkserver_link.Reaped(pid, os.waitstatus_to_exitcode(status)))
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ import torch
 import hpc_session
 from hpc_session import engine
 from hpc_session.engine import noise, sources
+from hpc_session.engine.compat.names import SAVERS
 from hpc_session.engine.threads import stacks_of
 from hpc_session.protocol import messages
 
 _HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
 _CALLING_TORCH = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, engine))  # we wrap some
-_SAVERS = ("save", "save_file", "save_pretrained", "save_checkpoint", "_save_checkpoint", "save_state", "save_model")
 _MAX_TEXT = 20_000
 user_files: set[str] = set()  # cells and scripts
 
@@ -48,7 +48,7 @@ def is_in_torch() -> bool:
 def is_saving() -> bool:
     """Whether the main thread is writing a checkpoint."""
     names = ((frame.f_code.co_name, frame.f_code.co_filename) for frame in main_stack())
-    return any(name in _SAVERS and file not in user_files for name, file in names)
+    return any(name in SAVERS and file not in user_files for name, file in names)
 
 
 def _describe(frames: list[tuple[str, int | None]]) -> str:
@@ -135,6 +135,11 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     except BaseException as problem:  # it ran the user's own methods
         text = f"{''.join(_visible(stack).format())}{type(error).__name__} (showing it raised {type(problem).__name__})"
     return messages.printable(_shortened(noise.without_stacks(text).rstrip())), messages.printable(summary)
+
+
+def is_from_a_function(error: BaseException) -> bool:
+    stack = traceback.extract_tb(BaseException.__getattribute__(error, "__traceback__"))
+    return any(frame.name != "<module>" for frame in _visible(stack))
 
 
 def _format(error: BaseException) -> str:

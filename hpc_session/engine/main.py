@@ -1,9 +1,10 @@
-"""A rank's start: its surroundings, its GPU, the process group, and then the ipyparallel engine."""
+"""A rank's start: its environment, its GPU, the process group, and then the ipyparallel engine."""
 
 import faulthandler
 import functools
 import importlib
 import os
+import re
 import signal
 import socket
 import sys
@@ -16,7 +17,7 @@ import torch
 
 from hpc_session.engine import faults, framework_adapters, switches
 from hpc_session.engine.compat import compiler
-from hpc_session.engine.control_thread import SideThread
+from hpc_session.engine.control_thread import ControlThread
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.groups.tracing.tracer import USES_HOOKS
@@ -25,10 +26,11 @@ from hpc_session.engine.output.capture import Capture
 from hpc_session.engine.shell import app
 from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.training import step_adapters
-from hpc_session.protocol import messages, signals
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, signals
 from hpc_session.schedulers import job_variables
 from hpc_session.transport.channel import Channel
-from hpc_session.util import versions
+from hpc_session.util import processes, versions
 
 _HANDOVER = "HPC_DDP_HANDOVER"
 _REQUIRED = {
@@ -63,9 +65,9 @@ def preload() -> None:
     importlib.invalidate_caches()  # the listings of folders would be out of date when a rank uses them
 
 
-def run_forked(request: messages.Fork, descriptors: list[int], inherited: dict[str, str]) -> None:
+def run_forked(request: forkserver_link.Fork, descriptors: list[int], inherited: dict[str, str]) -> None:
     if (spec := request.spec) is None:
-        signals.handle(signal.SIG_IGN)
+        processes.handle_signals(signals.ALL, signal.SIG_IGN)
         return rendezvous.serve(descriptors[0])
     name = "TORCH_FR_BUFFER_SIZE" if versions.release(torch.__version__) >= (2, 8) else "TORCH_NCCL_TRACE_BUFFER_SIZE"
     recorder = {name: "0" if USES_HOOKS else _RECORDER_ENTRIES[spec.backend]}
@@ -77,13 +79,13 @@ def run_forked(request: messages.Fork, descriptors: list[int], inherited: dict[s
     _run(request, descriptors)
 
 
-def _run(request: messages.Fork, descriptors: list[int]) -> None:
+def _run(request: forkserver_link.Fork, descriptors: list[int]) -> None:
     spec = request.spec
     assert spec
     link, out_reader, out_writer, err_reader, err_writer, stacks = descriptors
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    channel = Channel(socket.socket(fileno=link), messages.Order)
+    channel = Channel(socket.socket(fileno=link), rank_link.Order)
     faults.connect(channel.send)
     job_signals.install()
     output = Capture(channel, {"stdout": (out_reader, out_writer), "stderr": (err_reader, err_writer)})
@@ -99,21 +101,26 @@ def _run(request: messages.Fork, descriptors: list[int]) -> None:
     try:
         group = Group(spec)
         executor = Executor(group, output, channel)
-        SideThread(channel, executor).start()
-        channel.send(messages.Progress("device", group.claim_device()))
-        group.form(0, lambda stage: channel.send(messages.Progress(stage)))
+        ControlThread(channel, executor).start()
+        channel.send(rank_link.Progress("device", group.claim_device()))
+        group.form(0, lambda stage: channel.send(rank_link.Progress(stage)))
     except Exception as error:
         fail(error)
     executor.tracer.prove()
     group.prove_on_gpu()
     framework_adapters.install(executor.is_on_all_ranks, step_adapters.for_modules(executor.observer))
-    ready = messages.Progress("ready", cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else None)
+    ready = rank_link.Progress("ready", cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else None)
     app.serve(spec, request.controller, request.followed, executor, lambda: channel.send(ready), fail)
 
 
 def _fail(channel: Channel, error: Exception) -> None:
     traceback.print_exception(error)
-    channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}")))
+    failure = rank_link.Failed(messages.printable(f"{type(error).__name__}: {error}"))
+    if re.search("start new thread|Resource temporarily unavailable", str(error)):  # neither has a class of its own
+        failure.kind = "process_limit"
+    elif isinstance(error, HpcSessionError):
+        failure.kind = "explained"
+    channel.send(failure)
     time.sleep(3600)  # an exit would be reported as a death, and make the other ranks fail too
 
 
@@ -125,7 +132,7 @@ def _keep_freed_pages() -> None:
     bytes(31 << 20)  # freed at once, and never touched
 
 
-def _can_use_gpu(spec: messages.EngineSpec) -> bool:
+def _can_use_gpu(spec: agent_link.EngineSpec) -> bool:
     """False if something initialized CUDA before the fork. A fresh process then works, or says what is wrong."""
     try:
         if spec.backend == "nccl":
@@ -136,7 +143,7 @@ def _can_use_gpu(spec: messages.EngineSpec) -> bool:
     return True
 
 
-def _start_afresh(request: messages.Fork, descriptors: list[int]) -> None:
+def _start_afresh(request: forkserver_link.Fork, descriptors: list[int]) -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
     argv = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
@@ -144,4 +151,4 @@ def _start_afresh(request: messages.Fork, descriptors: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    _run(msgspec.json.decode(os.environ.pop(_HANDOVER), type=messages.Fork), list(map(int, sys.argv[1:])))
+    _run(msgspec.json.decode(os.environ.pop(_HANDOVER), type=forkserver_link.Fork), list(map(int, sys.argv[1:])))

@@ -5,10 +5,10 @@ import re
 _STACK = r"Exception raised from [^\n]*(?:\n(?:frame #|<omitting )[^\n]*)+\n*"
 _ERROR = r"\[E[\d :.]*(?:ProcessGroup(?:NCCL|Gloo)\.cpp|FlightRecorder\w*\.[ch]pp):\d+\]"
 _NCCL2 = r"\[(?:E[\d :.]*\w+\.cpp:\d+\] \[TC\]|W[\d :.]*\w+\.cpp:\d+\] \[TC\][^\n]* was aborted)"
-_STORE_CUT = r"\[W[\d :.]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed"
+_STORE_ABORTED = r"\[W[\d :.]*TCPStore\.cpp:\d+\] \[c10d\] \w+ failed"
 # A record's first line may be followed by a few more and a C++ stack, or by a Python one.
 _REST = rf"(?:[^\[\n][^\n]*\n|\n){{0,12}}?{_STACK}|(?:#\d+ [^\n]*\n)+\n?"
-_RECORD = re.compile(rf"(?:\[rank\d+\]:)?(?:{_ERROR}|{_NCCL2}|{_STORE_CUT})[^\n]*\n(?:{_REST})?")
+_RECORD = re.compile(rf"(?:\[rank\d+\]:)?(?:{_ERROR}|{_NCCL2}|{_STORE_ABORTED})[^\n]*\n(?:{_REST})?")
 _PROFILER = re.compile(r"^(?:USDT|STAGE):[\d :-]+ \w+\.cpp:\d+\] [^\n]*\n", re.MULTILINE)
 
 

@@ -121,6 +121,6 @@ def _prove(names: list[str], writer: int) -> None:
 
 
 if __name__ == "__main__":  # for `doctor`
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as in the forker
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as in the fork server
     compiler.preload()
     print(json.dumps(find_problems(on_gpu=dist.is_nccl_available())))

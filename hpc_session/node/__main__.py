@@ -9,7 +9,7 @@ import msgspec
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node.agent import Agent
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link
 from hpc_session.transport import sockets
 
 
@@ -17,7 +17,7 @@ def main() -> int:
     print(f"hpc_session {__version__} agent on {socket.gethostname()}, pid {os.getpid()}", flush=True)
     sockets.allow_many()
     try:
-        Agent(msgspec.json.decode(sys.stdin.buffer.read(), type=messages.Ticket)).run()
+        Agent(msgspec.json.decode(sys.stdin.buffer.read(), type=agent_link.Ticket)).run()
     except HpcSessionError as error:
         print(error, file=sys.stderr, flush=True)
         return 1

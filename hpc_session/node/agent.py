@@ -13,16 +13,17 @@ import zmq
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
-from hpc_session.node.forkserver_handle import ForkerHandle
+from hpc_session.node.forkserver_handle import ForkserverHandle
 from hpc_session.node.gpus import open_driver
 from hpc_session.node.rank_handle import RankHandle, await_all
-from hpc_session.node.rank_shutdown import Departure
+from hpc_session.node.rank_shutdown import RankShutdown
 from hpc_session.node.sampler import PERIOD, Sampler, Subject
 from hpc_session.node.signal_relay import SignalRelay
-from hpc_session.protocol import messages, signals, timeouts
+from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, signals, timeouts
 from hpc_session.transport import addresses, sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
 from hpc_session.transport.tunnel.uplink import Uplink
+from hpc_session.util import processes
 from hpc_session.util.processes import has_exited, kill_tree
 
 SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
@@ -33,29 +34,29 @@ GATHER = 0.05  # how long one rank's report waits for the others', so that the c
 _AT_A_STRETCH = 0.02  # of that time, in which the agent hears nothing else
 BACKLOG = 200  # with so many messages unacknowledged, the ranks' output waits in their pipes
 LARGE = 50_000  # an event of this size goes alone, or those of many ranks would exceed a message's limit
-_decode = msgspec.json.Decoder(messages.Packet[messages.ToAgent]).decode
+_decode = msgspec.json.Decoder(messages.Packet[agent_link.ToAgent]).decode
 
 
 class Agent:
-    def __init__(self, ticket: messages.Ticket) -> None:
+    def __init__(self, ticket: agent_link.Ticket) -> None:
         self.ticket = ticket
         self.has_cwd = _settle_in(ticket)
         self.driver = open_driver()
         self.gpus = self.driver.visible()
         host.allow_locked_memory()
         threads = max(1, host.usable_cpus() // (ticket.ranks_per_node or len(self.gpus) or 1))
-        self.forker = ForkerHandle(threads, ticket.env)
+        self.forkserver = ForkserverHandle(threads, ticket.env)
         self.sampler = Sampler(self.driver)
         self.ranks: dict[str, RankHandle] = {}
         self.store_pid: int | None = None
         self.has_store = False  # also before its pid is known
         self.epoch = 0
-        self.departure: Departure | None = None  # while there is one, all ranks are leaving
-        self.next_spawn: messages.Spawn | None = None
-        self.refreshing: messages.Spawn | None = None  # which waits for the forker
-        self.before_end: messages.BeforeEnd | None = None
+        self.shutdown: RankShutdown | None = None  # while there is one, all ranks are leaving
+        self.next_spawn: agent_link.Spawn | None = None
+        self.refreshing: agent_link.Spawn | None = None  # which waits for the fork server
+        self.before_end: rank_link.BeforeEnd | None = None
         self.is_alone = False  # the coordinator is gone
-        self.events: list[tuple[int, messages.RankEvent]] = []
+        self.events: list[tuple[int, rank_link.RankEvent]] = []
         self.first_event = self.beat_at = 0.0
         self.poller = zmq.Poller()
         self.running = True
@@ -63,31 +64,35 @@ class Agent:
         self.uplink = Uplink(ticket)
 
     def run(self) -> None:
-        signals.handle(lambda number, _: self.signals.catch(signals.name_of(number), time.monotonic()))
+        processes.handle_signals(
+            signals.ALL, lambda number, _: self.signals.catch(signal.Signals(number).name, time.monotonic())
+        )
         signal.signal(signal.Signals[signals.TIME_IS_UP], lambda *_: self.signals.catch("SIGTERM", time.monotonic()))
         try:
             self._connect()
             self._serve()
         finally:
             self._kill_ranks()
-            self.forker.close()
+            self.forkserver.close()
 
     def _connect(self) -> None:
         uplink, port = self.uplink, self.ticket.port
-        reachable, tried = host.routes(self.ticket.addresses, port)
+        reachable, tried = addresses.routes(self.ticket.addresses, port)
         for uplink.address, uplink.via in reachable:
             uplink.peer = uplink.address
             if self._greet(f"tcp://{uplink.address}:{port}"):
                 return
             tried.append(f"{uplink.address}:{port} (something else answers)")
-        if not self.ticket.is_relayed or not self._greet(uplink.await_call(", ".join(tried))):
-            raise HpcSessionError(f"Cannot reach the session's coordinator, so it has ended. Tried {', '.join(tried)}.")
+        if not self.ticket.is_relayed or not self._greet(uplink.await_call(", ".join(tried), not reachable)):
+            raise HpcSessionError(
+                f"Cannot reach the session's coordinator, so it has ended. Tried {', '.join(tried)}.", "no_answer"
+            )
 
     def _greet(self, address: str) -> bool:
         self.socket = sockets.lasting_client(zmq.Context.instance(), self.ticket.key, sockets.AGENT)
-        self.stream: Stream[messages.FromAgent, messages.ToAgent] = Stream()
+        self.stream: Stream[agent_link.FromAgent, agent_link.ToAgent] = Stream()
         self.socket.connect(address)
-        self._send(messages.Hello(socket.gethostname()))
+        self._send(agent_link.Hello(socket.gethostname()))
         if self.socket.poll(GREETING * 1000):
             self.closures = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         else:
@@ -95,7 +100,7 @@ class Agent:
         return not self.socket.closed
 
     def _serve(self) -> None:
-        for source in (self.socket, self.closures, self.forker.channel.fileno()):
+        for source in (self.socket, self.closures, self.forkserver.channel.fileno()):
             self.poller.register(source, zmq.POLLIN)
         self.sampler.start()
         now = time.monotonic()
@@ -110,20 +115,20 @@ class Agent:
                 self.closures.recv_multipart()
                 deadline = min(deadline, now + AFTER_DISCONNECT)
             for rank in list(self.ranks.values()):
-                if (is_readable := rank.descriptor in ready) or rank.has_chores:
-                    self._hear_rank(rank, is_readable, now)
-            if self.forker.channel.fileno() in ready:
-                self._hear_forker()
+                if (is_readable := rank.descriptor in ready) or rank.has_pending_orders:
+                    self._on_rank(rank, is_readable, now)
+            if self.forkserver.channel.fileno() in ready:
+                self._on_forkserver()
             while self.socket in ready and sockets.has_message(self.socket):
                 deadline = now + SILENCE
-                self._hear_coordinator(self.socket.recv_multipart(), now)
+                self._on_coordinator(self.socket.recv_multipart(), now)
             for name in self.signals.news(now):
-                self._send(messages.Signalled(name))
+                self._send(agent_link.Signalled(name))
                 self._pass_on(None, signals.for_ranks(name), now)
             if now > deadline and not self.is_alone:
                 self.is_alone = True
-                self._dismiss_ranks(self.before_end, now)
-            self._watch_departure(now)
+                self._shut_down_ranks(self.before_end, now)
+            self._watch_shutdown(now)
             self._flush(now)
 
     def _choose_ranks_to_hear(self) -> None:
@@ -137,13 +142,13 @@ class Agent:
         """The longest time until the next turn."""
         if self.events or self.signals.is_gathering:
             return GATHER
-        return 0.1 if self.departure or any(rank.has_chores for rank in self.ranks.values()) else PERIOD
+        return 0.1 if self.shutdown or any(rank.has_pending_orders for rank in self.ranks.values()) else PERIOD
 
     @property
     def _is_behind(self) -> bool:
         return len(self.stream.unacknowledged) > BACKLOG and not self.is_alone
 
-    def _send(self, message: messages.FromAgent) -> None:
+    def _send(self, message: agent_link.FromAgent) -> None:
         self.socket.send_multipart(sockets.frames(self.stream.send(message)))
         self.beat_at = time.monotonic()  # it says all that a heartbeat does
 
@@ -153,7 +158,7 @@ class Agent:
         else:
             self._send_events()
         while not self.sampler.results.empty():
-            if isinstance(result := self.sampler.results.get(), messages.Fault) or not self._is_behind:
+            if isinstance(result := self.sampler.results.get(), rank_link.Fault) or not self._is_behind:
                 self._send(result)
         if now - self.beat_at >= HEARTBEAT:
             self.beat_at = now
@@ -164,93 +169,95 @@ class Agent:
         events = [event for _, event in self.events]
         if not events or not all(map(_is_routine, events)):
             return []
-        ended = max((event.cell for event in events if isinstance(event, messages.Finished)), default=0)
+        ended = max((event.cell for event in events if isinstance(event, rank_link.Finished)), default=0)
         return [rank for rank in self.ranks.values() if rank.probed or rank.finished < ended]
 
     def _send_events(self) -> None:
         if self.events:
-            self._send(messages.Events(self.epoch, self.events))
+            self._send(agent_link.Events(self.epoch, self.events))
             self.events = []
 
-    def _relay(self, rank: RankHandle, events: list[messages.RankEvent]) -> None:
+    def _relay(self, rank: RankHandle, events: list[rank_link.RankEvent]) -> None:
         for event in events:
             if self.is_alone:
                 _log_here(_lines_of(rank.spec.rank, event))
-            elif isinstance(event, messages.Log) or not self.departure:
+            elif isinstance(event, rank_link.Log) or not self.shutdown:
                 self.events.append((rank.spec.rank, event))
-                if isinstance(event, messages.Shown | messages.Answer) and len(messages.encode(event)) > LARGE:
+                if isinstance(event, rank_link.OutputCopy | rank_link.Answer) and len(messages.encode(event)) > LARGE:
                     self._send_events()
 
-    def _hear_coordinator(self, frames: list[bytes], now: float) -> None:
+    def _on_coordinator(self, frames: list[bytes], now: float) -> None:
         if frames[0] != messages.VERSION:
-            raise HpcSessionError(f"This node has hpc_session {__version__}. Install the notebook's version here.")
+            raise HpcSessionError(
+                f"This node has hpc_session {__version__}. Install the notebook's version here.", "other_version"
+            )
         message, replies = self.stream.receive(_decode(frames[-1]), now)
         for reply in replies:
             self.socket.send_multipart(sockets.frames(reply))
         match message:
-            case messages.OpenStore(address):
+            case agent_link.OpenStore(address):
                 with addresses.reserve(address, self.ticket.port_range) as listener:
                     listener.listen(4096)
                     self.has_store = True
-                    self.forker.fork(messages.Fork(None), [listener.fileno()])
-                    self._send(messages.StoreOpen(listener.getsockname()[1]))
-            case messages.Spawn() as spawn:
+                    self.forkserver.fork(forkserver_link.Fork(None), [listener.fileno()])
+                    self._send(agent_link.StoreOpen(listener.getsockname()[1]))
+            case agent_link.Spawn() as spawn:
                 self._send_events()
                 self.epoch, self.next_spawn, self.before_end = spawn.epoch, spawn, None
                 self.refreshing = None
-                self._dismiss_ranks(None, now)
-            case messages.Orders(targets, order):
+                self._shut_down_ranks(None, now)
+            case agent_link.Orders(targets, order):
                 self._pass_on(targets, order, now)
-            case messages.BeforeEnd(source):
+            case rank_link.BeforeEnd(source):
                 self.before_end = message if source else None
-            case messages.Exit():
+            case agent_link.Exit():
                 self.running = False
 
-    def _pass_on(self, targets: list[int] | None, order: messages.Order | None, now: float) -> None:
-        if isinstance(order, messages.Signal):
+    def _pass_on(self, targets: list[int] | None, order: rank_link.Order | None, now: float) -> None:
+        if isinstance(order, rank_link.Signal):
             order = self.signals.for_ranks(order, now)
-        elif self.departure:
+        elif self.shutdown:
             return
         for rank in self.ranks.values():
             if order and (targets is None or rank.spec.rank in targets):
                 rank.order(order, now)
 
-    def _dismiss_ranks(self, before_end: messages.BeforeEnd | None, now: float) -> None:
+    def _shut_down_ranks(self, before_end: rank_link.BeforeEnd | None, now: float) -> None:
         for rank in [rank for rank in self.ranks.values() if not rank.pid]:
             self._forget(rank)
-        self.departure = self.departure or Departure(self.ranks.values(), before_end, now)
+        self.shutdown = self.shutdown or RankShutdown(self.ranks.values(), before_end, now)
 
-    def _watch_departure(self, now: float) -> None:
-        for rank in list(self.ranks.values()) if self.departure and self.forker.is_lost else ():
+    def _watch_shutdown(self, now: float) -> None:
+        for rank in list(self.ranks.values()) if self.shutdown and self.forkserver.is_lost else ():
             if rank.pid and has_exited(rank.pid):
-                self._bury(rank.pid, 0)
-        if not self.departure or not self.departure.is_over(now):
+                self._on_exit(rank.pid, 0)
+        if not self.shutdown or not self.shutdown.is_over(now):
             return
         self._kill_ranks()
         if self.store_pid or not self.has_store:
-            self.forker.kill_all_but(self.store_pid)
+            self.forkserver.kill_all_but(self.store_pid)
         if self.is_alone:
             self.running = False  # not as a failure, for which a launcher would kill the nodes that still save
             return _log_here("The coordinator is gone, so this agent gives the node back.\n")
         self._send_events()
-        self._send(messages.RanksEnded(self.departure.unfinished))
-        spawn, self.departure, self.next_spawn = self.next_spawn, None, None
+        self._send(agent_link.RanksEnded(self.shutdown.unfinished))
+        spawn, self.shutdown, self.next_spawn = self.next_spawn, None, None
         if spawn and spawn.specs and spawn.epoch > 1:
             self.refreshing = spawn
-            self.forker.refresh(spawn.env)
+            self.forkserver.refresh(spawn.env)
         elif spawn and spawn.specs:
             self._spawn(spawn)
 
-    def _on_refreshed(self, answer: messages.Imported | messages.Failed) -> None:
-        self.forker.unanswered -= 1
-        if (spawn := self.refreshing) and not self.forker.unanswered:
+    def _on_refreshed(self, answer: forkserver_link.Imported | rank_link.Failed) -> None:
+        self.forkserver.unanswered -= 1
+        if (spawn := self.refreshing) and not self.forkserver.unanswered:
             self.refreshing = None
-            if isinstance(answer, messages.Failed):
+            if isinstance(answer, rank_link.Failed):
                 self.events.append((spawn.specs[0].rank, answer))
             else:
                 self._spawn(spawn)
 
-    def _spawn(self, spawn: messages.Spawn) -> None:
+    def _spawn(self, spawn: agent_link.Spawn) -> None:
         configured = host.configured_for_nccl()
         defaults = {name: value for name, value in spawn.defaults.items() if name not in configured}
         controller = self.uplink.for_engines(spawn.controller)
@@ -259,46 +266,48 @@ class Agent:
             spec.threads = int(chosen) if chosen.isdecimal() and int(chosen) else spec.threads
             spec.env["OMP_NUM_THREADS"] = str(spec.threads)
             rank = self.ranks[spec.identity] = RankHandle(spec)
-            self.forker.fork(messages.Fork(spec, controller, defaults, self.forker.followed), rank.descriptors())
+            self.forkserver.fork(
+                forkserver_link.Fork(spec, controller, defaults, self.forkserver.followed), rank.descriptors()
+            )
             rank.handed_over()
 
-    def _hear_rank(self, rank: RankHandle, readable: bool, now: float) -> None:
+    def _on_rank(self, rank: RankHandle, readable: bool, now: float) -> None:
         events = rank.receive() if readable else []
-        if any(isinstance(event, messages.Progress) for event in events):
+        if any(isinstance(event, rank_link.Progress) for event in events):
             self._update_sampler()
         self._relay(rank, [*events, *rank.overdue_stacks(now)])
         rank.pass_orders_on()
 
-    def _hear_forker(self) -> None:
-        received = self.forker.channel.receive()
+    def _on_forkserver(self) -> None:
+        received = self.forkserver.channel.receive()
         if received is None:
-            self.forker.is_lost = True
-            self.poller.unregister(self.forker.channel.fileno())
-            self._send(messages.Disabled("starts the ranks", self.forker.process.wait()))
+            self.forkserver.is_lost = True
+            self.poller.unregister(self.forkserver.channel.fileno())
+            self._send(agent_link.HelperDied("starts the ranks", self.forkserver.process.wait()))
         for message in received or []:
             match message:
-                case messages.Imported() | messages.Failed() if self.forker.unanswered:
+                case forkserver_link.Imported() | rank_link.Failed() if self.forkserver.unanswered:
                     self._on_refreshed(message)
-                case messages.Reloading():
+                case agent_link.Reloading():
                     self._send(message)
-                case messages.Imported():
+                case forkserver_link.Imported():
                     self._send(self._report(message))
-                case messages.Forked("", pid):
+                case forkserver_link.Forked("", pid):
                     self.store_pid = pid
-                case messages.Forked(identity, pid) if identity in self.ranks:
+                case forkserver_link.Forked(identity, pid) if identity in self.ranks:
                     self.ranks[identity].pid = pid
-                    self.events.append((self.ranks[identity].spec.rank, messages.Spawned(pid)))
-                case messages.Forked(_, pid):  # of ranks that a restart has replaced since
+                    self.events.append((self.ranks[identity].spec.rank, rank_link.Spawned(pid)))
+                case forkserver_link.Forked(_, pid):  # of ranks that a restart has replaced since
                     kill_tree(pid)
-                case messages.Reaped(pid, code):
-                    self._bury(pid, code)
-                case messages.Signalled(name):
+                case forkserver_link.Reaped(pid, code):
+                    self._on_exit(pid, code)
+                case agent_link.Signalled(name):
                     self.signals.witness(name, time.monotonic())
         self._update_sampler()
 
-    def _bury(self, pid: int, code: int) -> None:
+    def _on_exit(self, pid: int, code: int) -> None:
         if pid == self.store_pid:
-            self._send(messages.Disabled("lets the ranks find each other", code))
+            self._send(agent_link.HelperDied("lets the ranks find each other", code))
         for rank in [rank for rank in self.ranks.values() if rank.pid == pid]:
             self._relay(rank, rank.last_events(code))
             self._forget(rank)
@@ -312,9 +321,9 @@ class Agent:
                 subjects[-1].uuid, subjects[-1].on_gpu = rank.uuid, rank.spec.backend == "nccl"
         self.sampler.follow(subjects)
 
-    def _report(self, imported: messages.Imported) -> messages.NodeReport:
+    def _report(self, imported: forkserver_link.Imported) -> agent_link.NodeReport:
         interfaces = addresses.interfaces()
-        return messages.NodeReport(
+        return agent_link.NodeReport(
             host=socket.gethostname(),
             alias=host.alias(),
             gpus=self.gpus,
@@ -343,16 +352,16 @@ class Agent:
             self._forget(rank)
 
 
-def _is_routine(event: messages.RankEvent) -> bool:
-    if isinstance(event, messages.Finished):
+def _is_routine(event: rank_link.RankEvent) -> bool:
+    if isinstance(event, rank_link.Finished):
         return event.kind == "ok" and event.on_all_ranks
-    return isinstance(event, messages.Traced | messages.Fingerprints)
+    return isinstance(event, rank_link.Traced | rank_link.Fingerprints)
 
 
-def _lines_of(rank: int, event: messages.RankEvent) -> str:
-    if isinstance(event, messages.Finished):
+def _lines_of(rank: int, event: rank_link.RankEvent) -> str:
+    if isinstance(event, rank_link.Finished):
         return f"[{rank}] A cell has ended: {event.kind}.\n"
-    return "".join(f"[{rank}] {line}\n" for line in event.text.splitlines()) if isinstance(event, messages.Log) else ""
+    return "".join(f"[{rank}] {line}\n" for line in event.text.splitlines()) if isinstance(event, rank_link.Log) else ""
 
 
 def _log_here(text: str) -> None:
@@ -361,7 +370,7 @@ def _log_here(text: str) -> None:
         print(text, end="", flush=True)
 
 
-def _settle_in(ticket: messages.Ticket) -> bool:
+def _settle_in(ticket: agent_link.Ticket) -> bool:
     """Takes the notebook's variables and folder. Returns whether that folder exists here."""
     inherited = {name: os.fsdecode(value) for name, value in ticket.inherited.items()}
     # Schedulers and nvidia-smi number GPUs by bus; CUDA's own default is the fastest first.

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from hpc_session import __version__
-from hpc_session.protocol import messages
+from hpc_session.protocol import environment, forkserver_link, messages
 from hpc_session.settings import env_sync
 from hpc_session.settings.env_sync import BINDINGS
 from hpc_session.transport.channel import Channel
@@ -18,7 +18,7 @@ from hpc_session.util.processes import descendants, kill, kill_tree
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 
 
-class ForkerHandle:
+class ForkserverHandle:
     def __init__(self, threads: int, chosen: Collection[str]) -> None:
         """`chosen`: the variables that the user has given by --env."""
         ours, theirs = socket.socketpair()
@@ -34,30 +34,32 @@ class ForkerHandle:
                 env=self._defaults | self._env,
                 process_group=0,  # no session of its own, since PBS knows a job's processes by that
             )
-        self.channel = Channel(ours, messages.FromForker)
+        self.channel = Channel(ours, forkserver_link.FromForkserver)
         self.is_lost = False
         self.followed: list[str] = []
         self.unanswered = 0  # refreshes
 
-    def refresh(self, changes: Mapping[str, messages.Variable]) -> None:
+    def refresh(self, changes: Mapping[str, environment.Variable]) -> None:
         """So that the next ranks have the notebook's variables, and the packages that are installed now."""
         env, self.followed = env_sync.follow(self._env, changes)
         self.unanswered += 1
         self._send(
-            messages.Refresh({os.fsencode(k): os.fsencode(v) for k, v in (self._defaults | env).items()}, __version__),
+            forkserver_link.Refresh(
+                {os.fsencode(k): os.fsencode(v) for k, v in (self._defaults | env).items()}, __version__
+            ),
             [],
         )
 
-    def fork(self, request: messages.Fork, descriptors: Sequence[int]) -> None:
+    def fork(self, request: forkserver_link.Fork, descriptors: Sequence[int]) -> None:
         self._send(request, descriptors)
 
-    def _send(self, request: messages.ToForker, descriptors: Sequence[int]) -> None:
+    def _send(self, request: forkserver_link.ToForkserver, descriptors: Sequence[int]) -> None:
         data = messages.encode(request)
         socket.send_fds(self.channel.socket, [len(data).to_bytes(4)], descriptors)
         self.channel.socket.sendall(data)
 
     def kill_all_but(self, store: int | None) -> None:
-        """What ranks have left behind is the forker's now, whatever its session or process group."""
+        """What ranks have left behind is the fork server's now, whatever its session or process group."""
         if not self.is_lost:
             kill(*(pid for pid in descendants(self.process.pid) if pid != store))
 

@@ -5,17 +5,12 @@ import math
 import os
 import resource
 import shutil
-import socket
 import sys
-import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hpc_session.protocol import messages
 from hpc_session.schedulers import job_variables
 
-CONNECT_TIMEOUT = 5
 _FABRIC_DEVICES = Path("/sys/class/infiniband")
 _ENOUGH_LOCKED = 4 << 30
 
@@ -59,31 +54,6 @@ def configured_for_nccl() -> set[str]:
         with contextlib.suppress(OSError):  # NCCL passes over a file that it can't read, too
             names |= {line.partition("=")[0] for line in Path(path).read_text(errors="replace").splitlines()}
     return names
-
-
-def routes(addresses: Sequence[str], port: int) -> tuple[list[tuple[str, str]], list[str]]:
-    """The addresses that accept a connection, each with the one that this host uses for it; and how others failed."""
-
-    def attempt(address: str) -> tuple[str, str] | str:
-        try:
-            with socket.socket() as probe:
-                probe.settimeout(CONNECT_TIMEOUT)
-                probe.connect((address, port))
-                return probe.getpeername()[0], probe.getsockname()[0]
-        except OSError as error:
-            return f"{address}:{port} ({error.strerror or error})"
-
-    pool = ThreadPoolExecutor(len(addresses))
-    attempts = [pool.submit(attempt, address) for address in addresses]
-    pool.shutdown(wait=False)
-    # Don't wait out a firewall's silence on one address once another has answered.
-    while not all(item.done() for item in attempts):
-        answered = any(item.done() and isinstance(item.result(), tuple) for item in attempts)
-        time.sleep(0.05 if answered else 0.002)
-        if answered:
-            break
-    results = [item.result() for item in attempts if item.done()]
-    return [each for each in results if isinstance(each, tuple)], [each for each in results if isinstance(each, str)]
 
 
 def activated_python() -> str:

@@ -1,4 +1,4 @@
-"""What `doctor --probe` runs on each node. It writes what it finds to the node's log, and waits at a door."""
+"""What `doctor --probe` runs on each node. It writes what it finds to the node's log, and waits to be dialled."""
 
 import os
 import socket
@@ -10,19 +10,20 @@ import msgspec
 from hpc_session import __version__
 from hpc_session.node import host
 from hpc_session.node.gpus import open_driver
-from hpc_session.protocol import messages, probe_link
-from hpc_session.schedulers import command_runner
-from hpc_session.transport.tunnel.uplink import AT_THE_DOOR, Uplink
+from hpc_session.protocol import agent_link, messages, probe_link
+from hpc_session.transport import addresses
+from hpc_session.transport.tunnel.uplink import AWAIT_DIAL, Uplink
+from hpc_session.util import commands
 
 _ASK_TORCH = "import torch; print(torch.__version__)"
 
 
 def main() -> None:
-    ticket = msgspec.json.decode(sys.stdin.buffer.read(), type=messages.Ticket)
+    ticket = msgspec.json.decode(sys.stdin.buffer.read(), type=agent_link.Ticket)
     os.environ.update(ticket.env)
-    reachable, tried = host.routes(ticket.addresses, ticket.port)
-    reply = command_runner.run([sys.executable, "-P", "-c", _ASK_TORCH], 300, env=os.environ)
-    found = probe_link.Findings(
+    reachable, tried = addresses.routes(ticket.addresses, ticket.port)
+    reply = commands.run([sys.executable, "-P", "-c", _ASK_TORCH], 300, env=os.environ)
+    found = probe_link.NodeFindings(
         host=socket.gethostname(),
         alias=host.alias() or "",
         python=messages.printable(f"{sys.version.split()[0]} ({sys.executable})"),
@@ -37,8 +38,8 @@ def main() -> None:
     )
     print(probe_link.NOTICE + messages.encode(found).decode(), flush=True)
     uplink = Uplink(ticket)
-    uplink.open_door(", ".join(tried))
-    time.sleep(2 * AT_THE_DOOR)  # the job is cancelled once the door has been tried
+    uplink.listen(", ".join(tried))
+    time.sleep(2 * AWAIT_DIAL)  # the job is cancelled once its port has been tried
 
 
 if __name__ == "__main__":

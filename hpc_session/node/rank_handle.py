@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link, rank_link
 from hpc_session.transport.channel import Channel
 
 _LAST_OUTPUT, _TAIL = 2000, 30_000
@@ -21,21 +21,21 @@ _CRASH_REPORT = re.compile(r"^(?=Fatal Python error)", re.MULTILINE)
 
 
 class RankHandle:
-    def __init__(self, spec: messages.EngineSpec) -> None:
+    def __init__(self, spec: agent_link.EngineSpec) -> None:
         self.spec = spec
         self.pid: int | None = None
         self.uuid = spec.uuid
         self.probed = False  # a rank that holds the GIL answers nothing, so probes must not pile up
         self.is_closed = False  # by the rank
-        self.is_ready = self.is_leaving = self.is_gone = False
+        self.is_ready = self.is_exiting = self.is_gone = False
         self.exit_status = 0
         self.finished = 0  # the latest cell
-        self._orders: deque[messages.Order] = deque()  # those that a frozen rank has no room for
+        self._orders: deque[rank_link.Order] = deque()  # those that a frozen rank has no room for
         self._stack_queries: set[int] = set()
         self._stack_due, self._signalled = 0.0, False
         self._tail = ""
         ours, self._theirs = socket.socketpair()
-        self.channel, self.descriptor = Channel(ours, messages.RankEvent), ours.fileno()
+        self.channel, self.descriptor = Channel(ours, rank_link.RankEvent), ours.fileno()
         # The rank reads its own output back. We hold the reading ends too, for its last words.
         self._pipes = [os.pipe(), os.pipe()]
         for reader, _ in self._pipes:
@@ -51,33 +51,33 @@ class RankHandle:
         self._theirs.close()
 
     @property
-    def has_chores(self) -> bool:
+    def has_pending_orders(self) -> bool:
         return bool(self._orders or self._stack_queries)
 
-    def receive(self) -> list[messages.RankEvent]:
+    def receive(self) -> list[rank_link.RankEvent]:
         events = self.channel.receive()
         self.is_closed = events is None
         for event in events or []:
-            if isinstance(event, messages.Log):
+            if isinstance(event, rank_link.Log):
                 self._tail = (self._tail + event.text[-_TAIL:])[-_TAIL:]
-            elif isinstance(event, messages.Finished):
+            elif isinstance(event, rank_link.Finished):
                 self._tail, self.finished = "", event.cell
-            elif isinstance(event, messages.Traced):
+            elif isinstance(event, rank_link.Traced):
                 self.probed = False
-            elif isinstance(event, messages.Answer):
+            elif isinstance(event, rank_link.Answer):
                 self._stack_queries.discard(event.query)
-            elif isinstance(event, messages.Progress):
+            elif isinstance(event, rank_link.Progress):
                 self.uuid, self.is_ready = event.uuid or self.uuid, event.stage == "ready"
-            elif isinstance(event, messages.Leaving):
-                self.is_leaving = True
+            elif isinstance(event, rank_link.Exiting):
+                self.is_exiting = True
         return events or []
 
-    def order(self, order: messages.Order, now: float) -> None:
-        if isinstance(order, messages.Probe):
+    def order(self, order: rank_link.Order, now: float) -> None:
+        if isinstance(order, rank_link.Probe):
             if self.probed:
                 return
             self.probed = True
-        elif isinstance(order, messages.Query) and isinstance(order.question, messages.Stack):
+        elif isinstance(order, rank_link.Query) and isinstance(order.question, rank_link.GetStack):
             if not self._stack_queries:
                 self._stack_due, self._signalled = now + 0.5, False
             self._stack_queries.add(order.number)
@@ -89,7 +89,7 @@ class RankHandle:
         while self._orders and _ready(self.channel, select.POLLOUT):  # never block on a frozen rank
             self.channel.send(self._orders.popleft())
 
-    def overdue_stacks(self, now: float) -> list[messages.Answer]:
+    def overdue_stacks(self, now: float) -> list[rank_link.Answer]:
         """A rank that holds the GIL still writes its stack from a signal handler."""
         if not self._stack_queries or now < self._stack_due or not self.pid:
             return []
@@ -104,11 +104,11 @@ class RankHandle:
         frames = threads[-1].splitlines()[1:]  # the main thread comes last, innermost frame first
         outer = next((index for index, line in enumerate(frames) if "interactiveshell.py" in line), len(frames))
         text = "\n".join([*reversed(frames[:outer]), "  (it holds Python's lock, or is stopped)"])
-        return [messages.Answer(query, text) for query in queries]
+        return [rank_link.Answer(query, text) for query in queries]
 
-    def last_events(self, code: int) -> list[messages.RankEvent]:
+    def last_events(self, code: int) -> list[rank_link.RankEvent]:
         self.exit_status = code
-        events: list[messages.RankEvent] = []
+        events: list[rank_link.RankEvent] = []
         while not self.is_closed and _ready(self.channel, select.POLLIN):
             events += self.receive()
         unread = ""
@@ -118,7 +118,7 @@ class RankHandle:
         cause = f"exit status {code}"
         with contextlib.suppress(ValueError):
             cause = signal.Signals(-code).name
-        return [*events, messages.Log(unread), messages.Died(cause, _last_output(self._tail + unread))]
+        return [*events, rank_link.Log(unread), rank_link.Died(cause, _last_output(self._tail + unread))]
 
     def close(self) -> None:
         self.is_gone = True

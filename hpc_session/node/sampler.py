@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 import psutil
 
 from hpc_session.node.gpus import Driver
-from hpc_session.protocol.messages import Fault, Reading, Readings, printable
+from hpc_session.protocol.agent_link import Reading, Readings
+from hpc_session.protocol.messages import printable
+from hpc_session.protocol.rank_link import Fault
 from hpc_session.util.processes import descendants
 
 PERIOD = 0.75

@@ -1,15 +1,15 @@
 """Makes one signal of all the ways by which a scheduler's signal comes to a node. Pure."""
 
-from hpc_session.protocol import messages, signals
+from hpc_session.protocol import rank_link, signals
 
-_GATHER = 0.2  # for the forker to say whether it has got the signal too
+_GATHER = 0.2  # for the fork server to say whether it has got the signal too
 
 
 class SignalRelay:
     def __init__(self) -> None:
         self._caught: dict[str, float] = {}  # by the agent, and not yet passed on
         self._reported: dict[str, float] = {}
-        self._witnessed: dict[str, float] = {}  # by the forker, and so by the ranks
+        self._witnessed: dict[str, float] = {}  # by the fork server, and so by the ranks
         self._passed_on: dict[str, float] = {}
         self._has_passed_final = False
 
@@ -36,13 +36,13 @@ class SignalRelay:
                     fresh.append(name)
         return fresh
 
-    def for_ranks(self, order: messages.Signal, now: float) -> messages.Signal | None:
+    def for_ranks(self, order: rank_link.Signal, now: float) -> rank_link.Signal | None:
         """None if they have had it. A handler that saves must not be started again by the next SIGTERM."""
         if self._has_passed_final if order.is_final else _is_echo(self._passed_on, order.name, now):
             return None
         self._passed_on[order.name] = now
         self._has_passed_final |= order.is_final
-        return messages.Signal(order.name, order.is_final, _is_echo(self._witnessed, order.name, now))
+        return rank_link.Signal(order.name, order.is_final, _is_echo(self._witnessed, order.name, now))
 
 
 def _is_echo(times: dict[str, float], name: str, now: float) -> bool:

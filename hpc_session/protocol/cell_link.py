@@ -8,9 +8,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from hpc_session.protocol.messages import Following, Message, Pause
+from hpc_session.protocol.environment import EnvUpdate
+from hpc_session.protocol.messages import Message
 
-REQUEST, EVENT = "hpc_request", "hpc_event"
+PACKET, OUTPUT = "hpc_packet", "hpc_event"
+STREAM = "stream"  # in a packet's metadata: the Jupyter session that it answers
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 BAR = "hpc_session_bar"  # in the metadata of a display that stands for a progress widget
 ALIAS = "alias"  # in a widget's metadata: what its counterparts on the other ranks are known by
@@ -29,16 +31,16 @@ class Call(Message, Generic[T]):
     """Work of ours that is supervised like a cell. It returns a `T`."""
 
 
-class Sees(Call[bool]):
+class CanRead(Call[bool]):
     path: bytes
 
 
-class Take(Call[None]):
-    """Adds its buffer to the parcel that is coming in."""
+class PutChunk(Call[None]):
+    """Adds its buffer to the values that are coming in."""
 
 
 class Unpack(Call[None]):
-    """Reads a parcel: from its buffer, the file, or what `Take` has brought. Assigns nothing yet."""
+    """Reads the values: from its buffer, the file, or what `PutChunk` has brought. Assigns nothing yet."""
 
     sizes: list[int]
     path: bytes | None = None
@@ -54,18 +56,18 @@ class Discard(Call[None]):
 
 
 class Pack(Call[list[int]]):
-    """Returns a parcel's sizes. One of up to `inline` bytes comes with them, a larger waits for `Give` or `Save`."""
+    """Returns the sizes of the parts. Up to `inline` bytes come with them; more wait for the next two calls."""
 
     names: list[str]
     inline: int
-    gathers_for: list[int] | None = None  # all ranks join their shards, and only these keep the parcel
+    gathers_for: list[int] | None = None  # all ranks join their shards, and only these keep the result
 
 
-class Give(Call[None]):
-    """Returns the parcel's next chunk, as a buffer."""
+class GetChunk(Call[None]):
+    """Returns the next chunk of the packed values, as a buffer."""
 
 
-class Save(Call[None]):
+class WriteToFile(Call[None]):
     path: bytes
 
 
@@ -76,19 +78,19 @@ class Script(Call[None]):
     shares_variables: bool = False  # with the cells
 
 
-class Load(Call[float]):
+class LoadGpu(Call[float]):
     seconds: float
 
 
-class Bandwidth(Call[float | None]):
+class MeasureBandwidth(Call[float | None]):
     teams: list[list[int]]
 
 
-class Fabric(Call[float]):
+class MeasureFabric(Call[float]):
     pass
 
 
-class Summary(Struct, omit_defaults=True):
+class VariableSummary(Struct, omit_defaults=True):
     """One variable on one rank."""
 
     parts: dict[str, int] = {}  # a checksum for each, by its path
@@ -100,7 +102,7 @@ class Summary(Struct, omit_defaults=True):
     holds: str = ""  # the path of a model or the like inside it, which `Sync` would replace
 
 
-class Summarize(Call[dict[str, Summary]]):
+class Summarize(Call[dict[str, VariableSummary]]):
     names: list[str]  # none: the models, the optimizers and the integers
 
 
@@ -113,27 +115,21 @@ class Debug(Call[None]):
     """Opens the frames that the latest cell has left."""
 
 
-Transfer = Sees | Take | Unpack | Assign | Discard | Pack | Give | Save
-AnyCall = Transfer | Script | Load | Bandwidth | Fabric | Summarize | Sync | Debug
+Transfer = CanRead | PutChunk | Unpack | Assign | Discard | Pack | GetChunk | WriteToFile
+AnyCall = Transfer | Script | LoadGpu | MeasureBandwidth | MeasureFabric | Summarize | Sync | Debug
 
 
 # To a rank
 
 
-class Greet(Message):
-    """Answered by `Greeting`. ipyparallel's queues drop messages until both directions are connected."""
-
-
 class Run(Message):
-    """May be sent again: a rank runs each cell once, and then only repeats its `Result` and `OutputEnd`."""
-
     cell: int
     work: Code | AnyCall
     on_all_ranks: bool
     budget: int  # how much text it may send; 0 hides the rank
     shows_widgets: bool
     has_keyboard: bool = False
-    following: Following | None = None
+    env_update: EnvUpdate | None = None
 
 
 def shown_ranks(ranks: list[int] | None, show: list[int] | None, world_size: int) -> tuple[list[int], bool]:
@@ -150,10 +146,6 @@ def budget(rank: int, shown: list[int]) -> int:
 
 
 # From a rank
-
-
-class Greeting(Message):
-    pass
 
 
 class Text(Message):
@@ -176,22 +168,16 @@ class TooLarge(Message):
     size: int
 
 
-class Prompt(Message):
-    """Answered by `Typed`. It is repeated until then, in case that it was lost."""
-
-    number: int
-    pause: Pause
-    text: str
-    said: str = ""  # by the debugger, since the last line that it got
-
-
 class Result(Message):
+    cell: int
     value: Any
 
 
 class OutputEnd(Message):
-    messages: int  # how many the cell has sent, without its `Result`
+    cell: int
+    messages: int  # of output, that the cell has sent
 
 
-ToRank = Greet | Run
-FromRank = Greeting | Text | Flood | HiddenWidget | TooLarge | Prompt | Result | OutputEnd
+# The cell and its end travel in the packets of a stream. Output is not kept for that, and its loss is reported.
+CellEnd = Result | OutputEnd
+Output = Text | Flood | HiddenWidget | TooLarge

@@ -7,7 +7,7 @@ NOTICE = "hpc_session has found: "  # in a node's log
 Line = tuple[str, str, str]  # topic, what was found, and a remedy if it needs one
 
 
-class Findings(Struct, kw_only=True):
+class NodeFindings(Struct, kw_only=True):
     host: str
     alias: str
     python: str

@@ -1,15 +1,49 @@
-"""Chooses the scheduler for a request, and has it make the plan."""
+"""Chooses the scheduler for a request, has it make the plan, and opens the plan's allocation."""
 
+import os
+import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers import BATCH_SCHEDULERS, FALLBACK, SCHEDULERS, containers, node_script
+from hpc_session.schedulers import containers, job_variables, node_script
+from hpc_session.schedulers.allocation import Allocation
 from hpc_session.schedulers.base import Scheduler
-from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.batch.adapter import BatchScheduler
+from hpc_session.schedulers.batch_allocation import BatchAllocation
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS, FALLBACK, SCHEDULERS
+from hpc_session.schedulers.command_allocation import CommandAllocation
+from hpc_session.schedulers.plan import Commands, NewJob, Plan
 from hpc_session.schedulers.site import Site
 from hpc_session.util.devices import VISIBILITY_VARIABLES
+
+
+def this_site() -> Site:
+    return Site(dict(os.environ), job_variables.outside_job(os.environ))
+
+
+def answering(site: Site) -> list[BatchScheduler]:
+    candidates = BATCH_SCHEDULERS.values()
+    with ThreadPoolExecutor() as pool:
+        return list(compress(candidates, pool.map(lambda scheduler: scheduler.answers(site), candidates)))
+
+
+def open_allocation(plan: Plan, folder: Path) -> Allocation:
+    """`folder` is the session's, on this host. Nothing is started yet."""
+    if isinstance(plan.launch, Commands):
+        return CommandAllocation(plan.launch, folder)
+    return BatchAllocation(BATCH_SCHEDULERS[plan.scheduler], plan, folder)
+
+
+def submitted_job(scheduler: str, request: Request, job_id: str, job_name: str, folder: Path) -> Allocation:
+    """One that another process has started, as a record describes it."""
+    plan = Plan(request=request, scheduler=scheduler, cwd="", launch=NewJob("", "", [], job_name))
+    allocation = open_allocation(plan, folder)
+    allocation.job_id = job_id
+    return allocation
 
 
 def make_plan(
@@ -25,8 +59,8 @@ def make_plan(
     site.require_open_files(request.world_size or 1)
     scheduler = choose(request, site, must_answer=not dry_run)
     request = containers.resolve(scheduler.resolve_tools(request, site), cwd)
-    agent = node_script.agent(request, cwd, sys.executable, module)
-    draft = Plan(request=request, scheduler=scheduler.name, cwd=cwd, agent=agent, seconds_left=request.time)
+    draft = Plan(request=request, scheduler=scheduler.name, cwd=cwd, module=module, seconds_left=request.time)
+    draft.python, draft.rank_aliases = sys.version.split()[0], job_variables.aliases(request)
     plan = scheduler.plan(draft, site, folder, job_name)
     site.require_open_files(request.world_size or 1, not plan.here)
     return plan
@@ -37,10 +71,11 @@ def choose(request: Request, site: Site, must_answer: bool) -> Scheduler:
 
 
 def _named(name: str, site: Site, must_answer: bool) -> Scheduler:
-    if (batch := BATCH_SCHEDULERS.get(name)) and must_answer and not site.answers(batch):
+    if (batch := BATCH_SCHEDULERS.get(name)) and must_answer and not batch.answers(site):
         said = site.silent.get(batch.title, "Its commands are missing, or are another scheduler's.")
         raise HpcSessionError(
-            f"{batch.title} does not answer here. {said}\nLoad its module, or drop --scheduler to detect one."
+            f"{batch.title} does not answer here. {said}\nLoad its module, or drop --scheduler to detect one.",
+            "scheduler",
         )
     return SCHEDULERS[name]
 
@@ -48,18 +83,35 @@ def _named(name: str, site: Site, must_answer: bool) -> Scheduler:
 def _detect(request: Request, site: Site) -> Scheduler:
     if request.cpu_ranks and not request.nodes:
         return FALLBACK
-    nearest = max((scheduler.nearness(site.env) for scheduler in site.answering), default=0)
-    found = [scheduler for scheduler in site.answering if scheduler.nearness(site.env) == nearest]
+    candidates = answering(site)
+    nearest = max((scheduler.nearness(site.env) for scheduler in candidates), default=0)
+    found = [scheduler for scheduler in candidates if scheduler.nearness(site.env) == nearest]
     if len(found) > 1:
         raise HpcSessionError(
             f"Both {' and '.join(scheduler.title for scheduler in found)} answer here. "
-            f"Choose with {' or '.join(f'--scheduler {scheduler.name}' for scheduler in found)}."
+            f"Choose with {' or '.join(f'--scheduler {scheduler.name}' for scheduler in found)}.",
+            "scheduler",
         )
     if not found and not request.devices and not site.env.keys() & VISIBILITY_VARIABLES:
         for scheduler in BATCH_SCHEDULERS.values():
             if scheduler.job_id_variable in site.env and not scheduler.hides_other_gpus:
                 raise HpcSessionError(
                     f"This notebook runs in a job of {scheduler.title}, whose commands don't answer here, so some of "
-                    "the visible GPUs may be other jobs'. Load its module, or give your own number with --gpus N."
+                    "the visible GPUs may be other jobs'. Load its module, or give your own number with --gpus N.",
+                    "scheduler",
                 )
     return found[0] if found else FALLBACK
+
+
+def describe(plan: Plan, folder: Path) -> str:
+    """What `--dry-run` prints."""
+    parts = [plan.choice, *plan.notes]
+    if isinstance(launch := plan.launch, Commands):
+        parts.append("--- commands\n" + "\n".join(map(shlex.join, launch.by_host.values())))
+        parts.append(f"--- their standard input, followed by the session's key\n{launch.agent}")
+    elif launch:
+        command = launch.submit if isinstance(launch, NewJob) else ["bash", "job.sh"]
+        parts.append(f"--- {folder}/job.sh\n{launch.script}")
+        parts.append(f"--- {folder}/agent.sh\n{launch.agent_script}")
+        parts.append(f"--- command, in {folder}\n{shlex.join(command)}")
+    return "\n".join([*parts, "This was a dry run: nothing was started."])

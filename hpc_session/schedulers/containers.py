@@ -32,7 +32,7 @@ def resolve(request: Request, cwd: str) -> Request:
         if not name.startswith(("~", ".", "/")) and not name.endswith((".sif", ".sqsh")):
             return request  # a registry's
         if not name.startswith("/") or os.path.isdir(path.parent):  # only the nodes may have another folder
-            raise HpcSessionError(f"The image {path} does not exist. Check --container.")
+            raise HpcSessionError(f"The image {path} does not exist. Check --container.", "file")
     return replace(request, container=str(path))
 
 
@@ -72,6 +72,8 @@ def apptainer(request: Request, cwd: str) -> str:
 def pyxis_options(request: Request, *folders: str) -> list[str]:
     for folder in folders:
         if re.search("[,:]", folder):
-            raise HpcSessionError(f"pyxis cannot mount {folder}, whose name has a comma or a colon. Rename it.")
+            raise HpcSessionError(
+                f"pyxis cannot mount {folder}, whose name has a comma or a colon. Rename it.", "unsupported"
+            )
     mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in (*folders, *request.mount)]
     return [f"--container-image={image(request)}", f"--container-mounts={','.join(dict.fromkeys(mounts))}"]

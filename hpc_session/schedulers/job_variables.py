@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers import BATCH_SCHEDULERS
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS
 from hpc_session.util.devices import VISIBILITY_VARIABLES
 
 _BATCH = list(BATCH_SCHEDULERS.values())
@@ -25,6 +25,12 @@ _MISLEADING = _any_of(
 )
 _OF_A_JOB = _any_of([r"(JUPYTERHUB|JPY)_.*|GPU_DEVICE_ORDINAL", *(scheduler.job_variables for scheduler in _BATCH)])
 _OF_THE_SITE = _any_of(scheduler.site_variables for scheduler in _BATCH)
+# What kernels, shells and imports set for the notebook's own process.
+_NOTEBOOKS_OWN = re.compile(
+    r"(JUPYTER|IPYTHON|PYDEVD|VSCODE|HPC_DDP|SSH|XDG_SESSION|KMP|QT|ARROW|_)\w*|TERM|(CLI|FORCE_)COLOR\w*|(GIT_)?PAGER"
+    r"|MPLBACKEND|(OLD)?PWD|SHLVL|HOSTNAME|DISPLAY|LC_CTYPE|WANDB_SERVICE|TORCHINDUCTOR_CACHE_DIR|CUDA_MODULE_LOADING"
+    r"|PYTHON_FROZEN_MODULES|TF2_BEHAVIOR|TPU_ML_\w+"
+)
 NODE_NAME_VARIABLES = [scheduler.node_name_variable for scheduler in _BATCH if scheduler.node_name_variable]
 CPU_COUNT_VARIABLES = [scheduler.cpu_count_variable for scheduler in _BATCH if scheduler.cpu_count_variable]
 
@@ -35,6 +41,18 @@ def is_misleading(name: str) -> bool:
 
 def is_of_a_job(name: str) -> bool:
     return _OF_A_JOB.fullmatch(name) is not None
+
+
+def stays_in_the_notebook(name: str) -> bool:
+    is_a_name = name.isascii() and name.isidentifier()
+    return not is_a_name or bool(_NOTEBOOKS_OWN.fullmatch(name)) or is_of_a_job(name)
+
+
+def is_carried(name: str) -> bool:
+    """Whether a new job gets it from a file, where the scheduler has not passed it on."""
+    return not stays_in_the_notebook(name) and not re.fullmatch(
+        r"BASH\w*|SHELLOPTS|E?UID|TMP(DIR)?|XDG_RUNTIME_DIR", name
+    )
 
 
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:
@@ -49,9 +67,9 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def asked_for(request: Request, own: Mapping[str, str]) -> dict[str, str]:
+def aliases(request: Request) -> dict[str, str]:
     """The schedulers' names for a rank's own variables, where the request wants them under any scheduler."""
-    return {name: value for scheduler in _BATCH for name, value in scheduler.imitate(request, own).items()}
+    return {theirs: ours for scheduler in _BATCH for theirs, ours in scheduler.aliases(request).items()}
 
 
 def for_rank(inherited: Mapping[str, str], own: Mapping[str, str], ranks_per_gpu: int = 1) -> dict[str, str]:

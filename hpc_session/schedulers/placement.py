@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.messages import NodeReport
+from hpc_session.protocol.agent_link import NodeReport
 from hpc_session.protocol.request import Request
 from hpc_session.util import versions
 from hpc_session.util.devices import Gpu
@@ -56,7 +56,7 @@ def assign(
         room = [len(node.gpus[: granted(node)]) for node in nodes]
         sizes = _gpu_counts(nodes, room, request)
     if (most := max(sizes, default=0) * (sharing := request.ranks_per_gpu)) > MAX_PER_NODE:
-        raise HpcSessionError(f"{most} ranks on one machine are too many. Ask for at most {MAX_PER_NODE}.")
+        raise HpcSessionError(f"{most} ranks on one machine are too many. Ask for at most {MAX_PER_NODE}.", "limit")
     placements: list[Placement] = []
     first = 0
     for node, size in zip(nodes, sizes, strict=False):
@@ -69,7 +69,8 @@ def assign(
     if slices and first > sharing and request.backend == "nccl":
         raise HpcSessionError(
             f"{len(slices)} of these GPUs are MIG slices, and NCCL cannot connect slices. "
-            "Use --gpus 1 for one slice, or ask for whole GPUs with --gpu-type or --partition."
+            "Use --gpus 1 for one slice, or ask for whole GPUs with --gpu-type or --partition.",
+            "devices",
         )
     return placements
 
@@ -90,30 +91,37 @@ def _gpu_counts(nodes: Sequence[NodeReport], room: list[int], request: Request) 
     if not any(room) and any(node.gpus for node in nodes):
         raise HpcSessionError(
             f"The job was granted none of the GPUs on {some(node.host for node in nodes)}. Check that --extra and the "
-            "configuration's directives ask for some. If the site gives whole nodes, add --whole-nodes."
+            "configuration's directives ask for some. If the site gives whole nodes, add --whole-nodes.",
+            "devices",
         )
     if not any(room):
         raise HpcSessionError(
             f"No GPU is visible on {some(node.host for node in nodes)}. To run without GPUs, use "
-            f"--cpu-ranks {min(request.gpus or 2, 8)}. If there should be some, `hpc-ddp doctor` says why there aren't."
+            f"--cpu-ranks {min(request.gpus or 2, 8)}. If there should be some, `hpc-ddp doctor` says why not.",
+            "devices",
         )
     if request.nodes:
         largest = set(sorted(range(len(room)), key=lambda index: -room[index])[: request.nodes])
         room = [size if index in largest else 0 for index, size in enumerate(room)]
         if sum(map(bool, room)) < request.nodes:
-            raise HpcSessionError(f"{request.nodes} nodes with GPUs were asked for, but found {found}. Ask for fewer.")
+            raise HpcSessionError(
+                f"{request.nodes} nodes with GPUs were asked for, but found {found}. Ask for fewer.", "devices"
+            )
     wanted = request.gpus or sum(room)
     if wanted > sum(room):
         raise HpcSessionError(
             f"{count(wanted, 'GPU')} were asked for, but only {sum(room)} can be used ({found}). "
-            f"Use --gpus {sum(room)}, or --cpu-ranks {wanted} to rehearse."
+            f"Use --gpus {sum(room)}, or --cpu-ranks {wanted} to rehearse.",
+            "devices",
         )
     if each := request.gpus_per_node:
         capped = [min(size, each) for size in room]
         if sum(capped) >= wanted:
             room = capped
         elif wanted % each == 0:
-            raise HpcSessionError(f"{each} GPUs on each node were asked for, but found {found}. Use --gpus alone.")
+            raise HpcSessionError(
+                f"{each} GPUs on each node were asked for, but found {found}. Use --gpus alone.", "devices"
+            )
     elif request.nodes:
         return spread(wanted, room)
     sizes = []
@@ -141,7 +149,8 @@ def require_distinct(gpus: Iterable[tuple[str | None, str]], ranks_per_gpu: int 
         if uuid and users[uuid] > ranks_per_gpu:
             raise HpcSessionError(
                 f"Rank {seen[uuid][0]} ({seen[uuid][1]}) and rank {rank} ({host}) got the same GPU, {uuid}. Check "
-                "that --setup and --env leave CUDA_VISIBLE_DEVICES alone, and that no host is launched on twice."
+                "that --setup and --env leave CUDA_VISIBLE_DEVICES alone, and that no host is launched on twice.",
+                "devices",
             )
         if uuid:
             seen[uuid] = rank, host
@@ -155,7 +164,8 @@ def require_chosen(found: Sequence[str | None], placements: Sequence[Placement])
             if found[rank] not in chosen:
                 raise HpcSessionError(
                     f"Rank {rank} ({place.node.host}) got {found[rank]}, which is not one of the session's GPUs. CUDA "
-                    "numbers them in another way than the driver does. Name them by UUID in CUDA_VISIBLE_DEVICES."
+                    "numbers them in another way than the driver does. Name them by UUID in CUDA_VISIBLE_DEVICES.",
+                    "devices",
                 )
 
 

@@ -1,19 +1,16 @@
-"""A session's plan: all that the coordinator will execute, decided before anything starts."""
-
-import shlex
-import sys
-from pathlib import Path
+"""A session's plan: all that the coordinator will execute, decided before anything starts. Pure."""
 
 from msgspec import Struct
 
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers.replies import Grant
+from hpc_session.schedulers.status import Grant
 
 
 class Commands(Struct):
     """One command for each host, which gets the agent's shell text and its ticket on standard input."""
 
     by_host: dict[str, list[str]]
+    agent: str  # that shell text
 
 
 class OwnJob(Struct):
@@ -38,9 +35,10 @@ class Plan(Struct, kw_only=True):
     scheduler: str
     choice: str = ""  # one sentence that says where it runs
     cwd: str
-    agent: str  # the shell block that starts an agent
+    module: str = "hpc_session.node"  # what runs on each node
     launch: Commands | OwnJob | NewJob | None = None  # None only in a draft
-    python: str = sys.version.split()[0]  # the notebook's
+    python: str = ""  # the notebook's version
+    rank_aliases: dict[str, str] = {}  # more variables for each rank, each with torchrun's name for it
     hosts: list[str] = []  # where known in advance
     grants: dict[str, Grant] = {}  # of the notebook's own job
     awaits_grant: bool = False  # a new job's agents may see GPUs that aren't the job's
@@ -58,20 +56,3 @@ class Plan(Struct, kw_only=True):
     @property
     def is_in_a_job(self) -> bool:
         return self.submits or bool(self.job_id)
-
-    def run_here(self) -> None:
-        self.launch, self.here = Commands({"": ["bash"]}), True
-
-
-def describe(plan: Plan, folder: Path) -> str:
-    """What `--dry-run` prints."""
-    parts = [plan.choice, *plan.notes]
-    if isinstance(launch := plan.launch, Commands):
-        parts.append("--- commands\n" + "\n".join(map(shlex.join, launch.by_host.values())))
-        parts.append(f"--- their standard input, followed by the session's key\n{plan.agent}")
-    elif launch:
-        command = launch.submit if isinstance(launch, NewJob) else ["bash", "job.sh"]
-        parts.append(f"--- {folder}/job.sh\n{launch.script}")
-        parts.append(f"--- {folder}/agent.sh\n{launch.agent_script}")
-        parts.append(f"--- command, in {folder}\n{shlex.join(command)}")
-    return "\n".join([*parts, "This was a dry run: nothing was started."])

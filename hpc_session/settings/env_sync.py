@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from hpc_session.protocol import messages
+from hpc_session.protocol import environment
 from hpc_session.schedulers import job_variables
 from hpc_session.util.devices import VISIBILITY_VARIABLES
 
@@ -21,12 +21,6 @@ DEFAULTS = {
     "PYTHONHASHSEED": "0",  # a set has the same order on all nodes, and in an exported job
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # it keeps Python's lock, so a rank that waits in it can't be freed
 }
-# What kernels, shells and imports set for the notebook's own process.
-_NOTEBOOKS_OWN = re.compile(
-    r"(JUPYTER|IPYTHON|PYDEVD|VSCODE|HPC_DDP|SSH|XDG_SESSION|KMP|QT|ARROW|_)\w*|TERM|(CLI|FORCE_)COLOR\w*|(GIT_)?PAGER"
-    r"|MPLBACKEND|(OLD)?PWD|SHLVL|HOSTNAME|DISPLAY|LC_CTYPE|WANDB_SERVICE|TORCHINDUCTOR_CACHE_DIR|CUDA_MODULE_LOADING"
-    r"|PYTHON_FROZEN_MODULES|TF2_BEHAVIOR|TPU_ML_\w+"
-)
 _READ_AT_START = re.compile(
     r"(PY)?TORCH\w*|(CUDA|CUBLAS|CUDNN|NCCL|RCCL|GLOO|FI|UCX|HIP|HSA|G?OMP|MKL|OPENBLAS|NUMEXPR|NPY|MALLOC|LD)_\w+"
     r"|PYTHON(?!BREAKPOINT)\w+"
@@ -43,25 +37,13 @@ def digest(value: str | None) -> str:
     return "" if value is None else hashlib.sha256(os.fsencode(value)).hexdigest()[:16]
 
 
-def value_of(variable: messages.Variable) -> str | None:
+def value_of(variable: environment.Variable) -> str | None:
     return None if variable.value is None else os.fsdecode(variable.value)
 
 
 def is_the_sessions(name: str) -> bool:
     """Whether the session sets it for each rank."""
     return job_variables.is_misleading(name) or name in (*VISIBILITY_VARIABLES, *BINDINGS, "OMP_NUM_THREADS")
-
-
-def stays_in_the_notebook(name: str) -> bool:
-    is_a_name = name.isascii() and name.isidentifier()
-    return not is_a_name or bool(_NOTEBOOKS_OWN.fullmatch(name)) or job_variables.is_of_a_job(name)
-
-
-def is_carried(name: str) -> bool:
-    """Whether a new job gets it from a file, where the scheduler has not passed it on."""
-    return not stays_in_the_notebook(name) and not re.fullmatch(
-        r"BASH\w*|SHELLOPTS|E?UID|TMP(DIR)?|XDG_RUNTIME_DIR", name
-    )
 
 
 def is_read_at_start(name: str) -> bool:
@@ -73,20 +55,22 @@ def is_too_late_on_a_rank(name: str) -> bool:
     return _READ_BY_NOW.fullmatch(name) is not None
 
 
-def is_nodes_own(name: str, variable: messages.Variable, node: Mapping[str, str]) -> bool:
+def is_nodes_own(name: str, variable: environment.Variable, node: Mapping[str, str]) -> bool:
     return is_the_sessions(name) or (name in node and digest(node[name]) != variable.at_launch)
 
 
-def follow(node: Mapping[str, str], changes: Mapping[str, messages.Variable]) -> tuple[dict[str, str], list[str]]:
+def follow(node: Mapping[str, str], changes: Mapping[str, environment.Variable]) -> tuple[dict[str, str], list[str]]:
     """A node's environment with the notebook's changes, and the names that these were applied to."""
     applied = {name: value_of(each) for name, each in changes.items() if not is_nodes_own(name, each, node)}
     return {name: value for name, value in {**node, **applied}.items() if value is not None}, list(applied)
 
 
-def autoreload_of(shell: Any) -> messages.Autoreload | None:
+def autoreload_of(shell: Any) -> environment.Autoreload | None:
     magics = shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
     if not (reloader := getattr(magics, "_reloader", None)) or not reloader.enabled:
         return None
     modules, skipped = sorted(reloader.modules), sorted(reloader.skip_modules)
     patches = hasattr(reloader, "deduper_reloader") and reloader.deduper_reloader.enabled and not reloader.autoload_obj
-    return messages.Autoreload(bool(reloader.check_all), modules, skipped, bool(reloader.autoload_obj), bool(patches))
+    return environment.Autoreload(
+        bool(reloader.check_all), modules, skipped, bool(reloader.autoload_obj), bool(patches)
+    )

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from hpc_session.errors import HpcSessionError, nearest
+from hpc_session.errors import ErrorKind, HpcSessionError, nearest
 from hpc_session.protocol.request import MAX_RANKS, NAME_PATTERN, flag
-from hpc_session.schedulers import SCHEDULERS
+from hpc_session.schedulers.catalog import SCHEDULERS
 from hpc_session.util.units import parse_duration, parse_mebibytes
 
 SCHEDULER_CHOICES = ("auto", *SCHEDULERS)
@@ -201,23 +201,28 @@ def convert(raw: Mapping[str, Any], source: str | None = None) -> dict[str, Any]
     """Checks one layer of settings. `source` names the file that they came from; None is the user's own call."""
     values: dict[str, Any] = {}
     where, spell = (f"{source}: ", str) if source else ("", flag)
+    problem: ErrorKind = "configuration" if source else "usage"
     for given, value in raw.items():
         key = given.strip().lower().replace("-", "_")
         key = ALIASES.get(key, key)
         if key not in OPTIONS:
             hint = nearest(spell(key), map(spell, [*OPTIONS, *ALIASES])) or " `%hpc_ddp?` lists the options."
-            raise HpcSessionError(f"{where}Unknown {'key' if source else 'option'} {spell(given[:100])}.{hint}")
+            raise HpcSessionError(
+                f"{where}Unknown {'key' if source else 'option'} {spell(given[:100])}.{hint}", problem
+            )
         if key in values:
-            raise HpcSessionError(f"{where}{spell(key)} is set twice. Remove one of them.")
+            raise HpcSessionError(f"{where}{spell(key)} is set twice. Remove one of them.", problem)
         if value is not None:
             try:
                 values[key] = OPTIONS[key].convert(value)
             except ValueError as error:
                 advice = str(error) if str(error)[-1] in ".?" else f"{error}."
                 shown = value[0] if isinstance(value, list) and len(value) == 1 else value
-                raise HpcSessionError(f"{where}{spell(key)} {shown!r:.100}: {advice}") from None
+                raise HpcSessionError(f"{where}{spell(key)} {shown!r:.100}: {advice}", problem) from None
     if "gpus" in values:
         kind, values["gpus"] = values["gpus"]
-        if kind and values.setdefault("gpu_type", kind) != kind:
-            raise HpcSessionError(f"{where}Two GPU types are named, {kind} and {values['gpu_type']}. Keep one.")
+        if kind and values.setdefault("gpu_type", problem) != kind:
+            raise HpcSessionError(
+                f"{where}Two GPU types are named, {kind} and {values['gpu_type']}. Keep one.", problem
+            )
     return values

@@ -10,6 +10,7 @@ import shutil
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import platformdirs
@@ -17,7 +18,8 @@ import psutil
 from msgspec import Struct
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.messages import Owner
+from hpc_session.protocol.client_link import Owner
+from hpc_session.protocol.endings import STOP_REASONS, EndKind
 from hpc_session.protocol.request import NAME_PATTERN, Request
 
 FORMAT = 1
@@ -25,7 +27,9 @@ KEEP_SECONDS = 14 * 86400
 KEEP_ENDED = 50
 REFRESH = 50  # seconds between a coordinator's rewrites of its record
 LAST_CELL, BEFORE_END = "last-cell.json", "before-end.json"  # transcripts
-VARIABLES = "variables.sh"  # the notebook's, for a job
+TICKET, VARIABLES = "ticket.json", "variables.sh"  # for a job: its key, and the notebook's variables
+RECORDING = "failure.zip"
+TRY_AGAIN = "It exits within 2 min if it runs; `hpc-ddp stop` tries again."
 SILENT = 600  # without one, another host's coordinator is taken for dead
 
 
@@ -57,12 +61,14 @@ class Record(Struct, kw_only=True):
     request: Request
     scheduler: str
     process: Process  # the coordinator; until that runs, whoever is starting it
-    notebook: str | None = None  # its path, or else its kernel's connection file
+    protocol: str = ""  # only a client with the same version of it can talk to the coordinator
     owner: Owner | None = None
     address: str | None = None
     job_id: str | None = None
     job_name: str | None = None  # set only for a job that we submitted, and until it is released
     ended: str | None = None  # why
+    end_kind: EndKind = "unknown"
+    left_over: str = ""  # what could not be given back
     epilogue: str = ""  # how the ranks' work was brought to an end
 
     @property
@@ -98,12 +104,14 @@ def root() -> Path:
 
 def folder(name: str) -> Path:
     if not re.fullmatch(NAME_PATTERN, name):
-        raise HpcSessionError(f"{name!r:.100} is not a session's name. `hpc-ddp list` shows them.")
+        raise HpcSessionError(f"{name!r:.100} is not a session's name. `hpc-ddp list` shows them.", "usage")
     return root() / name
 
 
 def _cannot_write(path: Path, error: OSError) -> HpcSessionError:
-    return HpcSessionError(f"Cannot write {path}: {error.strerror}. Free some space, or set HPC_DDP_HOME elsewhere.")
+    return HpcSessionError(
+        f"Cannot write {path}: {error.strerror}. Free some space, or set HPC_DDP_HOME elsewhere.", "file"
+    )
 
 
 def create(name: str) -> Path:
@@ -117,7 +125,9 @@ def create(name: str) -> Path:
         path.mkdir(mode=0o700)
     except OSError as error:
         if os.path.isdir(path):
-            raise HpcSessionError(f"A session named {name} exists. Attach to it, stop it, or change --name.") from None
+            raise HpcSessionError(
+                f"A session named {name} exists. Attach to it, stop it, or change --name.", "session_exists"
+            ) from None
         raise _cannot_write(path, error) from None
     return path
 
@@ -153,7 +163,7 @@ def save_own(record: Record) -> None:
 
 
 def remove_secrets(record: Record) -> None:
-    for name in () if is_replaced(record) else ("key", "ticket.json", VARIABLES):
+    for name in () if is_replaced(record) else ("key", TICKET, VARIABLES):
         (folder(record.name) / name).unlink(missing_ok=True)
 
 
@@ -167,16 +177,29 @@ def reload(record: Record) -> Record | None:
     return None
 
 
+def _completed(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has gained fields. A record without them gets them from those that it has."""
+    added: dict[str, Any] = {}
+    if notebook := fields.get("notebook"):  # its path, or else its kernel's connection file
+        added["owner"] = {"kernel": notebook, "path": notebook if str(notebook).endswith(".ipynb") else ""}
+    if stops := [kind for kind, reason in STOP_REASONS.items() if fields.get("ended") == reason]:
+        added["end_kind"] = stops[0]
+    return fields | {key: value for key, value in added.items() if not fields.get(key)}
+
+
 def load(name: str) -> Record:
     path = folder(name) / "record.json"
     if not path.parent.is_dir():
-        raise HpcSessionError(f"There is no session named {name}. `hpc-ddp list` shows them.")
+        raise HpcSessionError(f"There is no session named {name}. `hpc-ddp list` shows them.", "no_session")
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-            raise HpcSessionError(f"Session {name} was made by a newer hpc_session. Upgrade to use it.")
-        record = msgspec.convert(fields | {"name": name}, Record)
+            raise HpcSessionError(
+                f"Session {name} was made by a newer hpc_session. Upgrade to use it.", "other_version"
+            )
+        record = msgspec.convert(_completed(fields) | {"name": name}, Record)
         if record.ended is None and not record.process.is_here and _age(name) > SILENT:
+            record.end_kind = "coordinator_lost"
             record.ended = (
                 f"the process that looked after it on {record.process.host} has shown no sign of life for "
                 f"{SILENT // 60} min.\nThat machine may be down. `hpc-ddp stop {name}` cancels its job, if it has one."
@@ -185,7 +208,8 @@ def load(name: str) -> Record:
     except (OSError, msgspec.DecodeError) as error:
         raise HpcSessionError(
             f"The record of session {name} is damaged ({error}). If the session still runs, it rewrites the record "
-            f"within a minute; otherwise delete {path.parent}."
+            f"within a minute; otherwise delete {path.parent}.",
+            "file",
         ) from None
 
 
@@ -231,14 +255,3 @@ def remove_left_secrets() -> None:
     for record in load_all()[0]:
         if record.process.is_here and not record.process.is_alive and is_over(record):
             remove_secrets(record)
-
-
-def tail(path: Path, lines: int) -> str:
-    """The end of a log, or nothing."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 1000 * lines))
-            text = file.read(1000 * lines).decode(errors="replace")
-    except OSError:
-        return ""
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip("\n").split("\n")[-lines:])

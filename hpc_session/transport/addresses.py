@@ -1,20 +1,20 @@
-"""Addresses and ports: what this host has, and which network the ranks should share."""
+"""This host's addresses and ports."""
 
 import ipaddress
 import random
 import socket
-from collections import Counter
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.messages import Interface, NodeReport
-from hpc_session.util.wording import some
+from hpc_session.protocol.agent_link import Interface
 
 LOOPBACK = "127.0.0.1"
+CONNECT_TIMEOUT = 5
 _VIRTUAL = ("docker", "virbr", "veth", "br-", "cni", "flannel")
-_FABRICS = ("ib", "hsn")  # InfiniBand and Slingshot
 
 
 def interfaces() -> list[Interface]:
@@ -44,38 +44,29 @@ def reserve(address: str, ports: tuple[int, int] | None) -> socket.socket:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return holder
     advice = f"Widen port_range beyond {ports[0]}-{ports[1]}." if ports else "Check --interface."
-    raise HpcSessionError(f"Cannot listen on {address}: {problem}. {advice}")
+    raise HpcSessionError(f"Cannot listen on {address}: {problem}. {advice}", "start_failed")
 
 
-def choose(nodes: Sequence[NodeReport], name: str | None) -> list[Interface]:
-    """For each node, the interface that its ranks talk through."""
-    if name:
-        chosen = [next((item for item in node.interfaces if item.name == name), None) for node in nodes]
-        for node, item in zip(nodes, chosen, strict=True):
-            if item is None:
-                has = some(item.name for item in node.interfaces)
-                raise HpcSessionError(f"{node.host} has no interface {name}. It has {has}; pass one to --interface.")
-        return [item for item in chosen if item]
-    if len(nodes) == 1:
-        return [_owner(nodes[0], LOOPBACK)]
-    own = [_owner(node, node.via) for node in nodes]
-    # A node beside the coordinator reaches it on any address, so only the others' routes prove something.
-    proven = Counter(item.network for node, item in zip(nodes, own, strict=True) if not node.beside_coordinator)
-    for network, _ in proven.most_common():
-        shared = [next((item for item in node.interfaces if item.network == network), None) for node in nodes]
-        if all(shared) and not network.startswith("127."):
-            return [item for item in shared if item]
-    return own
+def routes(addresses: Sequence[str], port: int) -> tuple[list[tuple[str, str]], list[str]]:
+    """The addresses that accept a connection, each with the one that this host uses for it; and how others failed."""
 
+    def attempt(address: str) -> tuple[str, str] | str:
+        try:
+            with socket.socket() as probe:
+                probe.settimeout(CONNECT_TIMEOUT)
+                probe.connect((address, port))
+                return probe.getpeername()[0], probe.getsockname()[0]
+        except OSError as error:
+            return f"{address}:{port} ({error.strerror or error})"
 
-def shared_fabric(nodes: Sequence[NodeReport]) -> str | None:
-    """How the interfaces of a fast network that joins all nodes begin. The coordinator is seldom reached through it."""
-    for prefix in _FABRICS if len(nodes) > 1 else ():
-        networks = [{item.network for item in node.interfaces if item.name.startswith(prefix)} for node in nodes]
-        if set.intersection(*networks):
-            return prefix
-    return None
-
-
-def _owner(node: NodeReport, address: str) -> Interface:
-    return next((item for item in node.interfaces if item.address == address), Interface("lo", address, "127.0.0.0/8"))
+    pool = ThreadPoolExecutor(len(addresses))
+    attempts = [pool.submit(attempt, address) for address in addresses]
+    pool.shutdown(wait=False)
+    # Don't wait out a firewall's silence on one address once another has answered.
+    while not all(item.done() for item in attempts):
+        answered = any(item.done() and isinstance(item.result(), tuple) for item in attempts)
+        time.sleep(0.05 if answered else 0.002)
+        if answered:
+            break
+    results = [item.result() for item in attempts if item.done()]
+    return [each for each in results if isinstance(each, tuple)], [each for each in results if isinstance(each, str)]

@@ -13,7 +13,7 @@ import msgspec
 from hpc_session.protocol import messages
 
 
-class Reader:
+class PipeReader:
     """`os.read` allocates its whole limit and then shrinks it, which fragments a long-lived process's heap."""
 
     def __init__(self, limit: int) -> None:
@@ -27,7 +27,7 @@ class Channel:
     def __init__(self, connected: socket.socket, incoming: Any) -> None:
         self.socket = connected
         self._decode = msgspec.json.Decoder(incoming).decode
-        self._reader, self._partial = Reader(1 << 18), b""
+        self._reader, self._partial = PipeReader(1 << 18), b""
         self._lock = threading.Lock()
 
     def fileno(self) -> int:

@@ -57,9 +57,8 @@ def has_message(socket: Socket) -> bool:
 
 
 def frames(message: messages.Message, request: bytes = b"") -> list[bytes]:
-    """A reply carries its request's id; other messages carry none."""
-    version = messages.BASIC_VERSION if isinstance(message, messages.Basic) else messages.VERSION
-    return [version, request, messages.encode(message)]
+    """The packets of a request and of its reply carry its id."""
+    return [messages.VERSION, request, messages.encode(message)]
 
 
 def allow_many() -> None:

@@ -3,10 +3,12 @@
 ZeroMQ reconnects by itself, and loses what was under way. So each end numbers its messages, and keeps them until the
 other end has acknowledged them. A receiver takes only the message that is next, and says so when it has seen a later
 number. The sender then repeats all that it still keeps. Heartbeats carry the latest number, which shows the loss of
-a last message too. So a loss costs a delay, and the code on either side never has to think of it.
+a last message too. So a loss costs a delay, and the code on either side never has to think of it. Nothing else in
+the package sends a message again.
 """
 
 from collections import deque
+from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
 from hpc_session.protocol.messages import Packet
@@ -16,6 +18,7 @@ In = TypeVar("In")
 HEARTBEAT = 1.0  # each end sends one this often
 _REPEAT_EVERY = 0.5
 _ACKNOWLEDGE_EVERY = 50
+_FORGET_AFTER = 150  # longer than any client waits for a reply
 
 
 class Stream(Generic[Out, In]):
@@ -46,6 +49,11 @@ class Stream(Generic[Out, In]):
         is_due = (self._has_gap and not had_gap) or self._received - self._confirmed >= _ACKNOWLEDGE_EVERY
         return message, [self.heartbeat()] if is_due else []
 
+    def answer(self, packet: Packet[In], now: float) -> tuple[In | None, list[Packet[Out]]]:
+        """As `receive`, for an end without a timer: it sends its heartbeats in answer to the other's."""
+        message, replies = self.receive(packet, now)
+        return message, replies or ([] if packet.message else [self.heartbeat()])
+
     @property
     def _has_gap(self) -> bool:
         return self._seen > self._received
@@ -53,3 +61,22 @@ class Stream(Generic[Out, In]):
     def _packet(self, number: int, message: Any) -> Packet[Out]:
         self._confirmed = self._received
         return Packet(number, self._received, self._has_gap, message)
+
+
+class RequestStreams(Generic[Out, In]):
+    """A server's end. Each request has a stream of its own, which ends when the reply is acknowledged."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, tuple[Stream[Out, In], float]] = {}  # with the time of its latest packet
+
+    def receive(self, key: Hashable, packet: Packet[In], now: float) -> tuple[In | None, list[Packet[Out]]]:
+        stream: Stream[Out, In] = self._open.pop(key)[0] if key in self._open else Stream()
+        while self._open and now - self._open[oldest := next(iter(self._open))][1] > _FORGET_AFTER:
+            del self._open[oldest]
+        if packet.acknowledged:
+            return None, []
+        self._open[key] = stream, now
+        return stream.answer(packet, now)
+
+    def reply(self, key: Hashable, message: Out) -> Packet[Out] | None:
+        return self._open[key][0].send(message) if key in self._open else None

@@ -11,7 +11,7 @@ import msgspec
 from rich.text import Text
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.snapshot import Report
+from hpc_session.snapshot import ClassReport
 from hpc_session.ui import terminal
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import count
@@ -23,14 +23,14 @@ SILENT_AFTER = 30
 FORGOTTEN_AFTER = 3600
 
 
-def _read(path: Path) -> tuple[Report, str] | None:
+def _read(path: Path) -> tuple[ClassReport, str] | None:
     """The report, and who owns its file."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
             info = os.fstat(file.fileno())
             if not stat.S_ISREG(info.st_mode) or info.st_size > MAX_BYTES:
                 return None
-            report = msgspec.json.decode(file.read(MAX_BYTES), type=Report)
+            report = msgspec.json.decode(file.read(MAX_BYTES), type=ClassReport)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
     numbers = (report.world_size, report.active, report.idle_seconds, report.seconds_left)
@@ -43,7 +43,7 @@ def _read(path: Path) -> tuple[Report, str] | None:
         return report, str(info.st_uid)
 
 
-def _row(report: Report, owner: str, now: float) -> list[str]:
+def _row(report: ClassReport, owner: str, now: float) -> list[str]:
     silent = now - report.updated > SILENT_AFTER
     return [
         (report.user if report.user == owner else f"{report.user[:32]} ({owner})")[:64],
@@ -61,7 +61,9 @@ def render(folder: Path, now: float) -> str:
         with os.scandir(folder) as entries:
             names = [entry.name for entry in itertools.islice(entries, MAX_FILES + 1)]
     except OSError as error:
-        raise HpcSessionError(f"Cannot read {folder}: {error.strerror}. Name the profile's report_to folder.") from None
+        raise HpcSessionError(
+            f"Cannot read {folder}: {error.strerror}. Name the profile's report_to folder.", "file"
+        ) from None
     read = [_read(folder / name) for name in sorted(names[:MAX_FILES]) if name.endswith(".json")]
     rows = [_row(*entry, now) for entry in read if entry and now - entry[0].updated < FORGOTTEN_AFTER]
     lines = [f"{count(len(rows), 'session')}, {sum(row[2] == 'queued' for row in rows)} queued"]

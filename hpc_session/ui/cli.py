@@ -8,7 +8,7 @@ from pathlib import Path
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.ui import parser, shared_commands
-from hpc_session.ui.parser import Call
+from hpc_session.ui.parser import Invocation
 
 
 def main() -> int:
@@ -52,7 +52,7 @@ def _dispatch(words: list[str]) -> None:
             shared_commands.perform(call)
 
 
-def _copy_course(call: Call) -> None:
+def _copy_course(call: Invocation) -> None:
     package, target = Path(__file__).parents[1], Path(call.arguments[0]).expanduser()
     source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
     try:
@@ -64,5 +64,5 @@ def _copy_course(call: Call) -> None:
                 shutil.copyfile(path, copy)
                 print(f"copied  {copy}")
     except OSError as error:
-        raise HpcSessionError(f"Cannot copy to {target}: {error.strerror}. Choose another folder.") from None
+        raise HpcSessionError(f"Cannot copy to {target}: {error.strerror}. Choose another folder.", "file") from None
     print(f"Start with {target / 'README.md'}.")

@@ -9,7 +9,7 @@ from rich.live import Live
 from hpc_session.client import api, registry
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError
-from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.choice import this_site
 from hpc_session.ui import terminal
 
 _SET_UP = """
@@ -49,7 +49,7 @@ weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy
 def demo(options: dict[str, Any]) -> None:
     if not options.keys() & {"scheduler", "hosts"}:
         options["scheduler"] = "local"
-        if not options.keys() & {"gpus", "gpus_per_node", "cpu_ranks"} and not Site().gpus:
+        if not options.keys() & {"gpus", "gpus_per_node", "cpu_ranks"} and not this_site().gpus:
             print("This machine has no GPU, so the demo takes 2 CPU ranks.")
             options["cpu_ranks"] = 2
     session = api.start(**options)
@@ -60,7 +60,7 @@ def demo(options: dict[str, Any]) -> None:
         _train_with_monitor(session)
         replicas, accuracies = session.pull("weights", "accuracy", rank="all")
     if any((replica != replicas[0]).any() for replica in replicas):
-        raise HpcSessionError("The replicas differ, which DDP must never allow. Run `hpc-ddp doctor`.")
+        raise HpcSessionError("The replicas differ, which DDP must never allow. Run `hpc-ddp doctor`.", "failed")
     print(
         f"All {len(replicas)} replicas agree. Accuracy on held-out digits: {accuracies[0]:.1%}. The session is stopped."
     )

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import capabilities
 from hpc_session.protocol.probe_link import Line
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers import command_runner, job_variables
+from hpc_session.schedulers import job_variables
+from hpc_session.schedulers.batch.adapter import BatchScheduler
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS
+from hpc_session.schedulers.choice import answering, this_site
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
 from hpc_session.storage import records
 from hpc_session.transport import addresses
-from hpc_session.ui import jobfile
-from hpc_session.util import versions
+from hpc_session.util import commands, versions
 from hpc_session.util.units import format_bytes, format_duration
 from hpc_session.util.wording import count, some
 
@@ -34,6 +37,34 @@ version = ".".join(map(str, torch.cuda.nccl.version())) if nccl else None
 toolkit = torch.version.cuda or torch.version.hip
 print(json.dumps([torch.__version__, toolkit, version, torch.cuda.is_available(), bool(torch.version.hip)]))
 """
+_BY_PREFIX = {scheduler.prefix: scheduler for scheduler in BATCH_SCHEDULERS.values()}
+_WORDS = "|".join(re.escape(prefix.removeprefix("#")) for prefix in _BY_PREFIX)
+
+
+def traps(script: str) -> list[tuple[str, str]]:
+    """Each finding with its remedy."""
+    found, directives, commands = [], defaultdict(list), list[str]()
+    if "\r\n" in script:
+        found.append(("The file has Windows line ends, which schedulers refuse.", "Convert it with dos2unix."))
+    if not script.startswith("#!"):
+        found.append(
+            ("The first line is not a #! line.", "Start the file with #!/bin/bash, without a byte-order mark.")
+        )
+    for number, line in enumerate(script.lstrip("\ufeff").splitlines(), start=1):
+        if directive := re.match(rf"(#(?:{_WORDS}))\s(.*)", line):
+            if commands and not _BY_PREFIX[directive[1]].reads_late_directives:
+                problem = f"Line {number}: this directive comes after a command (`{commands[0][:60]}`) and is ignored."
+                found.append((problem, "Move every directive above the first command."))
+            else:
+                directives[directive[1]].append(directive[2])
+        elif spaced := re.match(rf"(?:\s+#\s*|#\s+)({_WORDS})\s+-", line):
+            remedy = f"If it should count, start it with #{spaced[1]}."
+            found.append((f"Line {number}: a space makes this a comment.", remedy))
+        elif line.strip() and not line.lstrip().startswith("#"):
+            commands.append(line.strip())
+    for prefix, texts in directives.items():
+        found += _BY_PREFIX[prefix].traps(texts, "\n".join(commands))
+    return found
 
 
 def report(job_file: str | None, profile: str | None) -> str:
@@ -67,21 +98,22 @@ def _versions() -> Line:
 def _job_file(path: Path) -> Iterator[Line]:
     try:
         if path.exists() and (not path.is_file() or path.stat().st_size > config.MAX_FILE):
-            raise HpcSessionError(f"{path} is not a file of at most 1 MB. Name your batch script.")
+            raise HpcSessionError(f"{path} is not a file of at most 1 MB. Name your batch script.", "file")
         script = path.read_bytes().decode(errors="replace")
     except OSError as error:
-        raise HpcSessionError(f"Cannot read {path}: {error.strerror}. Name your batch script.") from None
-    yield from [(path.name, *trap) for trap in jobfile.traps(script)] or [(path.name, "none of the known traps", "")]
+        raise HpcSessionError(f"Cannot read {path}: {error.strerror}. Name your batch script.", "file") from None
+    yield from [(path.name, *trap) for trap in traps(script)] or [(path.name, "none of the known traps", "")]
 
 
 def _machine(profile: str | None) -> Iterator[Line]:
-    site = Site()
+    site = this_site()
+    schedulers = answering(site)
     yield _versions()
-    yield from _schedulers(site)
+    yield from _schedulers(site, schedulers)
     if misleading := sorted(filter(job_variables.is_misleading, os.environ)):
         found = some(f"{name}={os.environ[name][:30]}" for name in misleading)
         yield "variables", found, "Ranks get their own values. Code that reads these in the notebook itself is misled."
-    yield from _devices(site)
+    yield from _devices(site, bool(schedulers))
     if os.path.isdir("/dev/shm"):
         size = shutil.disk_usage("/dev/shm").total
         remedy = "Mount an emptyDir with medium: Memory there, or use Docker's --shm-size=8g."
@@ -89,22 +121,22 @@ def _machine(profile: str | None) -> Iterator[Line]:
     found = some(f"{item.name} {item.address}" for item in addresses.interfaces())
     outward = any(not item.address.startswith("127.") for item in addresses.interfaces())
     remedy = "Other nodes cannot reach this host. Start the notebook on a login or compute node."
-    yield "interfaces", found, remedy if site.answering and not outward else ""
+    yield "interfaces", found, remedy if schedulers and not outward else ""
     for name in sorted(name for name in os.environ if name.startswith(("NCCL_", "GLOO_"))):
         yield "network setting", f"{name}={os.environ[name]}, which the ranks keep", ""
     yield from _folder()
     yield from _configuration(profile)
 
 
-def _schedulers(site: Site) -> Iterator[Line]:
-    titles = [scheduler.title for scheduler in site.answering]
+def _schedulers(site: Site, schedulers: list[BatchScheduler]) -> Iterator[Line]:
+    titles = [scheduler.title for scheduler in schedulers]
     remedy = "Choose with --scheduler, or set scheduler in the configuration." * (len(titles) > 1)
     yield "scheduler", " and ".join(titles) or "none answers, so sessions run on this machine", remedy
     for title, reply in site.silent.items():
         yield "scheduler", f"{title} is installed, but {' '.join(reply.split())}", "Ignore it, unless you need it."
-    for scheduler in site.answering:
-        if job := site.allocation(scheduler, Request()):
-            left = site.seconds_left(scheduler, job.job_id)
+    for scheduler in schedulers:
+        if job := scheduler.enclosing_job(site, Request()):
+            left = scheduler.seconds_left(site, job.job_id)
             found = f"{job.job_id}, with {count(sum(job.gpus.values()), 'GPU')} on {some(job.gpus)}"
             found += "" if left is None else f", {format_duration(left)} left"
             yield (
@@ -114,7 +146,7 @@ def _schedulers(site: Site) -> Iterator[Line]:
             )
 
 
-def _devices(site: Site) -> Iterator[Line]:
+def _devices(site: Site, has_scheduler: bool) -> Iterator[Line]:
     gpus = site.gpus
     if gpus:
         found = some(f"{gpu.name or gpu.token}{' (in use)' * gpu.busy}" for gpu in gpus)
@@ -128,8 +160,8 @@ def _devices(site: Site) -> Iterator[Line]:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         found = "none here" + ("" if hidden is None else f" (CUDA_VISIBLE_DEVICES={hidden!r})")
         remedy = "Use --cpu-ranks N, or --hosts. If this machine has GPUs, check that nvidia-smi lists them."
-        yield "GPUs", found, remedy * (not site.answering)
-    reply = command_runner.run([sys.executable, "-P", "-c", _ASK_TORCH], 120, env=site.env)
+        yield "GPUs", found, remedy * (not has_scheduler)
+    reply = commands.run([sys.executable, "-P", "-c", _ASK_TORCH], 120, env=site.env)
     if reply.code:
         yield "torch", reply.err.strip().rpartition("\n")[2], "Install torch 2.6 or newer for this Python."
         return
@@ -148,7 +180,7 @@ def _devices(site: Site) -> Iterator[Line]:
 
 
 def _capabilities(site: Site) -> Iterator[Line]:
-    reply = command_runner.run([sys.executable, "-P", "-m", "hpc_session.engine.proofs"], 300, env=site.env)
+    reply = commands.run([sys.executable, "-P", "-m", "hpc_session.engine.proofs"], 300, env=site.env)
     if reply.code:
         yield "capabilities", reply.err.strip().rpartition("\n")[2], f"No rank can start. {versions.REMEDY}"
         return

@@ -9,13 +9,14 @@ from IPython.display import display
 
 from hpc_session.client import api, frontend
 from hpc_session.client.api import own
-from hpc_session.client.attachment import Attachment, Order
+from hpc_session.client.attachment import Attachment, CellRequest
 from hpc_session.client.cells import missing_names
+from hpc_session.client.commands import ending, profiling, wait
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import flag
 from hpc_session.storage import records
 from hpc_session.ui import editing, monitor, parser, shared_commands
-from hpc_session.ui.parser import Call
+from hpc_session.ui.parser import Invocation
 from hpc_session.util.wording import some
 from hpc_session.values import functions
 
@@ -31,7 +32,7 @@ class Magics:
 
     def ddp(self, line: str, cell: str) -> None:
         words = parser.split(line, self.shell.user_ns)
-        call = parser.parse_options(Call("ddp"), parser.CELL, words, "%%ddp")
+        call = parser.parse_options("ddp", parser.CELL, words, "%%ddp")
         segments = list(editing.segments(cell, self.router.first_line, is_auto := self.router.is_auto_cell))
         self.router.note_rank_cell()
         trace = Path(call.options["trace"]).expanduser() if "trace" in call.options else None
@@ -39,14 +40,17 @@ class Magics:
         if later := [switch for switch in ("background", "before_end") if switch in call.options]:
             if is_profiled:
                 raise HpcSessionError(
-                    f"A {flag(later[0])} cell can't have --profile. While a cell runs, `%hpc_ddp profile` samples it."
+                    f"A {flag(later[0])} cell can't have --profile. While a cell runs, `%hpc_ddp profile` samples it.",
+                    "usage",
                 )
             if len(later) > 1:
-                raise HpcSessionError("Give --background or --before-end, not both.")
+                raise HpcSessionError("Give --background or --before-end, not both.", "usage")
             if any(editing.is_local(code, is_auto) for _, code in segments):
-                raise HpcSessionError(f"A {flag(later[0])} cell can't hold a %hpc_ddp line. Move it to another cell.")
+                raise HpcSessionError(
+                    f"A {flag(later[0])} cell can't hold a %hpc_ddp line. Move it to another cell.", "usage"
+                )
             attachment, order = self._prepare(call, cell, self.router.first_line)
-            (attachment.submit if later == ["background"] else attachment.register)(order)
+            (Attachment.submit if later == ["background"] else ending.register)(attachment, order)
             return
         for first_line, code in segments:
             if editing.is_local(code, is_auto):
@@ -54,7 +58,7 @@ class Magics:
                 continue
             attachment, order = self._prepare(call, code, first_line)
             if is_profiled:
-                attachment.run_profiled(order, trace)
+                profiling.run_profiled(attachment, order, trace)
             else:
                 attachment.run(order)
 
@@ -65,7 +69,7 @@ class Magics:
         if (value := self.shell.run_line_magic(magic[1:], "".join(rest))) is not None:
             display(value)
 
-    def _prepare(self, call: Call, code: str, first_line: int) -> tuple[Attachment, Order]:
+    def _prepare(self, call: Invocation, code: str, first_line: int) -> tuple[Attachment, CellRequest]:
         ranks, show, name = call.options.get("ranks"), call.options.get("show"), f"cell {self.router.cell_number}"
         attachment = own.require()[0]
         return attachment, attachment.prepare(code, ranks, show, name, first_line)
@@ -75,22 +79,22 @@ class Magics:
         # The router has removed the first line of any cell that the user ran, so this is a call from code.
         self.shell.run_cell(cell).raise_error()
 
-    def _help(self, _: Call) -> None:
+    def _help(self, _: Invocation) -> None:
         frontend.say(parser.help_text("magic"))
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: Invocation) -> None:
         if api.start(**call.options) and own.attachment:
             monitor.show(own.attachment.record)
 
-    def _attach(self, call: Call) -> None:
+    def _attach(self, call: Invocation) -> None:
         session = api.attach(call.first)
         frontend.say(f"Attached to session {session.name}, with its variables.")
         monitor.show(own.require()[0].record)
 
-    def _monitor(self, call: Call) -> None:
+    def _monitor(self, call: Invocation) -> None:
         monitor.show(shared_commands.target(call, _own_record(call)))
 
-    def _stop(self, call: Call) -> None:
+    def _stop(self, call: Invocation) -> None:
         if not own.attachment and not call.first and "all" not in call.options:
             call.arguments = api.left_behind()
         try:
@@ -100,59 +104,61 @@ class Magics:
                 own.attachment.close_if_ended()
                 own.auto = False
 
-    def _wait(self, call: Call) -> None:
+    def _wait(self, call: Invocation) -> None:
         if own.attachment and call.first in (None, own.attachment.record.name):
-            return own.attachment.wait()
+            return wait.wait_for_own(own.attachment)
         _perform(call)
 
-    def _peek(self, call: Call) -> Any:
+    def _peek(self, call: Invocation) -> Any:
         return own.require()[1].peek(call.arguments[0], rank=call.options.get("rank", 0))
 
-    def _debug(self, call: Call) -> None:
+    def _debug(self, call: Invocation) -> None:
         own.require()[1].debug(rank=call.options.get("rank"))
 
-    def _restart(self, call: Call) -> None:
+    def _restart(self, call: Invocation) -> None:
         if call.first and not (own.attachment and call.first == own.attachment.record.name):
             return shared_commands.perform(call)
         attachment = own.require()[0]
         attachment.announce(attachment.restart())
 
-    def _auto(self, call: Call) -> None:
+    def _auto(self, call: Invocation) -> None:
         if (choice := call.arguments[0].lower()) not in ("on", "off"):
-            raise HpcSessionError("Usage: %hpc_ddp auto on|off")
+            raise HpcSessionError("Usage: %hpc_ddp auto on|off", "usage")
         if choice == "on":
             own.require()
         own.auto = choice == "on"
         frontend.say("Plain cells run on the ranks; `%%local` ones here." if own.auto else "Plain cells run here.")
 
-    def _push(self, call: Call) -> None:
+    def _push(self, call: Invocation) -> None:
         own.require()[1].push(*_names(call))
 
-    def _pull(self, call: Call) -> None:
+    def _pull(self, call: Invocation) -> None:
         names = _names(call)
         values = own.require()[1].pull(*names, rank=call.options.get("rank", 0), gather="gather" in call.options)
         self.shell.user_ns.update(zip(names, values if len(names) > 1 else [values], strict=True))
 
-    def _compare(self, call: Call) -> None:
+    def _compare(self, call: Invocation) -> None:
         own.require()[1].compare(*_names(call))
 
-    def _sync(self, call: Call) -> None:
+    def _sync(self, call: Invocation) -> None:
         own.require()[1].sync(*_names(call), source=call.options.get("from", 0))
 
-    def _check(self, _: Call) -> None:
+    def _check(self, _: Invocation) -> None:
         own.require()[1].check()
 
-    def _export(self, call: Call) -> None:
+    def _export(self, call: Invocation) -> None:
         if len(call.arguments) > 1:
             return _perform(call)
         if others := call.options.keys() - {"force"}:
             option = flag(min(others))
-            raise HpcSessionError(f"{option} needs the saved notebook: `%hpc_ddp export NOTEBOOK.ipynb FILE.py ...`.")
+            raise HpcSessionError(
+                f"{option} needs the saved notebook: `%hpc_ddp export NOTEBOOK.ipynb FILE.py ...`.", "usage"
+            )
         own.require()[1].export(call.arguments[0], force="force" in call.options)
         if local := self.router.local_cells:
             frontend.say(f"Not carried over: what ran in the notebook itself, in {some(local, 40)}")
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: Invocation) -> None:
         if "help" in call.options:
             return frontend.say(parser.RUN_HELP)
         script, *arguments = call.arguments
@@ -160,11 +166,11 @@ class Magics:
         own.require()[1].run_script(script, *arguments, **switches)
 
 
-def _perform(call: Call) -> None:
+def _perform(call: Invocation) -> None:
     shared_commands.perform(call, _own_record(call))
 
 
-def _own_record(call: Call) -> records.Record | None:
+def _own_record(call: Invocation) -> records.Record | None:
     """After a kernel's restart it is the session that this notebook had. Its output outlasts it."""
     if own.attachment:
         return own.attachment.record
@@ -177,7 +183,7 @@ def _own_record(call: Call) -> records.Record | None:
     return meant[-1]
 
 
-def _names(call: Call) -> list[str]:
+def _names(call: Invocation) -> list[str]:
     return [name for word in call.arguments for name in word.split(",") if name]
 
 

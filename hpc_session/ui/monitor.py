@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpc_session.client import audience, frontend, registry
+from hpc_session.client import frontend, owner, registry
 from hpc_session.client.link import Ended, Link, NoAnswer
 from hpc_session.errors import HpcSessionError
 from hpc_session.snapshot import Snapshot
@@ -55,7 +55,7 @@ class Monitor:
                     except NoAnswer:
                         snapshot = registry.snapshot(self.record, 0)
                     has_news = snapshot.cell is not None or snapshot.verdict != verdict
-                    if (has_news or time.monotonic() - sent > _AT_REST) and audience.wants_update(sent):
+                    if (has_news or time.monotonic() - sent > _AT_REST) and owner.wants_update(sent):
                         verdict, sent = snapshot.verdict, time.monotonic()
                         self._update(self.bundle(snapshot))
         except HpcSessionError as error:

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from hpc_session.client import frontend, link
-from hpc_session.client.cells import cell_run
 from hpc_session.client.commands import wait
 from hpc_session.errors import CellError
 from hpc_session.storage import records
+from hpc_session.util.terminal_text import last_frame
 
 
 class _Collector(frontend.Screen):
@@ -43,7 +43,7 @@ class _Collector(frontend.Screen):
 
 def _as_drawn(text: str) -> str:
     lines = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", text).split("\n")
-    return "\n".join(line.rpartition("\r")[2] for line in lines)
+    return "\n".join(map(last_frame, lines))
 
 
 def render(record: records.Record) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def render(record: records.Record) -> dict[str, Any]:
         shown.follow(lambda _: False)
         if outcome := shown.page.outcome:
             shown.output.finish()
-            screen.say(cell_run.words_of(outcome), "stdout" if outcome.status == "ok" else "stderr")
+            screen.say(outcome.words, "stdout" if outcome.status == "ok" else "stderr")
         ends = {"ok": "has finished", "error": "has failed", "interrupted": "was interrupted"}
         unfinished = "is running" if records.is_live(record) else "was running when the session ended"
         title = f"This cell {ends[outcome.status] if outcome else unfinished}: {first.title}"

@@ -1,9 +1,10 @@
 """One parser for the magic and the shell command."""
 
+import argparse
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from hpc_session.errors import HpcSessionError, nearest
 from hpc_session.protocol.request import CHANGEABLE, flag
@@ -99,19 +100,11 @@ from an earlier run. All that follows the script's name is passed to it, so `run
   -m MODULE  run a module, as `python -m` does
   -i         run among the rank cells' variables, and keep the script's own
   --fresh    restart the ranks first, which loses their variables"""
-_RUN_SWITCHES = {
-    "-m": "module",
-    "--module": "module",
-    "-i": "interactive",
-    "--fresh": "fresh",
-    "-h": "help",
-    "--help": "help",
-}
 PROGRAM = {"magic": "%hpc_ddp", "shell": "hpc-ddp"}
 
 
 @dataclass
-class Call:
+class Invocation:
     name: str
     arguments: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
@@ -125,39 +118,56 @@ def commands(where: Where) -> dict[str, Command]:
     return {name: command for name, command in COMMANDS.items() if command.only in (None, where)}
 
 
-def parse(words: Sequence[str], where: Where) -> Call:
+def parse(words: Sequence[str], where: Where) -> Invocation:
     if not words or words[0] == "help" or (words[0] != "run" and {"-h", "--help"} & set(words[:2])):
-        return Call("help")
+        return Invocation("help")
     name, known = words[0], commands(where)
     if name in COMMANDS and name not in known:
         other = PROGRAM["shell" if where == "magic" else "magic"]
         raise HpcSessionError(
-            f"{name} belongs in a {'terminal' if where == 'magic' else 'notebook'}: `{other} {name}`."
+            f"{name} belongs in a {'terminal' if where == 'magic' else 'notebook'}: `{other} {name}`.", "usage"
         )
     if name not in known:
-        raise HpcSessionError(f"Unknown command {name[:100]}.{nearest(name, known)} The commands: {', '.join(known)}.")
+        raise HpcSessionError(
+            f"Unknown command {name[:100]}.{nearest(name, known)} The commands: {', '.join(known)}.", "usage"
+        )
     if name == "run":
         return _parse_run(list(words[1:]))
-    return parse_options(Call(name), known[name], words[1:], f"{PROGRAM[where]} {name}")
+    return parse_options(name, known[name], words[1:], f"{PROGRAM[where]} {name}")
 
 
-def _parse_run(words: list[str]) -> Call:
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, usage: str) -> None:
+        super().__init__(usage=usage, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise HpcSessionError(f"{message[:1].upper()}{message[1:200]}. Usage: {self.usage}", "usage")
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        if vars(namespace).setdefault(self.dest, value) != value:
+            raise HpcSessionError(f"{option_string} is given twice, with different values. Keep one.", "usage")
+
+
+def _parse_run(words: list[str]) -> Invocation:
     """As for Python, our options end at the script's name."""
-    call, usage = Call("run"), f"Usage: %hpc_ddp run {COMMANDS['run'].usage}"
-    while words and words[0].startswith(("-", "\u2013", "\u2014")) and not words[0].endswith(".py"):
-        if (word := re.sub("^[\u2013\u2014]", "--", words.pop(0))) not in _RUN_SWITCHES:
-            raise HpcSessionError(
-                f"Unknown option {word[:100]}.{nearest(word, _RUN_SWITCHES)} The script's own go after its name, and "
-                f"torchrun's aren't needed. {usage}"
-            )
-        call.options[_RUN_SWITCHES[word]] = True
-    if not words and "help" not in call.options:
-        raise HpcSessionError(usage)
-    call.arguments = words
-    return call
+    parser = _Parser(f"%hpc_ddp run {COMMANDS['run'].usage}")
+    for names in (("-m", "--module"), ("-i", "--interactive"), ("--fresh",), ("-h", "--help")):
+        parser.add_argument(*names, action="store_true")
+    parser.add_argument("words", nargs=argparse.REMAINDER)
+    found, unknown = parser.parse_known_args(words)
+    arguments = vars(found).pop("words", [])
+    if unknown:
+        parser.error(
+            f"unknown option {unknown[0][:50]}. The script's own go after its name, and torchrun's aren't needed"
+        )
+    if not arguments and "help" not in found:
+        parser.error("name a script")
+    return Invocation("run", arguments, vars(found))
 
 
-def parse_magic(line: str, variables: dict[str, Any]) -> Call:
+def parse_magic(line: str, variables: dict[str, Any]) -> Invocation:
     """What follows `peek` is Python, which a shell's rules would spoil."""
     if not (match := re.fullmatch(r"\s*peek\s+(?!--help\s*$)(\S.*)", line, re.DOTALL)):
         return parse(split(line, variables), "magic")
@@ -167,35 +177,35 @@ def parse_magic(line: str, variables: dict[str, Any]) -> Call:
     return call
 
 
-def parse_options(call: Call, command: Command, words: Sequence[str], program: str) -> Call:
-    rest = list(words)
-    while rest:
-        word = rest.pop(0)
-        # Slides and word processors turn two hyphens into a dash.
-        match = re.fullmatch("(?:--?|[\u2013\u2014])([A-Za-z][\\w-]*)(?:=(.*))?", word, re.DOTALL)
-        if not match:
-            call.arguments.append(word)
-            continue
-        key, value = match[1].lower().replace("-", "_"), match[2]
-        key = "follow" if (key, call.name) == ("f", "logs") else key
-        if key not in command.options:
-            hint = nearest(flag(key), map(flag, command.options)) or f" Usage: {program} {command.usage}"
-            raise HpcSessionError(f"Unknown option {word.partition('=')[0][:100]}.{hint}")
-        if value is not None and not command.options[key] and key not in OPTIONS:  # `--all=no` must not mean `--all`
-            raise HpcSessionError(f"{flag(key)} takes no value. Write it alone, or leave it out.")
-        if value is None and command.options[key]:
-            if not rest or (rest[0].startswith("--") and key != "extra"):
-                raise HpcSessionError(f"{flag(key)} needs a value. `{PROGRAM['magic']}?` shows examples.")
-            value = rest.pop(0)
-        if key in OPTIONS and OPTIONS[key].kind == "repeated":
-            call.options.setdefault(key, []).append(value)
-        elif call.options.setdefault(key, True if value is None else value) != (True if value is None else value):
-            raise HpcSessionError(f"{flag(key)} is given twice, with different values. Keep one.")
+def parse_options(name: str, command: Command, words: Sequence[str], program: str) -> Invocation:
+    parser = _Parser(f"{program} {command.usage}")
     fewest, most = command.arguments
-    if not fewest <= len(call.arguments) <= most:
-        surplus = "".join(f"Did not expect {w[:100]!r}; quote a value with spaces. " for w in call.arguments[most:][:1])
-        raise HpcSessionError(f"{surplus}Usage: {program} {command.usage}")
-    return call
+    for key, takes_value in command.options.items():
+        names = [flag(key), *["-f"] * (key == "follow")]
+        if takes_value:
+            parser.add_argument(
+                *names, action="append" if key in OPTIONS and OPTIONS[key].kind == "repeated" else _Once
+            )
+        elif key in OPTIONS and not most:  # `--auto off` overrides the configuration
+            parser.add_argument(*names, nargs="?", const=True, action=_Once)
+        else:
+            parser.add_argument(*names, action="store_true")
+    parser.add_argument("words", nargs="*")
+    rest = iter(words)  # a value of --extra is itself an option
+    found, unknown = parser.parse_known_intermixed_args(
+        [f"{w}={next(rest, '')}" if w == "--extra" else w for w in rest]
+    )
+    arguments = vars(found).pop("words", [])
+    if unknown:
+        option = unknown[0].partition("=")[0][:100]
+        hint = nearest(option, map(flag, command.options)) or f" Usage: {parser.usage}"
+        raise HpcSessionError(f"Unknown option {option}.{hint}", "usage")
+    if len(arguments) > most:
+        hint = "an option begins with two hyphens, and a value with spaces needs quotes"
+        parser.error(f"did not expect {arguments[most][:80]!r}: {hint}")
+    if len(arguments) < fewest:
+        parser.error("something is missing")
+    return Invocation(name, arguments, vars(found))
 
 
 _PIECE = re.compile(r"""\s+|'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$?\{[^{}]*\}|\$\$|\$\w+|[^\s'"]""", re.DOTALL)
@@ -205,12 +215,12 @@ _SUBSTITUTION = re.compile(r"\\([\\\"$])|\$?\{[^{}]*\}|\$\$|\$\w+")
 def split(line: str, variables: dict[str, Any]) -> list[str]:
     """Words as a shell finds them. `$n` and `{n}` take the notebook's values, which are never split or reread."""
     if len(line) > MAX_LINE:
-        raise HpcSessionError(f"This line has over {MAX_LINE} characters. Put long settings into a profile.")
+        raise HpcSessionError(f"This line has over {MAX_LINE} characters. Put long settings into a profile.", "limit")
     words: list[str] = []
     position, in_word = 0, False
     while position < len(line) and (in_word or line[position] != "#"):
         if not (match := _PIECE.match(line, position)):
-            raise HpcSessionError(f"A quote is not closed in: {line[position:][:100]}")
+            raise HpcSessionError(f"A quote is not closed in: {line[position:][:100]}", "usage")
         piece, position = match[0], match.end()
         if piece.isspace():
             in_word = False

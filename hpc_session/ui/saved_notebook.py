@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from hpc_session.client.commands.export import job_files, script
-from hpc_session.client.commands.export.script import Cell, Program, describe
+from hpc_session.client.commands.export.program import ExportedCell, Program
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import MAX_RANKS, flag
 from hpc_session.schedulers import choice
 from hpc_session.schedulers.batch.adapter import BatchScheduler
-from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.choice import this_site
 from hpc_session.settings import config
 from hpc_session.settings.options import ALIASES
 from hpc_session.ui import editing, parser
@@ -59,44 +59,53 @@ class _Notebook(msgspec.Struct):
     cells: list[_Cell]
 
 
-def export(call: parser.Call) -> str:
+def export(call: parser.Invocation) -> str:
     """Returns what to tell the user."""
     if len(call.arguments) < 2:
-        raise HpcSessionError("Name the saved notebook and the script, as in `hpc-ddp export train.ipynb train.py`.")
+        raise HpcSessionError(
+            "Name the saved notebook and the script, as in `hpc-ddp export train.ipynb train.py`.", "usage"
+        )
     path, target = (Path(argument).expanduser() for argument in call.arguments)
-    folder, reader = path.absolute().parent, Reader()
+    folder, reader = path.absolute().parent, NotebookReader()
     for number, cell in enumerate((cell for cell in _read(path).cells if cell.cell_type == "code"), start=1):
         reader.read(cell, f"code cell {number}")
     if not reader.program.has_cells:
-        raise HpcSessionError(f"{path} has no cell that runs on the ranks. Is it saved? Such a cell begins with %%ddp.")
+        raise HpcSessionError(
+            f"{path} has no cell that runs on the ranks. Is it saved? Such a cell begins with %%ddp.", "no_cell"
+        )
     given = {ALIASES.get(key, key): value for key, value in call.options.items() if key != "force"}
     for key, value in (options := _overlaid(reader.options, given)).items():
         if _COMPUTED in str(value):
             raise HpcSessionError(
                 f"The notebook computes the value of {flag(key)}, and export runs no cell. Give {flag(key)} here, or "
-                "write the value itself into the `start` line."
+                "write the value itself into the `start` line.",
+                "usage",
             )
     request = config.resolve(options, config.read_files(folder)).request
     for step in reader.program.steps:
-        if isinstance(step, Cell) and step.ranks and step.ranks[-1] >= (request.world_size or MAX_RANKS):
+        if isinstance(step, ExportedCell) and step.ranks and step.ranks[-1] >= (request.world_size or MAX_RANKS):
             raise HpcSessionError(
                 f"{step.name.capitalize()} runs on rank {step.ranks[-1]}, but the job has only {request.world_size}. "
-                "Change its --ranks, or ask for more."
+                "Change its --ranks, or ask for more.",
+                "usage",
             )
-    scheduler = choice.choose(request, Site(), must_answer=False)
+    scheduler = choice.choose(request, this_site(), must_answer=False)
     if isinstance(scheduler, BatchScheduler) and not request.world_size:
-        raise HpcSessionError(f"Say how many GPUs {scheduler.title} should allocate for the job, as in --gpus 8.")
-    said = job_files.write(reader.program, request, scheduler, str(folder), target, "force" in call.options)
-    return "\n".join([said, *reader.warnings])
+        raise HpcSessionError(
+            f"Say how many GPUs {scheduler.title} should allocate for the job, as in --gpus 8.", "usage"
+        )
+    return job_files.write(reader.program, request, scheduler, str(folder), target, "force" in call.options)
 
 
 def _read(path: Path) -> _Notebook:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_Notebook)
     except OSError as error:
-        raise HpcSessionError(f"Cannot read {path}: {error.strerror}. Name a saved notebook first.") from None
+        raise HpcSessionError(f"Cannot read {path}: {error.strerror}. Name a saved notebook first.", "file") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise HpcSessionError(f"{path} is not a Jupyter notebook ({error}). Name the .ipynb file first.") from None
+        raise HpcSessionError(
+            f"{path} is not a Jupyter notebook ({error}). Name the .ipynb file first.", "file"
+        ) from None
 
 
 def _overlaid(of_start: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -130,9 +139,9 @@ def _changed_by(statement: ast.AST, constants: dict[str, Any], of_functions: set
                 yield other or name
 
 
-class Reader:
+class NotebookReader:
     def __init__(self) -> None:
-        self.program, self.warnings = Program(), list[str]()
+        self.program = Program()
         self.options: dict[str, Any] = {}  # of the last `start`
         self._is_auto = False
         self._constants: dict[str, Any] = {}  # which a magic's line may use, as in --gpus $n
@@ -142,40 +151,42 @@ class Reader:
         text = "".join(cell.source).replace("\r\n", "\n")
         try:
             if tags := _NOT_FOR_A_JOB.intersection(cell.metadata.tags):
-                self.program.lost.append(f"{describe(name, 'tagged', text)} ({min(tags)})")
+                self.program.leave_out_cell(name, "tagged", text, min(tags))
             elif editing.runs_on_ranks(text, self._is_auto):
                 self._read_rank_cell(text, name, has_failed=any(out.output_type == "error" for out in cell.outputs))
             else:
                 self._read_local_cell(text, name)
         except HpcSessionError as error:
-            raise HpcSessionError(f"In {name}: {error}") from None
+            raise HpcSessionError(f"In {name}: {error}", error.kind) from None
 
     def _read_rank_cell(self, text: str, name: str, has_failed: bool) -> None:
         head = re.match(r"\s*%%ddp\b(.*)\n?", text)
         words, code = (parser.split(head[1], self._constants), text[head.end() :]) if head else ([], text)
-        call = parser.parse_options(parser.Call("ddp"), parser.CELL, words, "%%ddp")
+        call = parser.parse_options("ddp", parser.CELL, words, "%%ddp")
         if "before_end" in call.options:
-            return self.program.lost.append(f"{name}, the before-end cell; let the script save its own work")
+            return self.program.leave_out_before_end(name)
         try:
             chosen = call.options.get("ranks", "all")
             ranks = None if chosen.lower() == "all" else parse_ranks(chosen, MAX_RANKS)
         except ValueError as error:
-            raise HpcSessionError(f"--ranks {chosen}: {error}.") from None
+            raise HpcSessionError(f"--ranks {chosen}: {error}.", "usage") from None
         for _, part in editing.segments(code, 1, is_auto=not head):
             if editing.is_local(part, is_auto=not head):
                 if not self._read_magic(part.strip(), name):
-                    self.program.lost.append(f"{part.strip()}, in {name}")
+                    self.program.leave_out_command(part.strip(), name)
             else:
-                self.program.steps.append(Cell(name, part, ranks))
+                self.program.add_cell(name, part, ranks)
         if has_failed:
-            self.warnings.append(f"Check {name}: it is in the script, but it ended with an error when it last ran.")
+            self.program.warnings.append(
+                f"Check {name}: it is in the script, but it ended with an error when it last ran."
+            )
 
     def _read_local_cell(self, text: str, name: str) -> None:
         """Takes from it what the ranks follow, and names it if it has anything else."""
         lines, is_whole = text.replace("\\\n", " ").split("\n"), True
         if re.match(r"\s*%%(?!local)", text):
             self._forget(re.findall(r"\w+", text))
-            return self.program.lost.append(describe(name, "local", text))
+            return self.program.leave_out_cell(name, "local", text)
         magics = {number: line for number, line in enumerate(lines, start=1) if line.startswith(("%", "!"))}
         python = "\n".join("pass" if number in magics else line for number, line in enumerate(lines, start=1))
         try:
@@ -188,7 +199,7 @@ class Reader:
             self._forget(_changed_by(statement, self._constants, self._globals))
             is_whole &= self._read_magic(magic.strip(), name) if magic else self._read_statement(statement)
         if not is_whole:
-            self.program.lost.append(describe(name, "local", text))
+            self.program.leave_out_cell(name, "local", text)
 
     def _forget(self, names: Iterable[str]) -> None:
         self._constants |= {name: _Computed() for name in list(names) if name in self._constants}
@@ -218,7 +229,7 @@ class Reader:
         used = re.findall(r"\w+", " ".join(re.findall(r"(?<!\$)\{.*?\}", value)))
         return value + _COMPUTED * any(isinstance(self._constants.get(name), _Computed) for name in used)
 
-    def _read_command(self, call: parser.Call, line: str, name: str) -> None:
+    def _read_command(self, call: parser.Invocation, line: str, name: str) -> None:
         if call.name in ("start", "restart") and self.program.has_cells:
             self.program.lost.append(
                 f"the fresh ranks of {name}; in the job, later cells see the earlier ones' variables"
@@ -230,9 +241,9 @@ class Reader:
             self._is_auto = call.name == "auto" and call.arguments[0].lower() == "on"
         elif call.name == "push":
             names = [each for word in call.arguments for each in word.split(",") if each]
-            self.program.lost += [f"the pushed variable {each}; define or load it in the script" for each in names]
+            self.program.leave_out_push(names)
         elif call.name in ("run", "sync", "interrupt"):
-            self.program.lost.append(f"{line}, in {name}")
+            self.program.leave_out_command(line, name)
 
     def _read_statement(self, statement: ast.stmt) -> bool:
         """Returns whether it is dealt with. Only literals can be, since nothing is run."""

@@ -16,16 +16,16 @@ from tornado import web
 from hpc_session.client import link, registry
 from hpc_session.client.commands import wait
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, messages
+from hpc_session.protocol.endings import STOP_REASONS
 from hpc_session.protocol.request import NAME_PATTERN
 from hpc_session.settings import config
 from hpc_session.snapshot import Snapshot
-from hpc_session.storage import records
+from hpc_session.storage import records, transcripts
 from hpc_session.ui import panel_output
 from hpc_session.views import html, line, text
 
 _POLL_PATIENCE = 2
-_BY_THE_USER = ("stopped ", "the start was interrupted")
 _ENDED_SHOWN, _ENDED_FOR = 3, 4 * 86400  # a long weekend
 
 
@@ -58,7 +58,7 @@ class Setup(Handler):
         await self.answer(lambda: _setup(folder))
 
 
-class Reading(Handler):
+class StacksOrLogs(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str, what: str) -> None:
@@ -66,7 +66,7 @@ class Reading(Handler):
         await self.answer(lambda: {"text": read(records.load(name))})
 
 
-class Output(Handler):
+class LastOutput(Handler):
     @web.authenticated
     @authorized
     async def get(self, name: str) -> None:
@@ -124,7 +124,7 @@ def _lately_ended(over: list[records.Record]) -> list[records.Record]:
 
 
 def _was_plainly_stopped(record: records.Record) -> bool:
-    return (record.ended or "").startswith(_BY_THE_USER) and not record.epilogue
+    return record.end_kind in STOP_REASONS and not record.epilogue
 
 
 def _is_imminent(snapshot: Snapshot) -> bool:
@@ -141,10 +141,10 @@ def _setup(folder: Path) -> dict[str, Any]:
 
 def _act(record: records.Record, action: str) -> dict[str, Any]:
     if action == "stop":
-        registry.stop(record, "stopped from the JupyterLab panel")
-        wait.require_saved(wait.stored(record, records.BEFORE_END))
+        registry.stop(record, "stopped_in_panel")
+        wait.require_saved(transcripts.load(record, records.BEFORE_END))
     else:
-        registry.tell(record, messages.Restart() if action == "restart" else messages.InterruptCell())
+        registry.tell(record, client_link.Restart() if action == "restart" else client_link.InterruptCell())
     return {}
 
 
@@ -153,8 +153,8 @@ def _load_jupyter_server_extension(server: Any) -> None:
     routes = [
         (f"{base}/sessions", Sessions),
         (f"{base}/setup", Setup),
-        (f"{base}/sessions/({NAME_PATTERN})/(stacks|logs)", Reading),
-        (f"{base}/sessions/({NAME_PATTERN})/output", Output),
+        (f"{base}/sessions/({NAME_PATTERN})/(stacks|logs)", StacksOrLogs),
+        (f"{base}/sessions/({NAME_PATTERN})/output", LastOutput),
         (f"{base}/sessions/({NAME_PATTERN})/(interrupt|restart|stop)", Action),
     ]
     server.web_app.add_handlers(".*$", routes)

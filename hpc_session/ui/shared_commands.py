@@ -6,23 +6,23 @@ from pathlib import Path
 import msgspec
 
 from hpc_session.client import frontend, registry
-from hpc_session.client.commands import end_settings, log_follower, peek, profiling, stopping, wait
+from hpc_session.client.commands import ending, log_follower, peek, profiling, wait
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, messages
 from hpc_session.protocol.request import flag
 from hpc_session.storage import records
-from hpc_session.ui.parser import Call
+from hpc_session.ui.parser import Invocation
 from hpc_session.util.wording import name_ranks
 from hpc_session.views import text
 
 
-def perform(call: Call, own: records.Record | None = None) -> None:
+def perform(call: Invocation, own: records.Record | None = None) -> None:
     """`own` is the notebook's session, which is meant where no name is given."""
     if said := _answer(call, own):
         frontend.say(said)
 
 
-def _answer(call: Call, own: records.Record | None) -> str:
+def _answer(call: Invocation, own: records.Record | None) -> str:
     if call.name == "list":
         return _list(call)
     if call.name == "doctor":
@@ -34,7 +34,7 @@ def _answer(call: Call, own: records.Record | None) -> str:
                 frontend.say(line)
             return ""
         if others := sorted(options.keys() - {"job", "profile"}):
-            raise HpcSessionError(f"{flag(others[0])} describes a job. Add --probe to run one.")
+            raise HpcSessionError(f"{flag(others[0])} describes a job. Add --probe to run one.", "usage")
         return doctor.report(call.options.get("job"), call.options.get("profile"))
     if call.name == "export":
         from hpc_session.ui import saved_notebook
@@ -63,27 +63,27 @@ def _answer(call: Call, own: records.Record | None) -> str:
             profiling.sample(record, call.options.get("seconds", profiling.SECONDS), trace)
             return ""
         case "set":
-            return f"Session {record.name} has {end_settings.describe_timeouts(end_settings.set_timeouts(record, call.options))}."
+            return f"Session {record.name} has {ending.describe_timeouts(ending.set_timeouts(record, call.options))}."
         case "stacks":
             return registry.stacks(record)
         case "interrupt":
-            registry.tell(record, messages.InterruptCell())
+            registry.tell(record, client_link.InterruptCell())
             return f"Session {record.name} was told to interrupt its cell."
         case _:
-            registry.tell(record, messages.Restart())
+            registry.tell(record, client_link.Restart())
             return f"Session {record.name} is starting fresh ranks."
 
 
-def target(call: Call, own: records.Record | None) -> records.Record:
+def target(call: Invocation, own: records.Record | None) -> records.Record:
     return own if own and not call.first else registry.find(call.first, or_latest=call.name in ("logs", "wait"))
 
 
-def _logs(call: Call, record: records.Record) -> str:
+def _logs(call: Invocation, record: records.Record) -> str:
     if (given := call.options.get("rank")) is not None and not (given.isdecimal() and len(given) < 9):
-        raise HpcSessionError(f"--rank {given[:100]}: expected one rank's number, such as 0.")
+        raise HpcSessionError(f"--rank {given[:100]}: expected one rank's number, such as 0.", "usage")
     rank, size = None if given is None else int(given), record.request.world_size
     if size and (rank or 0) >= size:
-        raise HpcSessionError(f"There is no rank {rank}; this session has {name_ranks(range(size))}.")
+        raise HpcSessionError(f"There is no rank {rank}; this session has {name_ranks(range(size))}.", "usage")
     if "follow" not in call.options:
         return registry.logs(record, rank)
     with contextlib.suppress(KeyboardInterrupt):
@@ -95,16 +95,16 @@ def _json(value: object) -> str:
     return msgspec.json.format(messages.encode(value)).decode()
 
 
-def _list(call: Call) -> str:
+def _list(call: Invocation) -> str:
     registry.clear_up()
     records, problems = registry.unfinished()
     snapshots = [registry.snapshot(record) for record in records]
     return _json(snapshots) if call.options.get("json") else "\n".join([text.listing(snapshots), *problems])
 
 
-def _stop(call: Call, own: records.Record | None) -> str:
+def _stop(call: Invocation, own: records.Record | None) -> str:
     if call.options.get("all") and call.first:
-        raise HpcSessionError("Give a name or --all, not both.")
+        raise HpcSessionError("Give a name or --all, not both.", "usage")
     chosen = registry.unfinished()[0]
     if not call.options.get("all") and (chosen or call.first):
         chosen = [target(call, own)]
@@ -112,11 +112,11 @@ def _stop(call: Call, own: records.Record | None) -> str:
     for record in chosen:
         was_over = records.is_over(record)
         try:
-            stopping.stop(record, now="now" in call.options)
+            ending.stop(record, now="now" in call.options)
         except HpcSessionError as error:
             problems.append(error)
         if was_over or records.is_over(records.reload(record) or record):
             frontend.say(f"Session {record.name} " + ("had already ended." if was_over else "is stopped."))
     if problems:
-        raise problems[0] if len(problems) == 1 else HpcSessionError("\n".join(map(str, problems)))
+        raise problems[0] if len(problems) == 1 else HpcSessionError("\n".join(map(str, problems)), problems[0].kind)
     return "" if chosen else "No session is running."

@@ -4,6 +4,8 @@ import contextlib
 import getpass
 import os
 import signal
+from collections.abc import Callable, Iterable
+from types import FrameType
 
 import psutil
 
@@ -66,3 +68,8 @@ def user_name() -> str:
     with contextlib.suppress(KeyError, OSError):
         return getpass.getuser()
     return str(os.getuid())
+
+
+def handle_signals(names: Iterable[str], handler: Callable[[int, FrameType | None], object] | signal.Handlers) -> None:
+    for name in names:
+        signal.signal(signal.Signals[name], handler)

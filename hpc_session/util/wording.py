@@ -44,3 +44,7 @@ def count(number: int, noun: str) -> str:
 def how_it_ended(status: int) -> str:
     """Of a process, by a status that is negative for a signal."""
     return f"was killed by signal {-status}" if status < 0 else f"failed (status {status})"
+
+
+def short_host(host: str) -> str:
+    return host.partition(".")[0]

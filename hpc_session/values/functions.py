@@ -10,7 +10,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-_supplied: dict[str, Any] = {}  # names that only came along, which a later parcel may replace
+_supplied: dict[str, Any] = {}  # names that only came along, which a later copy may replace
 _arriving: dict[str, Any] = {}
 
 
@@ -36,7 +36,7 @@ def is_of_a_cell(value: Any) -> bool:
 
 
 def offer(needs: dict[str, Any]) -> None:
-    """While a parcel arrives: takes those that this side has not defined itself."""
+    """While values arrive: takes those that this side has not defined itself."""
     here = namespace()
     for name, value in needs.items():
         if name not in here or (name in _supplied and here[name] is _supplied[name]):

@@ -29,7 +29,7 @@ SizeCheck = Callable[[int], None]  # gets the bytes so far, and may raise
 
 
 @dataclass
-class Parcel:
+class Serialized:
     parts: list[memoryview]  # the pickle, then each array's memory, uncopied
 
     @property
@@ -153,13 +153,13 @@ def _refuse_shards(value: Any) -> None:
         raise TypeError("it is sharded over the ranks, by ZeRO stage 3. Save it with the engine's save_16bit_model")
 
 
-def _dump(value: Any, check_size: SizeCheck, gather: Gather | None) -> Parcel:
+def _dump(value: Any, check_size: SizeCheck, gather: Gather | None) -> Serialized:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
     pickler.check_size, pickler.gather, pickler.definitions = check_size, gather, []
     pickler.dump(value)
     pickler.dump(list(pickler.definitions))
-    packed = Parcel([file.getbuffer(), *(buffer.raw() for buffer in buffers)])
+    packed = Serialized([file.getbuffer(), *(buffer.raw() for buffer in buffers)])
     check_size(total(packed.sizes))
     return packed
 
@@ -167,11 +167,11 @@ def _dump(value: Any, check_size: SizeCheck, gather: Gather | None) -> Parcel:
 def look_up(names: Iterable[str], namespace: Mapping[str, Any], where: str) -> dict[str, Any]:
     for name in names:
         if name not in namespace:
-            raise HpcSessionError(f"There is no variable {name} {where}.{nearest(name, namespace)}")
+            raise HpcSessionError(f"There is no variable {name} {where}.{nearest(name, namespace)}", "no_variable")
     return {name: namespace[name] for name in names}
 
 
-def pack(values: dict[str, Any], check_size: SizeCheck = lambda _: None, gather: Gather | None = None) -> Parcel:
+def pack(values: dict[str, Any], check_size: SizeCheck = lambda _: None, gather: Gather | None = None) -> Serialized:
     """Together, so that an optimizer still refers to its model's parameters."""
     try:
         packed = _dump(values, check_size, gather)
@@ -180,12 +180,15 @@ def pack(values: dict[str, Any], check_size: SizeCheck = lambda _: None, gather:
             try:
                 _dump(value, check_size, gather)
             except Exception as error:
-                raise HpcSessionError(f"Cannot copy {name}: {error}. Nothing was copied.") from None
-        raise HpcSessionError(f"Cannot copy {', '.join(values)}: {together}. Nothing was copied.") from None
+                raise HpcSessionError(f"Cannot copy {name}: {error}. Nothing was copied.", "cannot_copy") from None
+        raise HpcSessionError(
+            f"Cannot copy {', '.join(values)}: {together}. Nothing was copied.", "cannot_copy"
+        ) from None
     if total(packed.sizes) > LIMIT:
         raise HpcSessionError(
             f"{', '.join(values)}: {format_bytes(total(packed.sizes))} is over the limit of {format_bytes(LIMIT)}. "
-            "Save it to a file that both sides can read, as with torch.save, and load it there."
+            "Save it to a file that both sides can read, as with torch.save, and load it there.",
+            "limit",
         )
     return packed
 
@@ -194,7 +197,7 @@ def read(path: str, sizes: list[int]) -> bytearray:
     data = bytearray(total(sizes))
     with open(path, "rb") as file:
         if file.readinto(data) != len(data):
-            raise HpcSessionError(f"{path} is incomplete. Is its disk full? Nothing was copied.")
+            raise HpcSessionError(f"{path} is incomplete. Is its disk full? Nothing was copied.", "file")
     return data
 
 
@@ -218,6 +221,7 @@ def unpack(data: bytearray | mmap.mmap, sizes: list[int]) -> tuple[dict[str, Any
     except Exception as error:
         raise HpcSessionError(
             f"The values cannot be rebuilt where they arrived ({type(error).__name__}: {error}). Both sides need "
-            "the same Python and packages. Nothing was assigned."
+            "the same Python and packages. Nothing was assigned.",
+            "cannot_copy",
         ) from None
     return values, needs

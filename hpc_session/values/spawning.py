@@ -14,7 +14,7 @@ import cloudpickle
 from hpc_session.values import functions
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SpawnPickler(cloudpickle.Pickler):  # type: ignore[misc]
     definitions: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
@@ -34,7 +34,7 @@ def _arrive(data: bytes) -> Any:
 def _by_value(_: pickle.Pickler, value: Any) -> Any:
     if not (context.get_spawning_popen() and functions.is_of_a_cell(value)) or _is_run_again():
         return NotImplemented
-    pickler = _Pickler(file := io.BytesIO())
+    pickler = _SpawnPickler(file := io.BytesIO())
     pickler.definitions = []
     pickler.dump(value)
     pickler.dump(list(pickler.definitions))

@@ -45,7 +45,6 @@ _SYMBOLS = {"working": "▶", "running": "▶", "not working": "▲", "waiting":
 
 SHARES = {"data": "waiting for data", "compute": "computing", "wait": "waiting for other ranks"}
 LEGEND = "".join(f' <span class="u"><i class="k {kind}"></i>{words}</span>' for kind, words in SHARES.items())
-_HAS_A_BUTTON = re.compile(r"`%?hpc.ddp (stacks|logs|restart|stop|interrupt)\b[^`]*`")
 
 
 def stacked(shares: Sequence[float | None], style: str = "") -> str:
@@ -59,8 +58,8 @@ def stacked(shares: Sequence[float | None], style: str = "") -> str:
 def finding(found: Finding, headline: str = "") -> str:
     """What the headline has said is not repeated."""
     if found.text[1:] in headline:
-        return f'<div class="n warning">{prose(found.hint)}</div>' if found.hint else ""
-    return f'<div class="n warning">▲ {escape(found.text)}. <span class="m">{prose(found.hint)}</span></div>'
+        return f'<div class="n warning">{prose(text.advice(found))}</div>' if text.advice(found) else ""
+    return f'<div class="n warning">▲ {escape(found.text)}. <span class="m">{prose(text.advice(found))}</span></div>'
 
 
 def _unbroken(words: str) -> str:
@@ -91,7 +90,7 @@ def _row(rank: RankStatus, on_gpus: bool, is_paced: bool) -> str:
 
 
 def _table(ranks: list[RankStatus]) -> str:
-    on_gpus, is_paced = any(rank.gpu for rank in ranks), text.has_pace(ranks)
+    on_gpus, is_paced = any(rank.gpu for rank in ranks), text.has_metrics(ranks)
     wide = '<th class="w">Last minute</th>'
     wide += '<th class="w">Memory</th><th class="x">Power</th><th class="x">Temp</th>' * on_gpus
     wide += "<th>Time</th>" * is_paced
@@ -130,12 +129,8 @@ def _heat_map(snapshot: Snapshot) -> str:
 
 def for_panel(snapshot: Snapshot) -> str:
     """Where a button does what a command would."""
-
-    def reword(words: str) -> str:
-        return _HAS_A_BUTTON.sub(lambda command: f"The {command[1].capitalize()} button", words)
-
-    findings = [replace(each, hint=reword(each.hint)) for each in snapshot.findings]
-    return render(replace(snapshot, verdict=reword(snapshot.verdict), findings=findings))
+    findings = [replace(each, hint=text.advice(each, has_buttons=True), command="") for each in snapshot.findings]
+    return render(replace(snapshot, findings=findings))
 
 
 def render(snapshot: Snapshot) -> str:

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from hpc_session.protocol.messages import Bar, Glance
+from hpc_session.protocol.outcomes import Bar, CellSummary
 from hpc_session.snapshot import Snapshot, blamed_ranks
 from hpc_session.util.wording import name_ranks
 from hpc_session.views import html, text
@@ -20,10 +20,10 @@ div.hpc-line code{font-size:.9em;padding:0 .2em;background:#8882;color:inherit}
 _WORST_FIRST = ("dead", "not working", "waiting", "idle", "running", "working")
 
 
-def of(snapshot: Snapshot) -> Glance:
+def of(snapshot: Snapshot) -> CellSummary:
     blamed = blamed_ranks(snapshot.findings, len(snapshot.ranks))
     bars = [Bar(rank.rank, rank.load, text.activity(rank), rank.rank in blamed) for rank in snapshot.ranks]
-    return Glance(snapshot.verdict, snapshot.level, bars, snapshot.steps_per_second)
+    return CellSummary(snapshot.verdict, snapshot.level, bars, snapshot.steps_per_second)
 
 
 def _groups(bars: list[Bar]) -> list[list[Bar]]:
@@ -41,20 +41,21 @@ def _bar(group: list[Bar]) -> str:
     return f'<i class="{state}" style="--u:{height:.0f}%" title="{escape(title)}"></i>'
 
 
-def render(glance: Glance) -> str:
+def render(summary: CellSummary) -> str:
     """Without `STYLE`."""
-    bars = "".join(map(_bar, _groups(glance.bars)))
+    bars = "".join(map(_bar, _groups(summary.bars)))
     findings = "".join(
-        f'<div>{escape(each.text)}. <span class="m">{html.prose(each.hint)}</span></div>' for each in glance.findings
+        f'<div>{escape(each.text)}. <span class="m">{html.prose(text.advice(each))}</span></div>'
+        for each in summary.findings
     )
     return (
-        f'<div class="hpc-line {glance.level}">{text.MARKS[glance.level]} {html.prose(glance.verdict)}'
-        f'<span class="r">{bars}</span> <span class="m">{text.rate(glance.steps_per_second)}</span>{findings}</div>'
+        f'<div class="hpc-line {summary.level}">{text.MARKS[summary.level]} {html.prose(summary.verdict)}'
+        f'<span class="r">{bars}</span> <span class="m">{text.rate(summary.steps_per_second)}</span>{findings}</div>'
     )
 
 
-def plain(glance: Glance) -> str:
+def plain(summary: CellSummary) -> str:
     head = " · ".join(
-        filter(None, [f"{text.MARKS[glance.level]} {glance.verdict}", text.rate(glance.steps_per_second)])
+        filter(None, [f"{text.MARKS[summary.level]} {summary.verdict}", text.rate(summary.steps_per_second)])
     )
-    return "\n".join(map(text.clean, [head, *map(text.finding, glance.findings)]))
+    return "\n".join(map(text.clean, [head, *map(text.finding, summary.findings)]))

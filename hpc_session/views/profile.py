@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from statistics import mean, median
 
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link, traces
 from hpc_session.snapshot import Finding, Snapshot
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import count, name_ranks
@@ -31,7 +31,7 @@ class Line:
 
 
 @dataclass
-class Report:
+class ProfileReport:
     level: str
     verdict: str
     finding: Finding | None
@@ -41,32 +41,32 @@ class Report:
     notes: list[str]
 
 
-def summarize(profiles: Mapping[int, messages.Profile], snapshot: Snapshot) -> Report:
-    paces = {rank: profile.pace for rank, profile in sorted(profiles.items())}
-    longest, shares, runners = max(pace.seconds for pace in paces.values()), {}, {}
-    for rank, pace in paces.items():
-        whole = max(pace.seconds, pace.data + pace.peers, 1e-9)
-        data, wait = pace.data / whole, pace.peers / whole
+def summarize(profiles: Mapping[int, rank_link.Profile], snapshot: Snapshot) -> ProfileReport:
+    all_metrics = {rank: profile.metrics for rank, profile in sorted(profiles.items())}
+    longest, shares, runners = max(metrics.seconds for metrics in all_metrics.values()), {}, {}
+    for rank, metrics in all_metrics.items():
+        whole = max(metrics.seconds, metrics.data + metrics.peers, 1e-9)
+        data, wait = metrics.data / whole, metrics.peers / whole
         shares[rank] = data, 1 - data - wait, wait
-        runners[rank] = slowness.Runner(data, wait, pace, profiles[rank].cpu_percent)
-    finding = _finished_early(paces, longest) or next(iter(slowness.find(runners, len(snapshot.ranks))), None)
+        runners[rank] = slowness.Runner(data, wait, metrics, profiles[rank].cpu_percent)
+    finding = _finished_early(all_metrics, longest) or next(iter(slowness.find(runners, len(snapshot.ranks))), None)
     if finding and finding.kind == "straggler" and _waited_only_at_first(profiles):
         hint = "That is usual while one rank downloads or prepares data. Profile the training in a cell of its own."
         finding = Finding(
             "waiting", finding.ranks, f"The others wait for {name_ranks(finding.ranks)} before the first step", hint
         )
     computing = mean(share[1] for share in shares.values())
-    has_trained = any(pace.steps for pace in paces.values())
+    has_trained = any(metrics.steps for metrics in all_metrics.values())
     lead = "No bottleneck found" if computing >= _HEALTHY else "No single cause found"
     lead = lead if has_trained else "No optimizer stepped"
     healthy = f"{lead}: the ranks spend {computing:.0%} of the time in their own work"
     level = "warning" if finding else "good" if has_trained and computing >= _HEALTHY else "neutral"
-    rates = [pace.steps / pace.seconds for pace in paces.values() if pace.steps]
-    facts = [format_duration(longest) if longest >= 10 else f"{longest:.1f} s", count(len(paces), "rank")]
+    rates = [metrics.steps / metrics.seconds for metrics in all_metrics.values() if metrics.steps]
+    facts = [format_duration(longest) if longest >= 10 else f"{longest:.1f} s", count(len(all_metrics), "rank")]
     facts += [text.rate(median(rates))] if rates else []
     notes = [] if finding else [_OWN_WORK]
     notes += [_ON_GPUS] if snapshot.backend == "nccl" else []
-    return Report(
+    return ProfileReport(
         level,
         finding.text if finding else healthy,
         finding,
@@ -77,26 +77,26 @@ def summarize(profiles: Mapping[int, messages.Profile], snapshot: Snapshot) -> R
     )
 
 
-def _finished_early(paces: Mapping[int, messages.Pace], longest: float) -> Finding | None:
-    working = [rank for rank, pace in paces.items() if pace.seconds > longest / 2]
-    stepping = [rank for rank, pace in paces.items() if pace.steps]
-    alone = working if len(working) < len(paces) and longest > 1 else stepping
-    if not 0 < len(alone) < len(paces):
+def _finished_early(all_metrics: Mapping[int, traces.StepMetrics], longest: float) -> Finding | None:
+    working = [rank for rank, metrics in all_metrics.items() if metrics.seconds > longest / 2]
+    stepping = [rank for rank, metrics in all_metrics.items() if metrics.steps]
+    alone = working if len(working) < len(all_metrics) and longest > 1 else stepping
+    if not 0 < len(alone) < len(all_metrics):
         return None
-    idle = sorted(paces.keys() - alone)
-    if len(stepping) == len(paces):
+    idle = sorted(all_metrics.keys() - alone)
+    if len(stepping) == len(all_metrics):
         return Finding("idle", idle, f"The cell goes on with {name_ranks(alone)} alone", slowness.ALONE_AT_THE_END)
     return Finding("idle", idle, f"The work is on {name_ranks(alone)} alone", slowness.UNDER_RANK_0)
 
 
-def _waited_only_at_first(profiles: Mapping[int, messages.Profile]) -> bool:
+def _waited_only_at_first(profiles: Mapping[int, rank_link.Profile]) -> bool:
     early = sum(each.early_wait or 0 for each in profiles.values())
-    return all(each.pace.steps > 2 for each in profiles.values()) and early > 0.7 * sum(
-        each.pace.peers for each in profiles.values()
+    return all(each.metrics.steps > 2 for each in profiles.values()) and early > 0.7 * sum(
+        each.metrics.peers for each in profiles.values()
     )
 
 
-def _costliest(profiles: Mapping[int, messages.Profile], longest: float) -> list[Line]:
+def _costliest(profiles: Mapping[int, rank_link.Profile], longest: float) -> list[Line]:
     seconds: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for rank, profile in sorted(profiles.items()):
         for place, code, spent in profile.lines:
@@ -108,7 +108,7 @@ def _costliest(profiles: Mapping[int, messages.Profile], longest: float) -> list
     return [line for line in sorted(lines, key=lambda line: -line.share)[:_LINES] if line.share >= _LEAST_SHARE]
 
 
-def _rows(report: Report) -> list[tuple[str, tuple[float, float, float]]]:
+def _rows(report: ProfileReport) -> list[tuple[str, tuple[float, float, float]]]:
     """Past 16 ranks: those that the finding names, and the mean of the others."""
     if len(report.shares) <= text.TABLE_LIMIT:
         return [(str(rank), shares) for rank, shares in report.shares.items()]
@@ -120,11 +120,11 @@ def _rows(report: Report) -> list[tuple[str, tuple[float, float, float]]]:
     return [*((str(rank), report.shares[rank]) for rank in own), (rest, (data, compute, wait))]
 
 
-def _where(line: Line, report: Report) -> str:
+def _where(line: Line, report: ProfileReport) -> str:
     return "all ranks" if len(line.ranks) == len(report.shares) > 1 else name_ranks(line.ranks)
 
 
-def plain(report: Report) -> str:
+def plain(report: ProfileReport) -> str:
     def bar(shares: tuple[float, float, float]) -> str:
         data, wait = round(30 * shares[0]), round(30 * shares[2])
         return "d" * data + "█" * (30 - data - wait) + "w" * wait
@@ -137,7 +137,7 @@ def plain(report: Report) -> str:
     return "\n".join([*parts, *report.notes])
 
 
-def render(report: Report) -> str:
+def render(report: ProfileReport) -> str:
     level = report.level
     ranks = "".join(
         f"<tr><td>{name}</td><td>{html.stacked(shares, 'width:50cqw;height:14px')}</td>"

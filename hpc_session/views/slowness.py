@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
-from hpc_session.protocol.messages import Pace
+from hpc_session.protocol.traces import StepMetrics
 from hpc_session.snapshot import Finding
 from hpc_session.util.wording import name_ranks, ranks_do
 
@@ -21,7 +21,7 @@ class Runner:
 
     data: float
     wait: float
-    pace: Pace
+    metrics: StepMetrics
     cpu: float | None = None  # percent of one core
     cpu_share: float = 100
     load: float | None = None  # its GPU's
@@ -44,7 +44,7 @@ def _subject(ranks: Sequence[int], world_size: int, singular: str, plural: str) 
 
 
 def _on_the_cpu(runners: Mapping[int, Runner], world_size: int) -> Finding | None:
-    if not (ranks := [rank for rank, each in runners.items() if each.pace.trains_on_cpu and (each.load or 0) < 20]):
+    if not (ranks := [rank for rank, each in runners.items() if each.metrics.trains_on_cpu and (each.load or 0) < 20]):
         return None
     text = f"{_subject(ranks, world_size, 'trains', 'train')} on the CPU, not on the GPU"
     return Finding("cpu", ranks, text, "Move the model and each batch there, with `.to(device)`.")
@@ -69,7 +69,7 @@ def _about_the_loader(starved: Sequence[Runner], is_everywhere: bool) -> str:
             f"The loader uses little CPU, so it waits for a disk or the network. {_MORE_WORKERS}, or copy the data to "
             "a local disk."
         )
-    elif not any(each.pace.workers for each in starved):
+    elif not any(each.metrics.workers for each in starved):
         hint = "The loader works in the rank's own process, between the steps. Give the DataLoader num_workers=4."
     elif cpus and mean(cpus) > 0.85 * mean(each.cpu_share for each in starved):
         hint = "The loader's workers fill the CPUs. Raise --cpus-per-gpu, or prepare the samples ahead."
@@ -83,7 +83,7 @@ def _straggler(runners: Mapping[int, Runner], world_size: int) -> Finding | None
     waits = sorted(each.wait for each in runners.values())
     usual = waits[len(waits) // 2]
     slow = [rank for rank, each in runners.items() if each.wait < usual / 3]
-    if usual < _HELD_UP + 0.1 or not slow or any(each.pace.waits < 3 for each in runners.values()):
+    if usual < _HELD_UP + 0.1 or not slow or any(each.metrics.waits < 3 for each in runners.values()):
         return None
     share = _percent([each.wait for rank, each in runners.items() if rank not in slow])
     return straggler(slow, f"the others wait for {'it' if len(slow) == 1 else 'them'} {share} of the time")
@@ -101,7 +101,7 @@ def straggler(slow: list[int], evidence: str) -> Finding:
 
 def _communication(runners: Mapping[int, Runner], world_size: int) -> Finding | None:
     waits = [each.wait for each in runners.values()]
-    if len(runners) < 2 or min(waits) < _COMMUNICATION or any(each.pace.waits < 3 for each in runners.values()):
+    if len(runners) < 2 or min(waits) < _COMMUNICATION or any(each.metrics.waits < 3 for each in runners.values()):
         return None
     hint = (
         "Do more work between collectives: use a larger batch, or accumulate gradients under `no_sync()`. Between "

@@ -38,12 +38,20 @@ def shares(rank: RankStatus) -> list[str]:
     return ["" if share is None else f"{share:.0%}" for share in (rank.data_share, rank.compute_share, rank.wait_share)]
 
 
-def has_pace(ranks: Sequence[RankStatus]) -> bool:
+def has_metrics(ranks: Sequence[RankStatus]) -> bool:
     return any(rank.steps_per_second or rank.data_share or rank.wait_share for rank in ranks)
 
 
+def advice(found: Finding, has_buttons: bool = False) -> str:
+    if not found.command:
+        return found.hint
+    shows = "what the others are doing" if found.command == "stacks" else "which lines take the time"
+    tool = "The Stacks button" if has_buttons and found.command == "stacks" else f"`hpc-ddp {found.command}`"
+    return f"{found.hint} {tool} shows {shows}.".lstrip()
+
+
 def finding(found: Finding) -> str:
-    return f"▲ {found.text}. {found.hint}".rstrip()
+    return f"▲ {found.text}. {advice(found)}".rstrip()
 
 
 def facts(snapshot: Snapshot) -> list[str]:
@@ -67,8 +75,7 @@ def brief(snapshot: Snapshot) -> str:
     if (now := state(snapshot)) != "running":
         text = f"{count(size, snapshot.unit)} {now}" if size else f"{snapshot.name} {now}"
     if snapshot.level in ("warning", "bad"):
-        words = snapshot.verdict.partition("\n")[0].rpartition(" active, but ")[2]
-        words = re.sub(r"^\d+ of \d+ [\w ]+ active: ", "", words)  # the tally is there already
+        words = snapshot.problem or snapshot.verdict.partition("\n")[0]
         text = f"{MARKS[snapshot.level]} {text}: {textwrap.shorten(words, 70, placeholder='…')}"
     elif snapshot.reason == "paused":
         text = snapshot.verdict
@@ -123,7 +130,7 @@ def _block(value: float | None) -> str:
 
 
 def _rows(ranks: Sequence[RankStatus]) -> str:
-    on_gpus, is_paced = any(rank.gpu for rank in ranks), has_pace(ranks)
+    on_gpus, is_paced = any(rank.gpu for rank in ranks), has_metrics(ranks)
     head = ["rank", "host", "device", "load", "last minute", *(["memory", "power", "temp"] * on_gpus)]
     head += [*["data", "compute", "wait"] * is_paced, "activity"]
     rows = [

@@ -232,7 +232,7 @@ async def main():
         return message['parent_header']['msg_type']
     page = await websocket_connect(url)
     code = '''%load_ext hpc_session
-import hpc_session.client.audience as audience; audience._ASK_EVERY = 0
+import hpc_session.client.owner as audience; audience._ASK_EVERY = 0
 %hpc_ddp start --cpu-ranks 1'''
     header = dict(msg_id='1', msg_type='execute_request', session='s', username='', version='5.3')
     page.write_message(json.dumps(dict(header=header, parent_header={}, metadata={}, channel='shell',

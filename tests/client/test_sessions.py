@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from hpc_session import HpcSessionError
 from hpc_session.client.link import Link
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, messages
 from hpc_session.protocol.request import Request
 from hpc_session.storage import records
 from hpc_session.transport import sockets
@@ -218,7 +218,7 @@ def test_a_local_session_is_private(place):
     address = place.records()[0]["address"]
     trusted = sockets.client(context, key)
     trusted.connect(address)
-    trusted.send_multipart(sockets.frames(messages.GetEngines(), b"1"))
+    trusted.send_multipart(sockets.frames(client_link.GetEngines(), b"1"))
     ports = json.loads(trusted.recv_multipart()[-1])["controller"]["client"]
     trusted.send_multipart([messages.VERSION, b"2", b'{"type": "Stop"}'.ljust(messages.MAX_MESSAGE + 1)])
     header = json.dumps({"msg_id": "1", "msg_type": "execute_request", "version": "5.3"}).encode()
@@ -227,7 +227,7 @@ def test_a_local_session_is_private(place):
     for make in (context.socket, lambda kind: sockets.client(context, zmq.curve_keypair()[0].decode(), kind)):
         asking, running, reading = make(zmq.DEALER), make(zmq.DEALER), make(zmq.SUB)
         asking.connect(address)
-        asking.send_multipart(sockets.frames(messages.Stop(), b"1"))
+        asking.send_multipart(sockets.frames(client_link.Stop(), b"1"))
         running.connect(f"tcp://127.0.0.1:{ports['mux']}")
         running.send_multipart([b"rank-0-1", b"<IDS|MSG>", b"", header, b"{}", b"{}", code])
         reading.subscribe(b"")

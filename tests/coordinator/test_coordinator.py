@@ -10,12 +10,12 @@ from simulation import Simulation
 from hpc_session.client import registry
 from hpc_session.client.commands import check
 from hpc_session.client.commands.export import from_session, script
-from hpc_session.coordinator.core import journal
-from hpc_session.coordinator.core.monitor import findings, sample_history, verdict
-from hpc_session.protocol import messages
+from hpc_session.coordinator.core import history, view
+from hpc_session.coordinator.core.monitor import findings, verdict
+from hpc_session.protocol import agent_link, client_link, outcomes, rank_link, traces
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.plan import NewJob
-from hpc_session.schedulers.replies import JobStatus
+from hpc_session.schedulers.status import JobStatus
 from hpc_session.settings import config
 from hpc_session.snapshot import GpuStatus
 from hpc_session.views import html, line, text
@@ -26,18 +26,18 @@ def kinds(snapshot):
 
 
 def pending(simulation, enqueued=5):
-    op = messages.Op(5, "all_reduce", 4) if enqueued == 5 else None
+    op = traces.Op(5, "all_reduce", 4) if enqueued == 5 else None
     age = simulation.now - simulation.session.cell.began
-    return messages.Trace([messages.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
+    return traces.Trace([traces.GroupTrace("0", None, enqueued, True, op, age)], still=age, place="line 12")
 
 
 def ordered(simulation, kind):
-    return {rank for each in simulation.sent(messages.Orders) if isinstance(each.order, kind) for rank in each.ranks}
+    return {rank for each in simulation.sent(agent_link.Orders) if isinstance(each.order, kind) for rank in each.ranks}
 
 
 def running(nodes=2, gpus=4, **request):
     simulation = Simulation(nodes, gpus, Request(**request)).register()
-    simulation.begin(messages.Deed("code", "train()"))
+    simulation.begin(client_link.UserAction("code", "train()"))
     return simulation
 
 
@@ -56,11 +56,11 @@ def test_a_start_timeout_that_equals_the_default_is_kept_to(given, seconds):
 
 def test_a_restart_that_times_out_keeps_the_allocation():
     simulation = Simulation(1, 2, Request(start_timeout=5)).register()
-    simulation.ask(messages.Restart())
+    simulation.ask(client_link.Restart())
     snapshot = simulation.register(but=[1]).run(6)
     assert (snapshot.state, simulation.releases()) == ("broken", [])
     assert "rank 1 on gpu01 could not connect" in snapshot.reason
-    simulation.ask(messages.Restart())
+    simulation.ask(client_link.Restart())
     assert simulation.register().run(1).state == "ready"
 
 
@@ -70,30 +70,30 @@ def test_a_fault_in_the_monitor_is_told_once_and_ends_nothing(monkeypatch, part)
     simulation = running(1, 2)
     snapshots = [simulation.run(5) for _ in range(2)]
     assert (snapshots[1].state, simulation.releases()) == ("running", [])
-    assert [notice.text for notice in simulation.sent(messages.Notice)] == snapshots[1].notes
+    assert [notice.text for notice in simulation.sent(client_link.Notice)] == snapshots[1].notes
     assert ["The monitor failed (ZeroDivisionError" in note for note in snapshots[1].notes] == [True]
 
 
 def test_a_cell_that_never_arrives_is_sent_again_and_at_last_given_up():
     simulation = running(1, 2, stall_timeout=100)
     simulation.session.roster[1].cell = 0
-    simulation.run(40, trace=lambda _: messages.Trace())
-    assert [message.ranks for message in simulation.sent(messages.Undelivered)] == [[1]] * 4
-    assert "rank 1 has not begun the cell" in simulation.sent(messages.Notice)[0].text
-    simulation.run(90, trace=lambda _: messages.Trace())
-    assert messages.Orders([1], messages.Interrupt(1, only_unstarted=True)) in simulation.sent(messages.Orders)
+    simulation.run(40, trace=lambda _: traces.Trace())
+    assert [message.ranks for message in simulation.sent(client_link.Undelivered)] == [[1]] * 4
+    assert "rank 1 has not begun the cell" in simulation.sent(client_link.Notice)[0].text
+    simulation.run(90, trace=lambda _: traces.Trace())
+    assert agent_link.Orders([1], rank_link.Interrupt(1, only_unstarted=True)) in simulation.sent(agent_link.Orders)
 
 
 def test_the_journal_is_bounded_and_an_export_says_what_it_lacks(monkeypatch):
-    monkeypatch.setattr(journal, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(history, "MAX_ENTRIES", 2)
     simulation = Simulation(1, 1).register()
     for number, kind in enumerate(["ok", "ok", "error"], start=1):
-        simulation.begin(messages.Deed("code", f"x = {number}"))
-        simulation.tell(0, messages.Finished(number, messages.Trace([]), kind=kind))
+        simulation.begin(client_link.UserAction("code", f"x = {number}"))
+        simulation.tell(0, rank_link.Finished(number, traces.Trace([]), kind=kind))
         simulation.run(0.25)
-    simulation.tell(0, messages.Recovered(messages.Trace([]), []))
+    simulation.tell(0, rank_link.Recovered(traces.Trace([]), []))
     simulation.run(0.25)
-    code, lost = script.render(from_session.read(simulation.ask(messages.GetJournal()), "/", set()), "gloo")
+    code, lost = script.render(from_session.read(simulation.ask(client_link.GetCellHistory()), "/", set()), "gloo")
     assert re.findall(r"x = \d", code) == ["x = 2"]
     assert lost == [
         "the first 1 cell, since the session keeps only so much code",
@@ -118,7 +118,7 @@ def test_engines_that_never_register_are_named_with_remedies():
 def test_ranks_that_turn_out_to_share_a_gpu_are_never_ready():
     simulation = Simulation(1, 2)
     for rank in range(2):
-        simulation.tell(rank, messages.Progress("device", "GPU-same"))
+        simulation.tell(rank, rank_link.Progress("device", "GPU-same"))
     assert simulation.register().run(1).state == "ended"
     assert "got the same GPU" in simulation.releases()[0]
 
@@ -130,21 +130,22 @@ def test_a_small_dev_shm_is_named_at_the_start():
 
 
 def test_a_sites_own_interface_wins_unless_the_user_names_one():
-    (spawn, _) = Simulation(2, 1).sent(messages.Spawn)
+    (spawn, _) = Simulation(2, 1).sent(agent_link.Spawn)
     assert spawn.defaults["GLOO_SOCKET_IFNAME"] == "ib0"
     assert "NCCL_SOCKET_IFNAME" not in spawn.specs[0].env
     assert (
-        Simulation(2, 1, Request(interface="ib0")).sent(messages.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"] == "=ib0"
+        Simulation(2, 1, Request(interface="ib0")).sent(agent_link.Spawn)[0].specs[0].env["NCCL_SOCKET_IFNAME"]
+        == "=ib0"
     )
 
 
 @pytest.mark.parametrize(("fabric", "expected"), [("ib0", "ib"), ("hsn1", "hsn"), ("eth1", "=eth0")])
 def test_nccl_takes_a_fast_network_although_the_coordinator_is_reached_through_another(fabric, expected):
     interfaces = [
-        messages.Interface("eth0", "10.1.0.1", "10.1.0.0/24"),
-        messages.Interface(fabric, "10.2.0.1", "10.2.0.0/16"),
+        agent_link.Interface("eth0", "10.1.0.1", "10.1.0.0/24"),
+        agent_link.Interface(fabric, "10.2.0.1", "10.2.0.0/16"),
     ]
-    assert Simulation(2, 1, interfaces=interfaces).sent(messages.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
+    assert Simulation(2, 1, interfaces=interfaces).sent(agent_link.Spawn)[0].defaults["NCCL_SOCKET_IFNAME"] == expected
 
 
 def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
@@ -155,34 +156,34 @@ def test_an_nccl_that_is_slow_to_abort_is_named_at_the_start():
 def test_a_new_nccl_group_gets_as_long_as_the_first():
     simulation = running(1, 2)
     for rank in range(2):
-        simulation.tell(rank, messages.Finished(1, messages.Trace([], intact=False)))
+        simulation.tell(rank, rank_link.Finished(1, traces.Trace([], intact=False)))
     assert simulation.run(150).state == "recovering"
     assert "could not be rebuilt in time" in simulation.run(40).reason
 
 
 def test_a_crash_on_nccl_is_not_blamed_on_gloo():
     simulation = running(1, 1)
-    simulation.tell(0, messages.Died("SIGABRT", ""))
+    simulation.tell(0, rank_link.Died("SIGABRT", ""))
     simulation.run(1)
-    assert simulation.sent(messages.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
+    assert simulation.sent(outcomes.Outcome)[0].text == "rank 0 (gpu01) died (SIGABRT). Compiled code gave up."
 
 
 def test_ranks_that_all_hold_the_gil_on_busy_gpus_are_reported_and_then_given_up():
     simulation = running(1, 2)
     simulation.run(6)
     for rank in range(2):
-        simulation.tell(rank, messages.Answer(0, "line 3"))
+        simulation.tell(rank, rank_link.Answer(0, "line 3"))
     assert kinds(simulation.run(50)) == []
     assert kinds(simulation.run(10)) == ["stalled"]
     assert simulation.run(540).state == "broken"
-    assert "ranks 0, 1 hold Python's lock" in simulation.sent(messages.Outcome)[0].remarks[0]
+    assert "ranks 0, 1 hold Python's lock" in simulation.sent(outcomes.Outcome)[0].remarks[0]
 
 
 def test_a_rank_that_holds_the_gil_on_an_idle_gpu_is_only_slow():
     simulation = running(1, 2)
-    simulation.tell(1, messages.Finished(1, messages.Trace([]), "", "boom", "error"))
+    simulation.tell(1, rank_link.Finished(1, traces.Trace([]), "", "boom", "error"))
     assert simulation.run(900, lambda rank: 0).state == "recovering"
-    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
+    assert {type(orders.order) for orders in simulation.sent(agent_link.Orders)} == {rank_link.Probe}
 
 
 def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
@@ -194,7 +195,7 @@ def test_check_flags_the_speed_of_sockets_on_nodes_with_infiniband():
 
 
 def test_ranks_get_their_share_of_the_cpus():
-    assert [spec.threads for spec in Simulation(1, 4, cpus=18).sent(messages.Spawn)[0].specs] == [4] * 4
+    assert [spec.threads for spec in Simulation(1, 4, cpus=18).sent(agent_link.Spawn)[0].specs] == [4] * 4
 
 
 def test_a_rank_that_saves_for_15_minutes_is_waited_for():
@@ -202,7 +203,7 @@ def test_a_rank_that_saves_for_15_minutes_is_waited_for():
     snapshot = simulation.run(900, trace=lambda rank: pending(simulation, 4 + rank))
     assert snapshot.verdict == "Rank 1 waits for rank 0 in all_reduce, line 12"
     assert "A waiting GPU reads as busy" in snapshot.findings[0].hint
-    assert {type(orders.order) for orders in simulation.sent(messages.Orders)} == {messages.Probe}
+    assert {type(orders.order) for orders in simulation.sent(agent_link.Orders)} == {rank_link.Probe}
 
 
 def test_a_stalled_transport_is_reported_after_a_minute_and_fails_after_ten():
@@ -212,43 +213,43 @@ def test_a_stalled_transport_is_reported_after_a_minute_and_fails_after_ten():
     assert simulation.run(535, trace=lambda _: pending(simulation)).state == "running"
     assert simulation.run(5, trace=lambda _: pending(simulation)).state == "recovering"
     simulation.run(3, trace=lambda _: pending(simulation))  # these ranks never answer that they are braced
-    assert ordered(simulation, messages.Cut)
+    assert ordered(simulation, rank_link.Abort)
 
 
 def test_no_rank_is_cut_until_one_at_its_own_work_is_braced_too():
     simulation = running(1, 3)
     cell = simulation.session.cell.number
-    simulation.tell(2, messages.Finished(cell, pending(simulation, 4), kind="error"))
+    simulation.tell(2, rank_link.Finished(cell, pending(simulation, 4), kind="error"))
     simulation.run(1.5, trace=lambda rank: pending(simulation, 4 + (rank == 1)))
-    assert ordered(simulation, messages.Brace) == {0, 1}
-    simulation.tell(1, messages.Braced(cell))
-    assert not ordered(simulation, messages.Cut)
-    simulation.tell(0, messages.Braced(cell))
-    assert ordered(simulation, messages.Cut) == {1, 2}
+    assert ordered(simulation, rank_link.PrepareAbort) == {0, 1}
+    simulation.tell(1, rank_link.AbortPrepared(cell))
+    assert not ordered(simulation, rank_link.Abort)
+    simulation.tell(0, rank_link.AbortPrepared(cell))
+    assert ordered(simulation, rank_link.Abort) == {1, 2}
 
 
 def test_a_cell_ends_at_once_with_work_pending_in_step_and_a_long_one_sums_up():
     simulation = running(1, 2)
     simulation.run(40, load=lambda rank: 90 - 40 * rank)
     for rank in range(2):
-        simulation.tell(rank, messages.Finished(1, pending(simulation)))
+        simulation.tell(rank, rank_link.Finished(1, pending(simulation)))
     simulation.run(0.25)
-    (outcome,) = simulation.sent(messages.Outcome)
+    (outcome,) = simulation.sent(outcomes.Outcome)
     assert outcome.status == "ok"
-    assert outcome.glance.verdict == "Finished in 40 s, with all 2 GPUs active"
-    assert outcome.glance.usage == "40 s. Mean GPU utilization and peak memory: [0] 90% 30.0 GiB, [1] 50% 30.0 GiB"
+    assert outcome.summary.verdict == "Finished in 40 s, with all 2 GPUs active"
+    assert outcome.summary.usage == "40 s. Mean GPU utilization and peak memory: [0] 90% 30.0 GiB, [1] 50% 30.0 GiB"
 
 
 def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
     for kind, expected in (("fatal", "CUDA context"), ("error", "lacks abort")):
         simulation = running(1, 2)
-        simulation.tell(0, messages.Finished(1, messages.Trace([]), "", "boom", kind, training=messages.Training()))
-        simulation.tell(1, messages.Finished(1, messages.Trace([])))
+        simulation.tell(0, rank_link.Finished(1, traces.Trace([]), "", "boom", kind, training=traces.Training()))
+        simulation.tell(1, rank_link.Finished(1, traces.Trace([])))
         simulation.run(0.25)
-        simulation.tell(0, messages.Failed("torch lacks abort"))
+        simulation.tell(0, rank_link.Failed("torch lacks abort"))
         snapshot = simulation.run(1)
         assert (snapshot.state, expected in snapshot.reason) == ("broken", True)
-        assert "%hpc_ddp restart" in simulation.sent(messages.Outcome)[0].remarks[-1]
+        assert "%hpc_ddp restart" in simulation.sent(outcomes.Outcome)[0].remarks[-1]
 
 
 def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_scheduler_does():
@@ -257,7 +258,7 @@ def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_schedul
     simulation.handle(JobStatus("running", seconds_left=700))
     simulation.handle(JobStatus("unknown", "Unable to contact slurm controller"))
     simulation.run(650)
-    assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(messages.Notice)] == ["10 mi", "2 min"]
+    assert [notice.text.split(" in ")[1][:5] for notice in simulation.sent(client_link.Notice)] == ["10 mi", "2 min"]
     assert simulation.releases() == []
 
 
@@ -283,9 +284,9 @@ def test_bursty_load_does_not_flicker():
 
 
 def test_a_straggler_and_slow_data_loading_are_found():
-    (finding,) = running().run(15, trace=lambda rank: messages.Trace(in_collective=rank != 6)).findings
+    (finding,) = running().run(15, trace=lambda rank: traces.Trace(in_collective=rank != 6)).findings
     assert (finding.kind, finding.ranks) == ("straggler", [6])
-    assert kinds(running().run(15, trace=lambda rank: messages.Trace(in_collective=True))) == []
+    assert kinds(running().run(15, trace=lambda rank: traces.Trace(in_collective=True))) == []
     assert kinds(running().run(15, lambda rank: 20, cpu=99)) == ["input"]
 
 
@@ -296,7 +297,7 @@ def paced(simulation, shares, **more):
         seconds = simulation.now - simulation.session.cell.began
         data, peers = (share * seconds for share in shares(rank))
         steps = int(seconds * 5)
-        return messages.Trace(pace=messages.Pace(seconds, data, peers, 2 * steps, steps, steps / 5, **more))
+        return traces.Trace(metrics=traces.StepMetrics(seconds, data, peers, 2 * steps, steps, steps / 5, **more))
 
     return trace
 
@@ -331,14 +332,14 @@ def test_a_rank_that_prepares_data_first_is_not_blamed_and_findings_end_with_the
     assert "hpc-ddp" not in html.for_panel(snapshot)
     assert "The Stacks button shows" in html.for_panel(snapshot)
     for rank in range(2):
-        simulation.tell(rank, messages.Finished(1, pending(simulation)))
+        simulation.tell(rank, rank_link.Finished(1, pending(simulation)))
     assert simulation.run(0.25).findings == []
-    assert not any("hpc-ddp" in finding.hint for finding in simulation.sent(messages.Outcome)[0].glance.findings)
+    assert not any("hpc-ddp" in finding.hint for finding in simulation.sent(outcomes.Outcome)[0].summary.findings)
 
 
 def test_a_lost_gpu_is_a_bad_verdict_also_between_cells():
     simulation = Simulation(1, 2).register()
-    simulation.send(b"gpu01", messages.Readings([messages.Reading(1, 1, GpuStatus(lost=True))]))
+    simulation.send(b"gpu01", agent_link.Readings([agent_link.Reading(1, 1, GpuStatus(lost=True))]))
     snapshot = simulation.view.snapshot(simulation.now)
     assert (snapshot.level, snapshot.verdict) == ("bad", "The driver has lost the GPU of rank 1 (gpu01)")
 
@@ -349,7 +350,7 @@ def test_a_cells_line_groups_many_ranks_and_shows_the_worst_of_each_group():
 
 
 def test_the_history_is_bounded_and_spans_the_whole_session(monkeypatch):
-    monkeypatch.setattr(sample_history, "MAX_SAMPLES", 100)
+    monkeypatch.setattr(view, "MAX_SAMPLES", 100)
     simulation = running(1, 2)
     simulation.run(400)
     samples = simulation.view.history.samples()

@@ -9,20 +9,20 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from simulation import NOTEBOOK, Simulation
 
-from hpc_session.coordinator.core import events
+from hpc_session.coordinator.core import events, exit_reasons
 from hpc_session.coordinator.core.shutdown import Stage
 from hpc_session.coordinator.core.states import RankState, SessionState
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link, client_link, rank_link, traces
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers.replies import VANISHED, JobStatus
+from hpc_session.schedulers.status import VANISHED, JobStatus
 
 SIZE = 4
 any_rank = st.integers(0, SIZE - 1)
 ENDS = [
-    events.Requested(b"shell", b"1", messages.Stop()),
-    events.Requested(b"shell", b"1", messages.Stop(now=True)),
-    events.Ending("a fault", True),
-    messages.Signalled("SIGTERM"),
+    events.Requested(b"shell", b"1", client_link.Stop()),
+    events.Requested(b"shell", b"1", client_link.Stop(now=True)),
+    exit_reasons.Ending("a fault", True),
+    agent_link.Signalled("SIGTERM"),
 ]
 any_steps = st.tuples(*[st.sampled_from(["ok", "ok", "error", "wait", "wait", "deaf", "work"])] * SIZE)
 
@@ -33,7 +33,7 @@ class Rank:
     is_busy: bool = False
     waits_since: float | None = None
     collectives: int = 0
-    is_cut: bool = False
+    is_aborted: bool = False
     is_deaf: bool = False  # as in a long call into C
     is_dead: bool = False
     recovers: str = "well"
@@ -65,31 +65,31 @@ class World(Simulation):
 
     def tell(self, number, event):
         agent = self.hosts[2 * number // SIZE].encode()
-        self.send(agent, messages.Events(self.epochs[agent], [(number, event)]))
+        self.send(agent, agent_link.Events(self.epochs[agent], [(number, event)]))
 
     def hear(self, peer, message):
         self.heard[peer].append(message)
         match message:
-            case messages.Spawn(epoch, specs):
+            case agent_link.Spawn(epoch, specs):
                 self.epochs[peer] = epoch
-                self.send(peer, messages.RanksEnded())
+                self.send(peer, agent_link.RanksEnded())
                 for number in self._ranks_of(peer):
                     self.ranks[number] = Rank(is_dead=not specs)
                 for spec in specs:
                     if self.starts != "never":
                         self.tell(
-                            spec.rank, messages.Progress("ready") if self.starts == "well" else messages.Failed("no")
+                            spec.rank, rank_link.Progress("ready") if self.starts == "well" else rank_link.Failed("no")
                         )
-            case messages.Orders(numbers, order):
+            case agent_link.Orders(numbers, order):
                 for number in numbers or self._ranks_of(peer):
                     if not self.ranks[number].is_dead:
                         self._obey(number, self.ranks[number], order)
-            case messages.Begun(cell):
+            case client_link.CellAccepted(cell):
                 self.targets[cell] = begin = self.asked.pop(0)
                 self._start(cell, begin.ranks or range(SIZE))
-            case messages.Refused():
+            case client_link.Refused():
                 self.asked.pop(0)
-            case messages.Undelivered(cell, numbers):
+            case client_link.Undelivered(cell, numbers):
                 self._start(cell, numbers)
 
     def _ranks_of(self, agent):
@@ -102,55 +102,55 @@ class World(Simulation):
                 rank.cell, rank.is_busy, rank.steps = cell, True, None
 
     def _trace(self, rank):
-        group, still = messages.GroupTrace("0", enqueued=rank.collectives), 5.0
+        group, still = traces.GroupTrace("0", enqueued=rank.collectives), 5.0
         if rank.waits_since is not None:
-            group.pending = messages.Op(rank.collectives, "all_reduce")
+            group.pending = traces.Op(rank.collectives, "all_reduce")
             group.pending_for = still = self.now - rank.waits_since
-        return messages.Trace([group], still=still, intact=not rank.is_cut, cell=rank.cell)
+        return traces.Trace([group], still=still, intact=not rank.is_aborted, cell=rank.cell)
 
     def finish(self, number, kind):
         rank = self.ranks[number]
         if rank.is_busy and not rank.is_dead:
             rank.is_busy, rank.waits_since, rank.is_deaf = False, None, False
-            training = None if rank.steps is None else messages.Training(rank.steps)
+            training = None if rank.steps is None else traces.Training(rank.steps)
             self.ended_well[rank.cell] |= {number} if kind == "ok" else set()
-            self.tell(number, messages.Finished(rank.cell, self._trace(rank), "", kind, kind, training=training))
+            self.tell(number, rank_link.Finished(rank.cell, self._trace(rank), "", kind, kind, training=training))
 
     def _obey(self, number, rank, order):
         match order:
-            case messages.Probe():
-                self.tell(number, messages.Traced(self._trace(rank)))
-            case messages.Interrupt(cell) if cell > rank.cell:
+            case rank_link.Probe():
+                self.tell(number, rank_link.Traced(self._trace(rank)))
+            case rank_link.Interrupt(cell) if cell > rank.cell:
                 rank.cell, rank.is_busy = cell, True
                 self.finish(number, "interrupted")
-            case messages.Interrupt(rank.cell, on_step=True) if rank.is_busy and rank.steps is not None:
-                self.tell(number, messages.Landing(rank.cell, rank.steps + 1, rank.steps + 1))
-            case messages.Land(rank.cell, step) if rank.is_busy:
+            case rank_link.Interrupt(rank.cell, on_step=True) if rank.is_busy and rank.steps is not None:
+                self.tell(number, rank_link.StopOffer(rank.cell, rank.steps + 1, rank.steps + 1))
+            case rank_link.StopAtStep(rank.cell, step) if rank.is_busy:
                 assert step is None or step > rank.steps, "a rank can't go back to an earlier step"
-                self.tell(number, messages.Landing(rank.cell))  # it has landed, or given that up
-                self._obey(number, rank, messages.Interrupt(rank.cell))
-            case messages.Interrupt(rank.cell, only_unstarted=False) if not rank.is_deaf and rank.waits_since is None:
+                self.tell(number, rank_link.StopOffer(rank.cell))  # it has landed, or given that up
+                self._obey(number, rank, rank_link.Interrupt(rank.cell))
+            case rank_link.Interrupt(rank.cell, only_unstarted=False) if not rank.is_deaf and rank.waits_since is None:
                 self.finish(number, "interrupted")
-            case messages.Signal(name):
-                self.tell(number, messages.Heeded(name, rank.is_deaf))
-            case messages.RunBeforeEnd(cell):
+            case rank_link.Signal(name):
+                self.tell(number, rank_link.SignalAck(name, rank.is_deaf))
+            case rank_link.RunBeforeEnd(cell):
                 assert not rank.is_busy, "the before-end cell must not queue behind another"
                 self.saves.add(cell)
                 rank.cell, rank.is_busy, rank.steps = cell, True, None
-            case messages.Brace(cell) if not rank.is_deaf:
-                self.tell(number, messages.Braced(cell))
-            case messages.Cut():
-                rank.is_cut = True
+            case rank_link.PrepareAbort(cell) if not rank.is_deaf:
+                self.tell(number, rank_link.AbortPrepared(cell))
+            case rank_link.Abort():
+                rank.is_aborted = True
                 if rank.waits_since is not None and not rank.is_deaf:
                     self.finish(number, "secondary")
-            case messages.Recover() if rank.recovers == "raising":
-                self.tell(number, messages.Failed("no"))
-            case messages.Recover(generation) if rank.recovers == "well":
+            case rank_link.Recover() if rank.recovers == "raising":
+                self.tell(number, rank_link.Failed("no"))
+            case rank_link.Recover(generation) if rank.recovers == "well":
                 if generation is not None:
-                    rank.collectives, rank.is_cut = 0, False
+                    rank.collectives, rank.is_aborted = 0, False
                 self.remarks.append(remark := f"remark {len(self.remarks)}.")
-                self.tell(number, messages.Regrouped())
-                self.tell(number, messages.Recovered(self._trace(rank), [remark]))
+                self.tell(number, rank_link.Regrouped())
+                self.tell(number, rank_link.Recovered(self._trace(rank), [remark]))
 
     def pass_time(self, seconds):
         for _ in range(2 * seconds):
@@ -168,7 +168,9 @@ class Supervision(RuleBasedStateMachine):
     @rule(ranks=st.sampled_from([None, None, None, [0], [1, 3]]), arrives=st.sampled_from([True, True, False]))
     def submit(self, ranks, arrives):
         world = self.world
-        world.asked.append(begin := messages.Begin(ranks, world.session.launcher.epoch, messages.Deed("code", "x")))
+        world.asked.append(
+            begin := client_link.BeginCell(ranks, world.session.launcher.epoch, client_link.UserAction("code", "x"))
+        )
         world.loses_cells = not arrives
         world.send(world.notebook, begin)
         world.loses_cells = False
@@ -179,7 +181,7 @@ class Supervision(RuleBasedStateMachine):
         for number, (rank, step) in enumerate(zip(self.world.ranks, steps, strict=False)):
             if step == "deaf":
                 rank.is_deaf = rank.is_busy
-            elif step == "wait" and rank.is_cut:
+            elif step == "wait" and rank.is_aborted:
                 self.world.finish(number, "secondary")
             elif rank.is_busy and rank.waits_since is None and step == "wait":
                 rank.collectives, rank.waits_since = rank.collectives + 1, self.world.now
@@ -212,7 +214,7 @@ class Supervision(RuleBasedStateMachine):
     @precondition(lambda self: self.world.session.cell)
     @rule(seconds=st.sampled_from([0, 6]))
     def press_stop(self, seconds):
-        self.world.send(self.world.notebook, messages.InterruptCell())
+        self.world.send(self.world.notebook, client_link.InterruptCell())
         self.world.pass_time(seconds)
 
     @rule(number=any_rank, how=st.sampled_from(["dies", "fatal", "raising", "never"]))
@@ -224,13 +226,13 @@ class Supervision(RuleBasedStateMachine):
             rank.recovers = how
         elif not rank.is_dead:
             rank.is_dead = True
-            self.world.tell(number, messages.Died("SIGKILL", ""))
+            self.world.tell(number, rank_link.Died("SIGKILL", ""))
 
     @rule(how=st.sampled_from(["well", "well", "raising", "never"]))
     def restart(self, how):
         world, had_ended = self.world, self.world.releases()
         world.starts = how
-        world.ask(messages.Restart())
+        world.ask(client_link.Restart())
         assert world.releases() == had_ended, "a failed restart must keep the allocation"
 
     @rule(seconds=st.sampled_from([1, 3, 8, 30]))
@@ -263,30 +265,30 @@ class Supervision(RuleBasedStateMachine):
             )
         else:
             world.notebook, world.asked = NOTEBOOK + str(next(self.notebooks)).encode(), []
-            world.ask(messages.Attach(), world.notebook)
+            world.ask(client_link.Attach(), world.notebook)
 
     @precondition(lambda self: self.world.session.has_started and not self.world.is_network_bad)
     @rule(fault=st.sampled_from(["an empty reply", "a closed connection"]))
     def a_passing_fault_ends_nothing(self, fault):
         world = self.world
         world.pass_time(2)
-        if world.session.closing or world.releases() or not world.session.nodes.all_answer(world.now):
+        if world.session.shutdown or world.releases() or not world.session.nodes.all_answer(world.now):
             return
         if fault == "an empty reply":
-            world.handle(JobStatus("ended", VANISHED))
+            world.handle(VANISHED)
             world.handle(JobStatus("running", hosts=tuple(world.hosts)))
         else:
             world.unplugged.add(b"gpu02")
             world.pass_time(6)
             world.unplugged.discard(b"gpu02")
         world.pass_time(2)
-        ending = world.session.closing and world.session.closing.ending
+        ending = world.session.shutdown and world.session.shutdown.ending
         assert world.session.nodes.all_answer(world.now)
         assert not (ending and ending.blamed) and all(VANISHED not in str(each) for each in world.releases())
 
     @rule(ranks=st.sampled_from([None, [0]]))
     def register_a_before_end_cell(self, ranks):
-        self.world.ask(messages.BeforeEnd("save()", ranks=ranks))
+        self.world.ask(rank_link.BeforeEnd("save()", ranks=ranks))
 
     @precondition(lambda self: self.world.now > 10)
     @rule(event=st.sampled_from(ENDS))
@@ -310,22 +312,22 @@ class Supervision(RuleBasedStateMachine):
                 if rank.waits_since is None or rank.is_deaf:
                     world.finish(number, "ok")
             world.pass_time(4)
-            is_calm = session.has_started and not (session.is_busy or session.closing or world.asked)
+            is_calm = session.has_started and not (session.is_busy or session.shutdown or world.asked)
             if session.state is SessionState.ENDED or is_calm:
                 break
         world.pass_time(4)
         has_ended = session.state is SessionState.ENDED
         assert has_ended or (session.has_started and not session.cell and not world.asked), "it hangs"
-        world.ask(messages.Stop())
-        world.ask(messages.Stop())
+        world.ask(client_link.Stop())
+        world.ask(client_link.Stop())
         for _ in range(15):  # within the margin and what follows it, although a before-end cell never finishes
             world.pass_time(0 if world.releases() else 4)
         assert len(world.releases()) == 1
         assert len(world.saves) <= 1
         (release,) = [effect for effect in world.effects if isinstance(effect, events.Release)]
-        assert ("before-end cell" in release.ending.epilogue) >= bool(session.lifetime.before_end)
+        assert ("before-end cell" in release.ending.epilogue) >= bool(session.limits.before_end)
         if "has run" in release.ending.epilogue:
-            code = session.lifetime.before_end
+            code = session.limits.before_end
             assert not code or world.ended_well[max(world.saves)] == set(code.ranks or range(SIZE))
         self._check_outcomes(has_ended)
         said = [effect.text for effect in world.effects if isinstance(effect, events.WriteLog)] + [repr(world.heard)]
@@ -334,7 +336,7 @@ class Supervision(RuleBasedStateMachine):
     def _check_outcomes(self, has_ended):
         world, outcomes = self.world, defaultdict(list)
         for heard in world.heard.values():
-            own = [message for message in heard if isinstance(message, messages.Outcome)]
+            own = [message for message in heard if isinstance(message, outcomes.Outcome)]
             assert max(Counter(outcome.cell for outcome in own).values(), default=1) == 1
             for outcome in own:
                 outcomes[outcome.cell].append(outcome)
@@ -354,13 +356,13 @@ TestSupervision.settings = settings(max_examples=400, stateful_step_count=30, ph
 def test_without_a_scheduler_a_signal_handler_that_never_ends_its_cell_gets_only_the_margin():
     world = World()
     assert not world.session.plan.is_in_a_job
-    world.session.lifetime.set_limit(8 * 3600, world.now)
-    world.asked.append(begin := messages.Begin(None, world.session.launcher.epoch))
+    world.session.limits.set_limit(8 * 3600, world.now)
+    world.asked.append(begin := client_link.BeginCell(None, world.session.launcher.epoch))
     world.send(world.notebook, begin)
     for rank in world.ranks:
         rank.is_deaf = True  # these say that they have a handler
-    world.send(b"gpu01", messages.Signalled("SIGTERM"))
+    world.send(b"gpu01", agent_link.Signalled("SIGTERM"))
     world.pass_time(15)
-    assert world.session.closing.stage is Stage.HEEDING
+    assert world.session.shutdown.stage is Stage.SIGNAL_HANDLERS
     world.pass_time(100)
     assert world.releases()

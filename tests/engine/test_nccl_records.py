@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hpc_session.coordinator.core.cells import deadlock
 from hpc_session.engine.groups.tracing.flight_recorder import summarize
 from hpc_session.engine.groups.tracing.tracer import USES_HOOKS
-from hpc_session.protocol.messages import GroupTrace, PeerWait, Trace
+from hpc_session.protocol.traces import GroupTrace, PeerWait, Trace
 
 SCENES = json.loads((TESTS / "data" / "nccl-records.json").read_text())
 # For each rank: the oldest pending collective, and the oldest pending send or receive.

@@ -9,11 +9,11 @@ from hpc_session.coordinator.core.cells import deadlock
 from hpc_session.engine.training import damage
 from hpc_session.engine.training.objects import checksums
 from hpc_session.engine.training.repair import replica_sync
-from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, Report
-from hpc_session.protocol.messages import GroupTrace, Op, Trace
+from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, ReplicaReport
+from hpc_session.protocol.traces import GroupTrace, Op, Trace
 
 
-def report(steps, state, is_torn=False, has_raised=False, **more):
+def report(steps, state, is_half_updated=False, has_raised=False, **more):
     parts = {WEIGHTS: Part("model", "", state), OPTIMIZER: Part("optimizer", "", state)}
     facts = {
         "is_replicated": True,
@@ -21,7 +21,7 @@ def report(steps, state, is_torn=False, has_raised=False, **more):
         "was_reduced": True,
         "fingerprints": {step: step for step in range(steps + 1)},
     }
-    return Report(parts, steps, steps, is_torn, has_raised, **facts | more)
+    return ReplicaReport(parts, steps, steps, is_half_updated, has_raised, **facts | more)
 
 
 def test_one_rank_that_finished_the_step_outweighs_any_number_that_did_not():
@@ -39,7 +39,7 @@ ranks = st.builds(
     report,
     steps=st.integers(3, 5),
     state=st.integers(0, 2),
-    is_torn=st.booleans(),
+    is_half_updated=st.booleans(),
     has_raised=st.booleans(),
     was_reduced=st.booleans(),
     non_finite=st.sampled_from([0, 0, 0, 1]),
@@ -54,7 +54,7 @@ def test_a_source_has_finished_the_latest_step_and_every_difference_is_mended_or
     if verdict.source is not None:
         source = reports[verdict.source]
         assert may_copy
-        assert not source.is_torn
+        assert not source.is_half_updated
         assert all(source.steps - each.steps in ((0, 1) if source.was_reduced else (0,)) for each in reports)
         assert source.non_finite == min(each.non_finite for each in reports)
 
@@ -62,9 +62,9 @@ def test_a_source_has_finished_the_latest_step_and_every_difference_is_mended_or
 def test_ranks_that_failed_alike_between_two_calls_are_not_damaged():
     model = damage.Model(True, False, False, (True, "shapes"), True)
     position = damage.Position((0, 2, 1), "NameError", is_accumulating=True, written=["m"], models={"m": model})
-    found = damage.assess([position, position], was_cut=False)
+    found = damage.assess([position, position], was_aborted=False)
     assert (found.is_uneven, found.gradients_to_clear, found.models_to_reset) == (False, set(), set())
-    found = damage.assess([position, position], was_cut=True)
+    found = damage.assess([position, position], was_aborted=True)
     assert (found.gradients_to_clear, found.models_to_reset) == ({"m"}, {"m"})
 
 

@@ -139,11 +139,12 @@ def test_plot_draws_the_history(nb):
 
 def test_a_trace_is_moved_by_the_difference_between_the_hosts_clocks(nb):
     nb.ok("""%%ddp
-import types; from hpc_session.engine.training.timing import clocks
-clocks.time = types.SimpleNamespace(time_ns=lambda: time.time_ns() + 7 * 10**9 * rank)""")
-    nb.ok("""import hpc_session; from hpc_session.client.commands import profiling; from hpc_session.protocol import messages
+import types; from hpc_session.engine.training.timing import cell_profiler as clocks
+clocks.time = types.SimpleNamespace(**vars(time) | {"time_ns": lambda: time.time_ns() + 7 * 10**9 * rank})""")
+    nb.ok("""import hpc_session; from hpc_session.client.commands import profiling
+from hpc_session.protocol import rank_link
 record = hpc_session.current()._attachment.record
-ahead = profiling._ask(record, messages.CompareClocks([0, 1], 'once'), [0, 1], int)""")
+ahead = profiling._ask(record, rank_link.CompareClocks([0, 1], 'once'), [0, 1], int)""")
     assert nb.value("list(ahead.values())") == [0, pytest.approx(7e9, abs=2e7)]
     event = {"ph": "X", "name": "step", "pid": 5, "tid": 5, "ts": 7_000_010.0}
     first, second = (list(profiling.relabelled([event], rank, "node", -7e6 * rank))[-1] for rank in range(2))

@@ -14,14 +14,16 @@ from hypothesis import strategies as st
 
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers import BATCH_SCHEDULERS, SCHEDULERS, command_runner
 from hpc_session.schedulers.batch.hostlist import expand_hosts
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS, SCHEDULERS
 from hpc_session.schedulers.choice import make_plan
 from hpc_session.schedulers.containers import image
-from hpc_session.schedulers.replies import VANISHED, Inside, JobEnd, JobStatus, Reply, Survey
 from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, JobContext, JobEnd, JobStatus, NodeSurvey
 from hpc_session.settings import config
-from hpc_session.ui.jobfile import traps
+from hpc_session.ui.doctor import traps
+from hpc_session.util import commands
+from hpc_session.util.commands import Reply
 
 SLURM, PBS, TORQUE, LSF, SGE, FLUX = BATCH_SCHEDULERS.values()
 
@@ -118,11 +120,11 @@ def bjobs(**record):
         (SLURM, Reply(0, "RUNNING|x|1-00:00:05|g[1-2]|None\n"), JobStatus("running", "", 86405, ("g1", "g2"))),
         (SLURM, Reply(0, "RUNNING|x|UNLIMITED|g1|None\n"), JobStatus("running", "", None, ("g1",))),
         (SLURM, Reply(0, "PREEMPTED|x|0:00|g1|None\n"), JobStatus("ended", cause=JobEnd.PREEMPTED)),
-        (SLURM, Reply(1, err="slurm_load_jobs error: Invalid job id specified"), JobStatus("ended", VANISHED)),
+        (SLURM, Reply(1, err="slurm_load_jobs error: Invalid job id specified"), VANISHED),
         (PBS, Reply(0, 'Job Id: 1\n    Variable_List = "foo":005\n    job_state = Q\n'), JobStatus("queued")),
         (PBS, Reply(0, "    job_state = F\n    Exit_status = -29\n"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
-        (PBS, Reply(0, "qstat: 1.desched1 Job has finished, use -x or -H\n"), JobStatus("ended", VANISHED)),
-        (SLURM, Reply(0, "CLUSTER: other\n"), JobStatus("ended", VANISHED)),
+        (PBS, Reply(0, "qstat: 1.desched1 Job has finished, use -x or -H\n"), VANISHED),
+        (SLURM, Reply(0, "CLUSTER: other\n"), VANISHED),
         (FLUX, Reply(0, "SCHED|SCHED||0.0|eta:1.313m||\n"), JobStatus("queued", "eta:1.313m")),
         (FLUX, Reply(0, "RUN|RUN|g[1-2]|78.7636079788208|g[1-2]||\n"), JobStatus("running", "", 78, ("g1", "g2"))),
         (FLUX, Reply(0, "RUN|RUN|g1|0.0|g1||\n"), JobStatus("running", "", None, ("g1",))),
@@ -132,9 +134,9 @@ def bjobs(**record):
             Reply(0, "INACTIVE|TIMEOUT|g1|0.0|g1|timeout|resource allocation expired\n"),
             JobStatus("ended", cause=JobEnd.TIME_LIMIT),
         ),
-        (FLUX, Reply(1, err="JobID 12345 unknown"), JobStatus("ended", VANISHED)),
+        (FLUX, Reply(1, err="JobID 12345 unknown"), VANISHED),
         (TORQUE, Reply(0, "    job_state = C\n    exit_status = -11\n"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
-        (TORQUE, Reply(153, err="qstat: Unknown Job Id Error 1"), JobStatus("ended", VANISHED)),
+        (TORQUE, Reply(153, err="qstat: Unknown Job Id Error 1"), VANISHED),
         (LSF, bjobs(STAT="RUN", EXEC_HOST="c01:c01:c01", TIME_LEFT="1:30 L"), JobStatus("running", "", 5400, ("c01",))),
         (LSF, bjobs(STAT="RUN", EXEC_HOST="4*a:2*b"), JobStatus("running", "", None, ("a", "b"))),
         (LSF, bjobs(STAT="EXIT", EXIT_REASON="TERM_RUNLIMIT: job killed"), JobStatus("ended", cause=JobEnd.TIME_LIMIT)),
@@ -170,15 +172,15 @@ def test_the_job_id_is_found_behind_any_banner(banner, number):
 )
 def test_lsf_hosts_without_lsb_hosts(launch, slots, hosts):
     request, env = Request(launch=launch, gpus_per_node=6), {"LSB_JOBID": "1", "LSB_MCPU_HOSTS": slots}
-    assert LSF.allocation(bjobs(STAT="RUN"), Inside(env, [], 6, "1"), request, Survey()).gpus == dict.fromkeys(hosts, 6)
+    assert LSF.allocation(bjobs(STAT="RUN"), JobContext(env, [], 6, "1"), request, NodeSurvey()).gpus == dict.fromkeys(
+        hosts, 6
+    )
     listed = subprocess.check_output(["bash", "-c", LSF.list_hosts(request)], env=env, text=True, timeout=60)
     assert listed.split() == hosts
 
 
 def test_a_command_that_hangs_is_ended_and_named():
-    assert "`sleep 60` ended with status 124 and said:\nno answer" in str(
-        command_runner.run(["sleep", "60"], timeout=0.1)
-    )
+    assert "`sleep 60` ended with status 124 and said:\nno answer" in str(commands.run(["sleep", "60"], timeout=0.1))
 
 
 EIGHT, TWO = (f"#SBATCH -N 2 --ntasks-per-node={tasks} --gpus-per-node=4" for tasks in (4, 1))

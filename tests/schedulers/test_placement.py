@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpc_session.coordinator.core.membership import networks
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.messages import Interface, NodeReport
+from hpc_session.protocol.agent_link import Interface, NodeReport
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers import job_variables, placement
 from hpc_session.transport import addresses
@@ -83,9 +84,9 @@ def test_ranks_share_the_network_that_remote_nodes_proved():
         node("a", 1, interfaces=interfaces(1), via="10.0.0.1", beside_coordinator=True),
         node("b", 1, interfaces=interfaces(2), via="10.1.0.2"),
     ]
-    assert [item.address for item in addresses.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
-    assert [item.name for item in addresses.choose(nodes, "eth0")] == ["eth0", "eth0"]
-    assert addresses.choose(nodes[:1], None)[0].address == "127.0.0.1"
+    assert [item.address for item in networks.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
+    assert [item.name for item in networks.choose(nodes, "eth0")] == ["eth0", "eth0"]
+    assert networks.choose(nodes[:1], None)[0].address == "127.0.0.1"
 
 
 def test_a_reserved_port_is_kept_from_everyone_else():

@@ -9,17 +9,21 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 
+Job = None
+
 from hpc_session.client.commands.doctor_probe import without_secrets
-from hpc_session.coordinator.allocation import Job
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.messages import Interface, NodeReport
+from hpc_session.protocol.agent_link import Interface, NodeReport
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers import BATCH_SCHEDULERS, command_runner, job_variables, node_script
+from hpc_session.schedulers import job_variables, node_script
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS
 from hpc_session.schedulers.choice import make_plan
-from hpc_session.schedulers.replies import Allocation, Grant, Inside, JobEnd, Reply, Survey
 from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import EnclosingJob, Grant, JobContext, JobEnd, NodeSurvey
 from hpc_session.settings import config
+from hpc_session.util import commands
+from hpc_session.util.commands import Reply
 from hpc_session.util.devices import Gpu
 
 SLURM, PBS, TORQUE, LSF, SGE, FLUX = BATCH_SCHEDULERS.values()
@@ -116,10 +120,10 @@ def test_the_users_scheduler_settings_outlast_the_notebooks_job():
     assert job_variables.outside_job(own | {"SLURM_JOB_ID": "1", "JOB_ID": "2", "FLUX_TASK_RANK": "0"}) == own
 
 
-@pytest.mark.parametrize(("gres", "nodes"), [("gpu:a100:0(IDX:)", Survey(True, True, 4)), ("", Survey(False))])
+@pytest.mark.parametrize(("gres", "nodes"), [("gpu:a100:0(IDX:)", NodeSurvey(True, True, 4)), ("", NodeSurvey(False))])
 def test_a_slurm_job_that_holds_whole_nodes_and_counts_no_gpus_has_those_that_are_visible(gres, nodes):
     reply = Reply(0, f"JobState=RUNNING OverSubscribe=NO\n     Nodes=gpu[01-02] CPU_IDs=0-15 Mem=0 GRES={gres}\n")
-    own = SLURM.allocation(reply, Inside({}, [], 4, "1"), Request(), nodes)
+    own = SLURM.allocation(reply, JobContext({}, [], 4, "1"), Request(), nodes)
     assert own.gpus == {"gpu01": 4, "gpu02": 4}
     (step,) = SLURM.launch(Request(), "agent", own).splitlines()
     assert "--nodes=2" in step
@@ -127,14 +131,16 @@ def test_a_slurm_job_that_holds_whole_nodes_and_counts_no_gpus_has_those_that_ar
 
 
 def test_a_pbs_job_without_gpus_gets_none_of_those_that_it_can_see():
-    reply, inside = Reply(0, PBS_JOB.replace(":ngpus=1", "")), Inside({}, ["gpu01"], 4, "0.login")
-    assert PBS.allocation(reply, inside, Request(), Survey(True)).gpus == {"gpu01": 0}
-    assert PBS.allocation(reply, inside, Request(), Survey(True, only_whole_nodes=True)).gpus == {"gpu01": 4}
+    reply, inside = Reply(0, PBS_JOB.replace(":ngpus=1", "")), JobContext({}, ["gpu01"], 4, "0.login")
+    assert PBS.allocation(reply, inside, Request(), NodeSurvey(True)).gpus == {"gpu01": 0}
+    assert PBS.allocation(reply, inside, Request(), NodeSurvey(True, only_whole_nodes=True)).gpus == {"gpu01": 4}
 
 
 def test_a_pbs_job_is_capped_unless_it_is_known_to_hold_its_hosts():
     without = Reply(0, PBS_JOB.replace(":ngpus=1", ""))
-    assert PBS.allocation(without, Inside({}, ["gpu01"], 4, "0.login"), Request(), Survey()).gpus == {"gpu01": 0}
+    assert PBS.allocation(without, JobContext({}, ["gpu01"], 4, "0.login"), Request(), NodeSurvey()).gpus == {
+        "gpu01": 0
+    }
     assert PBS.grants(without, Request())["gpu01"].gpus == 0
     assert PBS.grants(Reply(0, f"{PBS_JOB}    Resource_List.place = excl\n"), Request())["gpu01"].gpus == 1
     assert PBS.grants(Reply(0, f"{PBS_JOB}    Resource_List.place = exclhost\n"), Request()) == {}
@@ -148,7 +154,11 @@ def test_an_exported_pbs_job_reads_its_grant_from_the_job():
 
 def test_a_shell_on_a_login_node_with_a_gpu_runs_no_rank_there():
     site = Answering({})
-    site.gpus, site.allocation, site.seconds_left = [Gpu("0")], lambda *_: Allocation("1", {"far": 1}), lambda *_: None
+    site.gpus, site.allocation, site.seconds_left = (
+        [Gpu("0")],
+        lambda *_: EnclosingJob("1", {"far": 1}),
+        lambda *_: None,
+    )
     assert not make_plan(Request(scheduler="slurm", gpus=1), site, Path("/s"), "/w", "n", dry_run=True).here
 
 
@@ -166,7 +176,7 @@ def test_a_grid_engine_job_is_the_notebooks_own_while_it_is_still_listed_as_in_t
     row = f"<JB_job_number>7</JB_job_number><state>{state}</state><queue_name>gpu@gpu01</queue_name>"
     row += '<hard_request name="gpu">1</hard_request>'
     reply = Reply(0, f"<job_info><job_list>{row}</job_list></job_info>\nasked about 7 at 2026-12-29T03:05:40")
-    found = SGE.allocation(reply, Inside({}, [], 4, "7"), Request(), Survey())
+    found = SGE.allocation(reply, JobContext({}, [], 4, "7"), Request(), NodeSurvey())
     assert (found and found.gpus) == gpus
 
 
@@ -202,7 +212,7 @@ def test_torque_and_flux_grants():
     assert TORQUE.grants(Reply(0, job), Request()) == {"a": Grant(2, 5), "b": Grant(1, 1)}
     parts = [{"rank": "1", "children": {"gpu": "0-3"}}, {"rank": "2", "children": {"core": "0-3", "gpu": "0-1"}}]
     reply = Reply(0, json.dumps({"execution": {"R_lite": parts, "nodelist": ["gpu[01-02]"]}}))
-    assert FLUX.allocation(reply, Inside({}, [], 4, "f1"), Request(), Survey()).gpus == {"gpu01": 4, "gpu02": 2}
+    assert FLUX.allocation(reply, JobContext({}, [], 4, "f1"), Request(), NodeSurvey()).gpus == {"gpu01": 4, "gpu02": 2}
     assert FLUX.job_id(Reply(0, "ƒXPpj2r3\n")) == "fXPpj2r3"
 
 
@@ -220,7 +230,7 @@ def test_the_cause_of_an_end_is_named_without_job_history(tmp_path, monkeypatch,
         (tmp_path / "node-gpu01.log").touch()
     with monkeypatch.context() as patch:
         for now, reply in moments:
-            patch.setattr(command_runner, "run", lambda _, reply=reply: reply)
+            patch.setattr(commands, "run", lambda _, reply=reply: reply)
             patch.setattr("time.monotonic", lambda now=now: 1000 + now)
             status = job.status()
     assert status.cause is cause

@@ -24,6 +24,7 @@ ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 LAB = str(TESTS / "lab" / "slurm-lab")
 SGE_ROOT = Path(os.environ.get("SLURM_LAB", "/tmp/slurm-lab"), "sge")
+_SPY = f"exec(open({str(SUPPORT / 'spy.py')!r}).read(), dict())"
 needs_fsdp2 = pytest.mark.torch("2.8", "FSDP2 doesn't run on CPUs")
 
 
@@ -70,6 +71,35 @@ class Result:
         """What a front end puts under that cell."""
         return Result(messages=[each for each in self.messages if each["parent_header"].get("msg_id") == request])
 
+    def _spied(self, key):
+        return [
+            each["content"][key] for each in self.messages if each["msg_type"] == "hpc_spy" and key in each["content"]
+        ]
+
+    @property
+    def kind(self):
+        """That of our error, or else the class of what the cell has raised."""
+        return next(reversed(self._spied("kind")), None)
+
+    @property
+    def cause(self):
+        """The kind of the ranks' own failure, also in a cell that was stopped."""
+        return next(reversed(self._spied("cause")), None)
+
+    @property
+    def culprits(self):
+        return next(reversed(self._spied("culprits")), [])
+
+    @property
+    def remarks(self):
+        """Of the cell's outcome, by their kinds. Each has a "text", and may have a "command" or a "step"."""
+        return {remark["kind"]: remark for some in self._spied("remarks") for remark in some}
+
+    @property
+    def notices(self):
+        """The kinds of what the session has said meanwhile, or since the cell before."""
+        return [remark["kind"] for some in self._spied("notices") for remark in some]
+
     @property
     def raw(self):
         return "".join(content["text"] for content in self.of("stream"))
@@ -102,7 +132,7 @@ class Kernel:
             self.manager.write_connection_file()
             for path in (self._sockets.name, self.manager.connection_file):
                 os.chown(path, place.folder.stat().st_uid, -1)
-        argv = [*prefix, sys.executable, "-m", module, "-f", "{connection_file}"]
+        argv = [*prefix, sys.executable, "-m", module, "-f", "{connection_file}", f"--IPKernelApp.exec_lines={_SPY}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python", interrupt_mode="message")
         self._log = (place.folder / "kernels.log").open("a")
         self.manager.start_kernel(cwd=str(place.folder), env=env, independent=True, stdout=self._log, stderr=self._log)
@@ -200,11 +230,12 @@ class Kernel:
         assert result.status == "ok", result.text
         return result
 
-    def fails(self, code, seconds=120):
-        """Returns the error, which must show none of our frames."""
+    def fails(self, code, seconds=120, kind=None):
+        """Returns the error, which must show none of our frames. `self.result` has the rest."""
         result = self.run(code, seconds)
         assert result.status == "error", result.text
         assert "hpc_session/" not in result.error, result.error
+        assert kind in (None, result.kind), result.error
         return result.error
 
     def interrupt(self):
@@ -276,6 +307,12 @@ class Place:
 
     def records(self):
         return [json.loads(path.read_text()) for path in sorted(self.home.glob("sessions/*/record.json"))]
+
+    def end_kind(self):
+        """Waits for the latest session's end."""
+        return until(
+            lambda: (record := max(self.records(), key=lambda r: r["created"]))["ended"] and record["end_kind"]
+        )
 
     def processes(self, module=""):
         """The sessions' processes, on all of the lab's hosts too."""

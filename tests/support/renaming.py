@@ -13,7 +13,7 @@ import types
 from pathlib import Path
 
 COMPAT = Path(__file__).parents[2] / "hpc_session" / "engine" / "compat"
-_OF_OTHER_LIBRARIES = ("__init__", "frameworks", "gathering")
+_OF_OTHER_LIBRARIES = ("__init__", "frameworks", "gathering", "lightning", "names")
 
 
 def modules():
@@ -72,8 +72,8 @@ def _add_parameter(name):
     patches.wrap = wrap
 
 
-def _change(forker=os.getpid()):  # noqa: B008
-    if os.getppid() == forker and Path("change").exists():
+def _change(forkserver=os.getpid()):  # noqa: B008
+    if os.getppid() == forkserver and Path("change").exists():
         kind, name = Path("change").read_text().split()
         (_remove if kind == "gone" else _add_parameter)(name)
 

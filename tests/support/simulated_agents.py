@@ -12,7 +12,7 @@ from simulation import report
 
 from hpc_session.client import registry
 from hpc_session.client.launch import launch
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link, messages, rank_link, traces
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.plan import Commands, Plan
 from hpc_session.snapshot import GpuStatus
@@ -21,12 +21,12 @@ from hpc_session.transport import sockets
 from hpc_session.transport.stream import Stream
 
 GPUS = 8
-_decode = msgspec.json.Decoder(messages.Packet[messages.ToAgent]).decode
-_RECENT = [messages.Op(number, "all_reduce", 1) for number in range(84, 100)]
-_MOVING = messages.Trace(cell=10**9)
-_IN_STEP = messages.Trace([messages.GroupTrace("0", enqueued=99, recent=_RECENT)])
-WAITING = messages.Trace(
-    [messages.GroupTrace("0", None, 100, True, messages.Op(100, "all_reduce", 1), 3, _RECENT)], still=3, cell=10**9
+_decode = msgspec.json.Decoder(messages.Packet[agent_link.ToAgent]).decode
+_RECENT = [traces.Op(number, "all_reduce", 1) for number in range(84, 100)]
+_MOVING = traces.Trace(cell=10**9)
+_IN_STEP = traces.Trace([traces.GroupTrace("0", enqueued=99, recent=_RECENT)])
+WAITING = traces.Trace(
+    [traces.GroupTrace("0", None, 100, True, traces.Op(100, "all_reduce", 1), 3, _RECENT)], still=3, cell=10**9
 )
 
 
@@ -41,7 +41,7 @@ class Agents(threading.Thread):
             )
             socket.connect(record.address)
             self.streams[socket] = Stream()
-            for message in (messages.Hello(host), report(host, GPUS)):
+            for message in (agent_link.Hello(host), report(host, GPUS)):
                 self._send(socket, message)
             self.poller.register(socket, zmq.POLLIN)
 
@@ -54,13 +54,14 @@ class Agents(threading.Thread):
                 self.ends = None
                 for socket, ranks in self.ranks.items():
                     self._tell(
-                        socket, [rank for rank in ranks if rank in cell[1]], messages.Finished(cell[0], _IN_STEP)
+                        socket, [rank for rank in ranks if rank in cell[1]], rank_link.Finished(cell[0], _IN_STEP)
                     )
             if time.monotonic() > due:
                 due = time.monotonic() + 0.5
                 for socket in self.streams:
                     self._send(
-                        socket, messages.Readings([messages.Reading(n, 99, gpu) for n in self.ranks.get(socket, ())])
+                        socket,
+                        agent_link.Readings([agent_link.Reading(n, 99, gpu) for n in self.ranks.get(socket, ())]),
                     )
         self.context.destroy(linger=0)
 
@@ -68,23 +69,23 @@ class Agents(threading.Thread):
         socket.send_multipart(sockets.frames(self.streams[socket].send(message)))
 
     def _tell(self, socket, ranks, event):
-        self._send(socket, messages.Events(1, [(rank, event) for rank in ranks]))
+        self._send(socket, agent_link.Events(1, [(rank, event) for rank in ranks]))
 
     def _obey(self, socket, message):
         match message:
-            case messages.OpenStore():
-                self._send(socket, messages.StoreOpen(1))
-            case messages.Spawn(_, specs):
+            case agent_link.OpenStore():
+                self._send(socket, agent_link.StoreOpen(1))
+            case agent_link.Spawn(_, specs):
                 self.ranks[socket] = [spec.rank for spec in specs]
-                self._tell(socket, self.ranks[socket], messages.Progress("ready"))
-            case messages.Orders(ranks, order):
+                self._tell(socket, self.ranks[socket], rank_link.Progress("ready"))
+            case agent_link.Orders(ranks, order):
                 event = {
-                    messages.Probe: messages.Traced(self.trace),
-                    messages.Brace: messages.Braced(getattr(order, "cell", 0)),
-                    messages.Cut: messages.Finished(getattr(order, "cell", 0), WAITING, kind="secondary"),
-                    messages.Recover: messages.Recovered(_IN_STEP, []),
+                    rank_link.Probe: rank_link.Traced(self.trace),
+                    rank_link.PrepareAbort: rank_link.AbortPrepared(getattr(order, "cell", 0)),
+                    rank_link.Abort: rank_link.Finished(getattr(order, "cell", 0), WAITING, kind="secondary"),
+                    rank_link.Recover: rank_link.Recovered(_IN_STEP, []),
                 }[type(order)]
-                skipping = [0] if self.trace is WAITING and isinstance(order, messages.Probe) else []
+                skipping = [0] if self.trace is WAITING and isinstance(order, rank_link.Probe) else []
                 self._tell(socket, [rank for rank in ranks or self.ranks[socket] if rank not in skipping], event)
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hpc_session.coordinator.core import events
 from hpc_session.coordinator.core.coordinator import Coordinator
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link, client_link, messages, rank_link
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.plan import Plan
 from hpc_session.snapshot import GpuStatus
@@ -15,12 +15,12 @@ from hpc_session.util.devices import Gpu
 
 
 def report(host, gpus, **more):
-    return messages.NodeReport(
+    return agent_link.NodeReport(
         **{
             "host": host,
             "gpus": [Gpu(str(n), f"GPU-{host}-{n}") for n in range(gpus)],
             "cpus": gpus,
-            "interfaces": [messages.Interface("ib0", "10.1.0.1", "10.1.0.0/24")],
+            "interfaces": [agent_link.Interface("ib0", "10.1.0.1", "10.1.0.0/24")],
             "via": "10.1.0.1",
             "gpu_build": True,
         }
@@ -34,17 +34,17 @@ NOTEBOOK = b"notebook"
 class Simulation:
     def __init__(self, nodes, gpus, request=None, **reported):
         self.hosts, self.now = [f"gpu{n + 1:02}" for n in range(nodes)], 0.0
-        plan = Plan(request=request or Request(), scheduler="slurm", cwd="/", agent="", hosts=self.hosts)
+        plan = Plan(request=request or Request(), scheduler="slurm", cwd="/", python="", hosts=self.hosts)
         self.core = Coordinator("simulated", plan, "secret", self.now)
         self.session, self.view = self.core.session, self.core.view
         self.streams = defaultdict(Stream)  # the peers' ends
         self.received, self.effects = [], []
-        self.ask(messages.Attach(), NOTEBOOK)
+        self.ask(client_link.Attach(), NOTEBOOK)
         for host in reversed(self.hosts):
-            self.send(host.encode(), messages.Hello(host))
+            self.send(host.encode(), agent_link.Hello(host))
             self.send(host.encode(), report(host, gpus, **reported))
         self.handle(events.ControllerStarted({"interface": ""}))
-        self.send(b"gpu01", messages.StoreOpen(1))
+        self.send(b"gpu01", agent_link.StoreOpen(1))
 
     def handle(self, event):
         for effect in self.core.handle(event, self.now):
@@ -77,18 +77,18 @@ class Simulation:
 
     def tell(self, number, event):
         rank = self.session.roster[number]
-        if isinstance(event, messages.Traced):
-            event = messages.Traced(replace(event.trace, cell=rank.cell))
-        self.send(rank.agent, messages.Events(self.session.launcher.epoch, [(number, event)]))
+        if isinstance(event, rank_link.Traced):
+            event = rank_link.Traced(replace(event.trace, cell=rank.cell))
+        self.send(rank.agent, agent_link.Events(self.session.launcher.epoch, [(number, event)]))
 
     def register(self, but=()):
         for rank in self.session.roster:
-            self.tell(rank.rank, messages.Progress("store" if rank.rank in but else "ready"))
+            self.tell(rank.rank, rank_link.Progress("store" if rank.rank in but else "ready"))
         self.run(0.5)
         return self
 
-    def begin(self, deed=None):
-        self.send(NOTEBOOK, messages.Begin(None, self.session.launcher.epoch, deed))
+    def begin(self, action=None):
+        self.send(NOTEBOOK, client_link.BeginCell(None, self.session.launcher.epoch, action))
 
     def run(self, seconds, load=lambda rank: 90, trace=None, cpu=50):
         for _ in range(round(seconds * 4)):
@@ -97,15 +97,15 @@ class Simulation:
                 gpu = GpuStatus(uuid=rank.uuid, name="NVIDIA A100", utilization=load(rank.rank), memory_used=30 << 30)
                 gpu.memory_total, gpu.power_watts, gpu.temperature = 80 << 30, 300, 60
                 if self.now % 0.5 == 0:
-                    self.send(rank.agent, messages.Readings([messages.Reading(rank.rank, cpu, gpu)]))
+                    self.send(rank.agent, agent_link.Readings([agent_link.Reading(rank.rank, cpu, gpu)]))
                 if trace:
-                    self.tell(rank.rank, messages.Traced(trace(rank.rank)))
+                    self.tell(rank.rank, rank_link.Traced(trace(rank.rank)))
             self.handle(events.Tick(self.now))
-        assert "unexpected" not in self.core.event_log.render(0)
+        assert not self.core.event_log.unexpected
         return self.view.snapshot(self.now)
 
     def sent(self, kind):
         return [message for message in self.received if isinstance(message, kind)]
 
     def releases(self):
-        return [effect.ending.reason for effect in self.effects if isinstance(effect, events.Release)]
+        return [effect.ending for effect in self.effects if isinstance(effect, events.Release)]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpc_session.coordinator import file_writer
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link
 from hpc_session.protocol.request import Request
 from hpc_session.storage import records
 from hpc_session.transport.channel import Channel
@@ -43,8 +43,8 @@ def test_half_a_message_spoils_no_other(capsys):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(b'\n{"type": "Log", "text": "caf\xc3')
-        Channel(theirs, messages.Order).send(messages.Log("whole"))
-        assert Channel(ours, messages.RankEvent).receive() == [messages.Log("whole")]
+        Channel(theirs, rank_link.Order).send(rank_link.Log("whole"))
+        assert Channel(ours, rank_link.RankEvent).receive() == [rank_link.Log("whole")]
     assert "damaged message" in capsys.readouterr().err
 
 
@@ -54,7 +54,7 @@ def test_a_slow_disk_makes_a_marked_gap_instead_of_a_growing_queue(tmp_path, mon
     folder, faults, disk = records.create("slow"), [], threading.Event()
     record = records.Record(name="slow", created=0, request=Request(), scheduler="local", process=records.Process.of(1))
     monkeypatch.setattr(records, "save", lambda _: disk.wait(60))
-    writer = file_writer.Files(record, "/", faults.append)
+    writer = file_writer.FileWriter(record, "/", faults.append)
     writer.save_record()
     for _ in range(100):
         writer.log(0, "x" * 8000)

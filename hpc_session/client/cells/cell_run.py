@@ -13,7 +13,7 @@ from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.client.stdin.keyboard import Keyboard
 from hpc_session.errors import CellError, Interrupted
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link, environment, outcomes
 from hpc_session.util.wording import name_ranks
 
 _POLL = 0.2  # which bounds how late held lines appear
@@ -21,23 +21,25 @@ _POLL = 0.2  # which bounds how late held lines appear
 
 @dataclass
 class Submission:
-    begin: messages.Begin
+    begin: client_link.BeginCell
     work: cell_link.Code | cell_link.AnyCall
     buffers: Sequence[Any]
     budgets: dict[int, int]  # for each of its ranks, how much text that may send
     widgets_of: list[int]
     has_keyboard: bool = False
-    following: messages.Following | None = None
+    env_update: environment.EnvUpdate | None = None
 
 
 @dataclass
 class Completion:
-    outcome: messages.Outcome
+    outcome: outcomes.Outcome
     results: dict[int, tuple[Any, list[bytes]]] = field(default_factory=dict)
     incomplete: list[int] = field(default_factory=list)  # the ranks from which a message was lost
 
 
-Arrival = messages.Begun | messages.Refused | messages.Notice | Event | Completion
+Arrival = (
+    client_link.CellAccepted | client_link.Refused | client_link.Notice | client_link.RankPrompt | Event | Completion
+)
 
 
 class CellRun:
@@ -46,7 +48,7 @@ class CellRun:
         self.inbox: queue.SimpleQueue[Arrival] = queue.SimpleQueue()  # filled by the connection's thread
         self.interrupts = 0
         self.is_sent = threading.Event()  # to all of its ranks
-        self.has_outcome = False
+        self.outcome: outcomes.Outcome | None = None  # set before its last output has arrived
         self.keyboard: Keyboard | None = None
         self._on_interrupt = on_interrupt
 
@@ -87,13 +89,13 @@ class CellRun:
             match arrival:
                 case Completion():
                     return arrival
-                case messages.Refused():
+                case client_link.Refused():
                     raise Refusal(arrival)
-                case messages.Begun():
+                case client_link.CellAccepted():
                     widgets.begin_cell(output.screen.parent())
                     if output.line:
                         output.line.begin()
-                case messages.Notice():
+                case client_link.Notice():
                     output.notice(arrival)
                 case Event() if arrival.kind.startswith("comm_"):
                     if widgets.switches_capture(arrival):
@@ -103,25 +105,18 @@ class CellRun:
                     widgets.take(arrival)
                 case Event():
                     output.take(arrival)
-                    self._tell_keyboard(arrival, output)
+                    if self.keyboard and isinstance(arrival.own, cell_link.OutputEnd):
+                        self.keyboard.prompts.leave(arrival.rank)
+                case client_link.RankPrompt(rank, prompt) if self.keyboard:
+                    self.keyboard.take(rank, prompt, output)
         return None
 
-    def _tell_keyboard(self, event: Event, output: CellOutput) -> None:
-        if self.keyboard and isinstance(event.own, cell_link.Prompt):
-            self.keyboard.take(event.cell or 0, event.rank, event.own, output)
-        elif self.keyboard and isinstance(event.own, cell_link.OutputEnd):
-            self.keyboard.prompts.leave(event.rank)
 
-
-def conclude(outcome: messages.Outcome, output: CellOutput, was_interrupted: bool = False) -> None:
-    text = words_of(outcome)
+def conclude(outcome: outcomes.Outcome, output: CellOutput, was_interrupted: bool = False) -> None:
     if outcome.status == "interrupted" or was_interrupted:
-        raise Interrupted(f"The cell was interrupted.\n{text}".strip())
+        raise Interrupted(f"The cell was interrupted.\n{outcome.words}".strip())
     if outcome.status == "error":
-        raise CellError("\n".join([text, *missing_names.hints_for_ranks(text)]), outcome.culprits)
-    if text:
-        output.screen.say(text)
-
-
-def words_of(outcome: messages.Outcome) -> str:
-    return "\n".join(filter(None, [outcome.text, *outcome.remarks]))
+        text = "\n".join([outcome.words, *missing_names.hints_for_ranks(outcome.missing_names)])
+        raise CellError(text, outcome.culprits, outcome.kind or "unknown")
+    if outcome.words:
+        output.screen.say(outcome.words)

@@ -1,54 +1,43 @@
 """Takes one cell to its ranks, and checks that all of their messages have come back. On the connection's thread.
 
-ipyparallel may drop a message in either direction. The coordinator sees a cell that didn't arrive, and a rank's last
-message says how many it sent. Sending the cell again makes up for the first loss, and that of a result.
-No rank runs a cell twice.
+ipyparallel may drop a message in either direction. The cell and its end travel in a stream, whose heartbeats make up
+for that. Output is not sent again, but a rank's last message says how much there was.
 """
 
 from collections import Counter
-from collections.abc import Iterable
 
 from hpc_session.client.cells.cell_run import CellRun, Completion
 from hpc_session.client.engines import Engines, Event
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link, outcomes
+from hpc_session.transport.stream import HEARTBEAT
 
-_GRACE = 2.5  # for output after the outcome, which takes a shorter way
+_GRACE = 2.5  # for output after the outcome or a prompt, which take a shorter way
+_WHILE_CONNECTING = 0.02
 
 
 class Dispatch:
-    def __init__(self, run: CellRun, cell: int, engines: Engines) -> None:
+    def __init__(self, run: CellRun, cell: int, engines: Engines, now: float) -> None:
         self.run, self.cell, self._engines = run, cell, engines
-        self.has_outcome = self.is_complete = False
+        self.is_complete = False
         self.interrupts = 0  # passed on so far
-        self._completion = Completion(messages.Outcome(cell, "error", []))
-        self._unsent = set(run.submission.budgets)
+        self._completion = Completion(outcomes.Outcome(cell, "error", []))
         self._received: Counter[int] = Counter()
         self._done: set[int] = set()
-        self._pause, self._greet_at = 0.02, 0.0
-        self._quiet_since, self._has_asked_again = 0.0, False
+        self._prompts: list[tuple[client_link.RankPrompt, float]] = []  # which wait for the output before them
+        self._began = self._beat_at = self._quiet_since = now
+        self._has_asked_again = False
+        submission = run.submission
+        on_all_ranks = len(submission.budgets) == len(engines.identities)
+        for rank, budget in sorted(submission.budgets.items()):
+            request = cell_link.Run(cell, submission.work, on_all_ranks, budget, rank in submission.widgets_of)
+            request.has_keyboard, request.env_update = submission.has_keyboard, submission.env_update
+            engines.run(rank, request, submission.buffers)
+        self._unconnected = submission.budgets.keys() - engines.connected
 
     @property
-    def is_greeting(self) -> bool:
-        return bool(self._unsent) and not self.has_outcome
-
-    def send(self, ranks: Iterable[int]) -> None:
-        submission = self.run.submission
-        on_all_ranks = len(submission.budgets) == len(self._engines.identities)
-        for rank in sorted(self._engines.greeted.intersection(ranks)):
-            budget, shows_widgets = submission.budgets[rank], rank in submission.widgets_of
-            request = cell_link.Run(
-                self.cell,
-                submission.work,
-                on_all_ranks,
-                budget,
-                shows_widgets,
-                submission.has_keyboard,
-                submission.following,
-            )
-            self._engines.send(rank, cell_link.REQUEST, request, submission.buffers)
-            self._unsent.discard(rank)
-        if not self._unsent:
-            self.run.is_sent.set()
+    def patience(self) -> float:
+        """The longest time until the next `tick`."""
+        return _WHILE_CONNECTING if self._unconnected and not self.run.outcome else HEARTBEAT
 
     def take(self, event: Event, now: float) -> None:
         self._quiet_since = now
@@ -62,34 +51,49 @@ class Dispatch:
             self._completion.incomplete += [event.rank] if self._received[event.rank] < event.own.messages else []
         self.run.inbox.put(event)
 
-    def conclude(self, outcome: messages.Outcome, now: float) -> None:
-        self._completion.outcome, self.has_outcome, self._quiet_since = outcome, True, now
+    def take_prompt(self, prompt: client_link.RankPrompt, now: float) -> None:
+        self._prompts.append((prompt, now))
+
+    def conclude(self, outcome: outcomes.Outcome, now: float) -> None:
+        self._completion.outcome = self.run.outcome = outcome
+        self._quiet_since = now
         self._done.update(outcome.quiet)
-        self.run.has_outcome = True
 
     def tick(self, now: float) -> None:
-        if self.is_greeting:
-            self._greet(now)
-        elif self.has_outcome and not self.is_complete:
+        self._unconnected -= self._engines.connected
+        if not self._unconnected:
+            self.run.is_sent.set()
+        if not self.run.outcome:
+            self._beat(now)
+            self._pass_prompts_on(now)
+        elif not self.is_complete:
             self._await_output(now)
 
-    def _greet(self, now: float) -> None:
-        self.send(self._unsent)
-        if now >= self._greet_at:
-            self._pause = min(1, self._pause * 1.5)
-            self._greet_at = now + self._pause
-            for rank in self._unsent:
-                self._engines.send(rank, cell_link.REQUEST, cell_link.Greet())
+    def _beat(self, now: float) -> None:
+        """A rank reads none while it runs the cell, so they get rarer, and don't pile up in a long one."""
+        waited, since = self._beat_at - self._began, now - self._beat_at
+        if since > (min(HEARTBEAT, _WHILE_CONNECTING + waited / 2) if self._unconnected else max(HEARTBEAT, waited)):
+            self._beat_at = now
+            for rank in self._unconnected or self.run.submission.budgets.keys() - self._received.keys() - self._done:
+                self._engines.heartbeat(rank)
+
+    def _pass_prompts_on(self, now: float) -> None:
+        for held in list(self._prompts):
+            asked, since = held
+            if self._received[asked.rank] >= asked.prompt.after or now - since > _GRACE:
+                self._prompts.remove(held)
+                if asked.rank not in self._done:
+                    self.run.inbox.put(asked)
 
     def _await_output(self, now: float) -> None:
         completion = self._completion
-        has_results = completion.outcome.status == "ok" and not isinstance(self.run.submission.work, cell_link.Code)
-        heard = self._done & completion.results.keys() if has_results else self._done
-        missing = set(completion.outcome.finished) - self._unsent - heard
+        missing = set(completion.outcome.finished) - self._unconnected - self._done
         if missing and now - self._quiet_since < _GRACE:
             return
         if missing and not self._has_asked_again:
             self._has_asked_again, self._quiet_since = True, now
-            return self.send(missing)
+            for rank in missing:
+                self._engines.heartbeat(rank)
+            return
         completion.incomplete, self.is_complete = sorted({*completion.incomplete, *missing}), True
         self.run.inbox.put(completion)

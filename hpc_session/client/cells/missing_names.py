@@ -1,22 +1,19 @@
 """The notebook and the ranks have separate variables. A NameError says so where the other side has the name."""
 
 import contextlib
-import re
 from types import ModuleType
 
 from hpc_session.client import frontend, link
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, rank_link
 from hpc_session.storage import records
 from hpc_session.values import functions
 
-_UNDEFINED = re.compile(r"^NameError: name '(\w+)' is not defined", re.MULTILINE)
 
-
-def hints_for_ranks(failure: str) -> list[str]:
+def hints_for_ranks(missing: list[str]) -> list[str]:
     here, hints = functions.namespace(), []
     shell = frontend.shell()
-    for name in dict.fromkeys(_UNDEFINED.findall(failure)):
+    for name in missing:
         if name in here and name not in (shell.user_ns_hidden if shell else ()):
             is_module = type(here[name]) is ModuleType
             remedy = "Import it in a rank cell too." if is_module else f"`%hpc_ddp push {name}` copies it to them."
@@ -26,7 +23,9 @@ def hints_for_ranks(failure: str) -> list[str]:
 
 def hint_for_notebook(record: records.Record, name: str) -> str:
     with contextlib.suppress(HpcSessionError):  # the user's own error is what matters
-        answers = link.ask(record, messages.Ask(messages.Defines(name), seconds=1), messages.Answers, timeout=3).values
+        answers = link.ask(
+            record, client_link.Ask(rank_link.HasVariable(name), seconds=1), client_link.Answers, timeout=3
+        ).values
         if owners := sorted(rank for rank, has_it in answers.items() if has_it):
             pull = f"%hpc_ddp pull {name}" + (f" --rank {owners[0]}" if owners[0] else "")
             return (

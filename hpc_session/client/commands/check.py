@@ -39,9 +39,11 @@ def check(session: Attachment) -> None:
             if number in ranks and loads:
                 peaks[number] = max(loads)
     line.draw("Measuring all_reduce", every=0)
-    within = session.call(cell_link.Bandwidth(list(nodes.values())))
-    across = session.call(cell_link.Bandwidth([list(range(len(snapshot.ranks)))]))[0][0] if len(nodes) > 1 else None
-    fabric = min(speed for speed, _ in session.call(cell_link.Fabric()).values()) if across else 0
+    within = session.call(cell_link.MeasureBandwidth(list(nodes.values())))
+    across = (
+        session.call(cell_link.MeasureBandwidth([list(range(len(snapshot.ranks)))]))[0][0] if len(nodes) > 1 else None
+    )
+    fabric = min(speed for speed, _ in session.call(cell_link.MeasureFabric()).values()) if across else 0
     line.erase()
     at_rest = {rank.rank: min([*rests[rank.rank], *_known(rank.load)], default=0) for rank in snapshot.ranks}
     bandwidths = {host: speed for host, ranks in nodes.items() if (speed := within[ranks[0]][0])}
@@ -50,7 +52,8 @@ def check(session: Attachment) -> None:
     if unconfirmed:
         raise HpcSessionError(
             f"The reading of {name_ranks(unconfirmed)} did not rise under load. Another process may keep that "
-            "device busy, or the rank computes elsewhere than the monitor shows. `%hpc_ddp doctor` checks the set-up."
+            "device busy, or the rank computes elsewhere than the monitor shows. `%hpc_ddp doctor` checks the set-up.",
+            "devices",
         )
 
 
@@ -79,7 +82,7 @@ def _watch_load(session: Attachment, ranks: list[int]) -> tuple[dict[int, float]
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
-        results = session.call(cell_link.Load(LOAD_SECONDS), ranks)
+        results = session.call(cell_link.LoadGpu(LOAD_SECONDS), ranks)
     finally:
         finished.set()
         watcher.join()

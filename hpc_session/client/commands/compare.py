@@ -8,10 +8,10 @@ import msgspec
 
 from hpc_session.client.attachment import Attachment, Ranks
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link
 from hpc_session.util.wording import name_ranks, ranks_do, some
 
-Summaries = Mapping[int, cell_link.Summary | None]  # by rank; None where the variable is missing
+Summaries = Mapping[int, cell_link.VariableSummary | None]  # by rank; None where the variable is missing
 
 
 @dataclass(frozen=True)
@@ -27,45 +27,54 @@ def compare(attachment: Attachment, names: Sequence[str]) -> dict[str, Compariso
 def sync(attachment: Attachment, names: Sequence[str], source: Ranks) -> str:
     """Returns what was done."""
     if len(sources := attachment.select(source, "--from") or []) != 1:
-        raise HpcSessionError("--from takes one rank, such as 0.")
+        raise HpcSessionError("--from takes one rank, such as 0.", "usage")
     if own := [name for name in ("rank", "local_rank", "device") if name in names]:
-        raise HpcSessionError(f"Each rank has its own {own[0]}, so it can't be copied.")
+        raise HpcSessionError(f"Each rank has its own {own[0]}, so it can't be copied.", "usage")
     for name, summaries in _summarize(attachment, names).items():
         if (original := summaries[sources[0]]) is None:
-            raise HpcSessionError(f"Rank {sources[0]} has no variable {name}. Choose another with --from.")
+            raise HpcSessionError(
+                f"Rank {sources[0]} has no variable {name}. Choose another with --from.", "no_variable"
+            )
         if any(summary and summary.is_sharded for summary in summaries.values()):
-            raise HpcSessionError(f"{name} is sharded, so no rank has a copy for the others. Load a checkpoint.")
+            raise HpcSessionError(
+                f"{name} is sharded, so no rank has a copy for the others. Load a checkpoint.", "cannot_copy"
+            )
         if unlike := [rank for rank, each in summaries.items() if (each.kind if each else "") != original.kind]:
             raise HpcSessionError(
                 f"{name} is missing, or of another kind, on {name_ranks(unlike)}. A model, an optimizer or the like "
-                "is copied in place, so make it on every rank first."
+                "is copied in place, so make it on every rank first.",
+                "cannot_copy",
             )
         if original.hidden:
             raise HpcSessionError(
                 f"{name} keeps state of its own kind, in {some(original.hidden, 3)}, which sync can't copy. Save its "
-                "state_dict on one rank, and load it on all."
+                "state_dict on one rank, and load it on all.",
+                "cannot_copy",
             )
         if inner := [each.holds for rank, each in summaries.items() if each and each.holds and rank != sources[0]]:
             raise HpcSessionError(
                 f"{name} holds a model, an optimizer or the like, at {inner[0]}. A copy would cut that off from "
-                "whatever uses it, so sync it by a name of its own."
+                "whatever uses it, so sync it by a name of its own.",
+                "cannot_copy",
             )
-    deed = messages.Deed("sync", f"{' '.join(names)} --from {sources[0]}")
-    attachment.call(cell_link.Sync(list(names), sources[0]), deed=deed)
+    action = client_link.UserAction("sync", f"{' '.join(names)} --from {sources[0]}")
+    attachment.call(cell_link.Sync(list(names), sources[0]), action=action)
     return f"Copied {some(names)} from rank {sources[0]} to the others."
 
 
 def _summarize(attachment: Attachment, names: Sequence[str]) -> dict[str, Summaries]:
     for name in names:
         if not (isinstance(name, str) and all(part.isidentifier() for part in name.split("."))):
-            raise HpcSessionError(f"{name!r:.100} is not the name of a variable, or of an attribute, as in a.b.")
+            raise HpcSessionError(
+                f"{name!r:.100} is not the name of a variable, or of an attribute, as in a.b.", "usage"
+            )
     replies = {
-        rank: msgspec.convert(value, dict[str, cell_link.Summary])
+        rank: msgspec.convert(value, dict[str, cell_link.VariableSummary])
         for rank, (value, _) in sorted(attachment.call(cell_link.Summarize(list(names))).items())
     }
     found = dict.fromkeys(name for reply in replies.values() for name in reply)
     if missing := [name for name in names if name not in found]:
-        raise HpcSessionError(f"No rank has a variable {some(missing)}.")
+        raise HpcSessionError(f"No rank has a variable {some(missing)}.", "no_variable")
     return {name: {rank: reply.get(name) for rank, reply in replies.items()} for name in names or found}
 
 
@@ -91,7 +100,7 @@ def judge(name: str, summaries: Summaries) -> Comparison:
     return Comparison(True, f"{name} is {first.text or 'equal'} on all ranks.")
 
 
-def _difference(name: str, camps: list[list[int]], summaries: Mapping[int, cell_link.Summary]) -> str:
+def _difference(name: str, camps: list[list[int]], summaries: Mapping[int, cell_link.VariableSummary]) -> str:
     samples = [summaries[ranks[0]] for ranks in camps]
     if all(sample.text for sample in samples):
         values = [f"{sample.text} on {name_ranks(ranks)}" for sample, ranks in zip(samples, camps, strict=True)]

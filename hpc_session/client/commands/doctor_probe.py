@@ -17,8 +17,7 @@ from hpc_session.client import env_watcher
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import probe_link
 from hpc_session.protocol.request import Request
-from hpc_session.schedulers.choice import make_plan
-from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.choice import make_plan, this_site
 from hpc_session.settings import config
 from hpc_session.storage import records
 
@@ -39,7 +38,7 @@ def lines(request: Request) -> Iterator[probe_link.Line]:
     token = secrets.token_hex(3)
     folder = records.root().with_name("probes") / token
     try:
-        plan = make_plan(request, Site(), folder, os.getcwd(), f"hpc-ddp-{token}", module=probe_link.MODULE)
+        plan = make_plan(request, this_site(), folder, os.getcwd(), f"hpc-ddp-{token}", module=probe_link.MODULE)
     except HpcSessionError as error:
         yield "probe", str(error), "Change the options, and probe again."
         return
@@ -47,7 +46,9 @@ def lines(request: Request) -> Iterator[probe_link.Line]:
     try:
         folder.mkdir(0o700, parents=True)
     except OSError as error:
-        raise HpcSessionError(f"Cannot make {folder}: {error.strerror}. Point HPC_DDP_HOME elsewhere.") from None
+        raise HpcSessionError(
+            f"Cannot make {folder}: {error.strerror}. Point HPC_DDP_HOME elsewhere.", "file"
+        ) from None
     argv, pipe = [sys.executable, "-P", "-m", "hpc_session.coordinator.site_probe"], subprocess.PIPE
     with subprocess.Popen(
         argv,
@@ -55,7 +56,7 @@ def lines(request: Request) -> Iterator[probe_link.Line]:
         stdout=pipe,
         stderr=subprocess.STDOUT,
         cwd=folder,
-        env=env_watcher.environment(),
+        env=env_watcher.variables(),
         start_new_session=True,
     ) as process:
         assert process.stdin and process.stdout

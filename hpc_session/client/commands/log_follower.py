@@ -7,6 +7,7 @@ from pathlib import Path
 from hpc_session.client import frontend
 from hpc_session.client.output.merge import Merger
 from hpc_session.storage import records
+from hpc_session.util.terminal_text import last_frame
 from hpc_session.util.wording import span
 
 MOST_RANKS = 64
@@ -34,15 +35,11 @@ class _Log:
         self._offset += len(data)
         *lines, self._partial = (self._partial + self._decode(data)).split("\n")
         if "\r" in self._partial.rstrip("\r"):
-            self._partial = "\r" + _last_frame(self._partial)
+            self._partial = "\r" + last_frame(self._partial)
             if data and now - self._shown_at >= _BAR_EVERY:
                 lines, self._shown_at = [*lines, self._partial], now
         lines, self._is_new = lines[-_LINES_BEFORE:] if self._is_new else lines, False
-        return [_last_frame(line) for line in lines]
-
-
-def _last_frame(line: str) -> str:
-    return line.rstrip("\r").rpartition("\r")[2]
+        return [last_frame(line) for line in lines]
 
 
 def follow(record: records.Record, rank: int | None, world_size: int) -> None:

@@ -21,11 +21,13 @@ def draw(rows: Sequence[dict[str, Any]]) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError:
-        raise HpcSessionError("plot needs matplotlib. Install it with `%pip install matplotlib`.") from None
+        raise HpcSessionError(
+            "plot needs matplotlib. Install it with `%pip install matplotlib`.", "unsupported"
+        ) from None
     keys = [key for key in _PANELS if any(row[key] is not None for row in rows)]
     keys = [key for key in keys if key != "cpu_percent" or "utilization" not in keys]
     if not keys:
-        raise HpcSessionError("There are no readings yet. Try again in a few seconds.")
+        raise HpcSessionError("There are no readings yet. Try again in a few seconds.", "not_started")
     by_rank = defaultdict(list)
     for row in rows:
         by_rank[row["rank"]].append(row)

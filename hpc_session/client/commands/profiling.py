@@ -11,14 +11,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from hpc_session.client import frontend, link, registry
-from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.client.attachment import Attachment, CellRequest, NeverStarted
+from hpc_session.errors import CellError, HpcSessionError, Interrupted
+from hpc_session.protocol import cell_link, client_link, rank_link
 from hpc_session.protocol.timeouts import LONGEST_PROFILE, LONGEST_TRACE, MOST_TRACED_STEPS
 from hpc_session.snapshot import Snapshot
 from hpc_session.storage.records import Record
 from hpc_session.util.units import format_bytes, format_duration, parse_duration
 from hpc_session.util.wording import name_ranks
-from hpc_session.views import profile as view
+from hpc_session.views import profile
 
 T = TypeVar("T")
 SECONDS = 5
@@ -34,10 +35,11 @@ def sample(record: Record, seconds: object, trace: Path | None) -> None:
     if not (ranks := [rank.rank for rank in snapshot.ranks if rank.activity in ("running", "waiting")]):
         raise HpcSessionError(
             "No cell is running, so there is nothing to sample. Begin a cell with `%%ddp --profile`, or run one with "
-            "`%%ddp --background` first."
+            "`%%ddp --background` first.",
+            "no_cell",
         )
-    if not (ranks := list(_ask(record, messages.BeginProfile(bool(trace)), ranks, type(None)))):
-        raise HpcSessionError("No rank could be profiled. Try again.")
+    if not (ranks := list(_ask(record, rank_link.BeginProfile(bool(trace)), ranks, type(None)))):
+        raise HpcSessionError("No rank could be profiled. Try again.", "no_answer")
     line, end = frontend.StatusLine(), time.monotonic() + duration
     try:
         while (left := end - time.monotonic()) > 0 and registry.snapshot(record).cell == snapshot.cell:
@@ -56,56 +58,58 @@ def _duration(seconds: object) -> float:
     except ValueError:
         duration = 0
     if not 0 < duration <= LONGEST_PROFILE:
-        raise HpcSessionError(f"--seconds {seconds!s:.100}: expected a number of seconds, up to {LONGEST_PROFILE}.")
+        raise HpcSessionError(
+            f"--seconds {seconds!s:.100}: expected a number of seconds, up to {LONGEST_PROFILE}.", "usage"
+        )
     return duration
 
 
 def require_writable(trace: Path | None) -> None:
     """Before the time is spent."""
     if trace and (not trace.name.endswith((".json", ".json.gz")) or trace.is_dir() or not trace.parent.is_dir()):
-        raise HpcSessionError(f"--trace {trace}: name a .json or .json.gz file, in a folder that exists.")
+        raise HpcSessionError(f"--trace {trace}: name a .json or .json.gz file, in a folder that exists.", "usage")
 
 
 def report(record: Record, ranks: list[int] | None, trace: Path | None) -> None:
     snapshot = registry.snapshot(record)
-    profiles = _ask(record, messages.EndProfile(), ranks, messages.Profile, _TO_END)
+    profiles = _ask(record, rank_link.EndProfile(), ranks, rank_link.Profile, _TO_END)
     latest = max((each.cell for each in profiles.values()), default=0)
     if not (profiles := {rank: each for rank, each in profiles.items() if each.cell == latest > 0}):
-        raise HpcSessionError("No rank has a profile to give. `%hpc_ddp status` shows how they are.")
-    summary = view.summarize(profiles, snapshot)
-    frontend.publish({"text/plain": view.plain(summary), "text/html": view.render(summary)})
+        raise HpcSessionError("No rank has a profile to give. `%hpc_ddp status` shows how they are.", "no_cell")
+    summary = profile.summarize(profiles, snapshot)
+    frontend.publish({"text/plain": profile.plain(summary), "text/html": profile.render(summary)})
     if trace:
         _write_trace(record, profiles, snapshot, trace)
 
 
 def _ask(
-    record: Record, question: messages.Question, ranks: list[int] | None, kind: type[T], seconds: float = 10
+    record: Record, question: rank_link.Question, ranks: list[int] | None, kind: type[T], seconds: float = 10
 ) -> dict[int, T]:
-    answers = link.ask(record, messages.Ask(question, ranks, seconds), messages.Answers, seconds + 10)
+    answers = link.ask(record, client_link.Ask(question, ranks, seconds), client_link.Answers, seconds + 10)
     for why in dict.fromkeys(answers.missing.values()):
         absent = name_ranks(rank for rank, reason in answers.missing.items() if reason == why)
         frontend.say(f"The profile lacks {absent}: {why}.", "stderr")
     return {rank: msgspec.convert(value, kind) for rank, value in sorted(answers.values.items())}
 
 
-def _write_trace(record: Record, profiles: dict[int, messages.Profile], snapshot: Snapshot, path: Path) -> None:
+def _write_trace(record: Record, profiles: dict[int, rank_link.Profile], snapshot: Snapshot, path: Path) -> None:
     deadline = time.monotonic() + _FOR_A_STEP
     while (
         pending := [rank for rank, each in profiles.items() if each.trace == "pending"]
     ) and time.monotonic() < deadline:
         time.sleep(0.2)
-        profiles |= _ask(record, messages.EndProfile(), pending, messages.Profile, _TO_END)
+        profiles |= _ask(record, rank_link.EndProfile(), pending, rank_link.Profile, _TO_END)
     ranks = [rank for rank, each in profiles.items() if each.trace in ("ready", "shortened")]
     if lacking := sorted(profiles.keys() - ranks):
         why = profiles[lacking[0]].problem or "no step came at which it could end"
         problem = f"There is no trace of {name_ranks(lacking)}: {why}. `%%ddp --profile --trace FILE` traces any cell."
         if not ranks:
-            raise HpcSessionError(problem)
+            raise HpcSessionError(problem, "failed")
         frontend.say(problem, "stderr")
     hosts = {rank: snapshot.ranks[rank].host for rank in ranks}
     leaders = sorted({host: rank for rank, host in reversed(hosts.items())}.values())
     offsets = (
-        _ask(record, messages.CompareClocks(leaders, secrets.token_hex(8)), leaders, int, 30) if leaders[1:] else {}
+        _ask(record, rank_link.CompareClocks(leaders, secrets.token_hex(8)), leaders, int, 30) if leaders[1:] else {}
     )
     ahead = {hosts[rank]: nanoseconds for rank, nanoseconds in offsets.items()}
     origin, separator = None, ""
@@ -122,7 +126,7 @@ def _write_trace(record: Record, profiles: dict[int, messages.Profile], snapshot
                     separator = ",\n"
             file.write("\n]}\n")
     except OSError as error:
-        raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
+        raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Choose another file.", "file") from None
     is_shortened = any(each.trace == "shortened" for each in profiles.values())
     part = f" It ends after {MOST_TRACED_STEPS} steps or {format_duration(LONGEST_TRACE)}." if is_shortened else ""
     size = format_bytes(written) if (written := path.stat().st_size) >> 20 else "under 1 MiB"
@@ -131,10 +135,10 @@ def _write_trace(record: Record, profiles: dict[int, messages.Profile], snapshot
 
 def _fetch(record: Record, rank: int) -> Any:
     data = bytearray()
-    while (part := _ask(record, messages.ReadTrace(len(data)), [rank], bytes, _TO_EXPORT).get(rank)) != b"":
+    while (part := _ask(record, rank_link.ReadTrace(len(data)), [rank], bytes, _TO_EXPORT).get(rank)) != b"":
         if part is None:
             raise HpcSessionError(
-                f"The trace of rank {rank} could not be fetched, so the file is incomplete. Try again."
+                f"The trace of rank {rank} could not be fetched, so the file is incomplete. Try again.", "no_answer"
             )
         data += part
     return json.loads(gzip.decompress(data).decode(errors="replace"), strict=False)
@@ -161,3 +165,20 @@ def relabelled(events: list[dict[str, Any]], rank: int, host: str, shift: float)
             tid = threads.setdefault((event["pid"], event.get("tid")), (rank + 1) * 100_000 + len(threads))
             changed = {"pid": pids[event["pid"]], "tid": tid, "ts": round(event.get("ts", 0) + shift, 3)}
             yield event | changed | ({"id": (rank << 40) + event["id"]} if isinstance(event.get("id"), int) else {})
+
+
+def run_profiled(session: Attachment, order: CellRequest, trace: Path | None) -> None:
+    """The profile also follows a cell that was stopped, or has failed."""
+    assert isinstance(order.work, cell_link.Code)
+    require_writable(trace)
+    order.work.profile = "with trace" if trace else "on"
+    try:
+        session.run(order)
+    except (CellError, Interrupted) as error:
+        if not isinstance(error, NeverStarted):
+            try:
+                report(session.record, order.ranks, trace)
+            except HpcSessionError as problem:  # the cell's own error matters more
+                frontend.say(str(problem), "stderr")
+        raise
+    report(session.record, order.ranks, trace)

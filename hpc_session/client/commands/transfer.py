@@ -10,7 +10,7 @@ from typing import Any
 from hpc_session.client import frontend
 from hpc_session.client.attachment import Attachment
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link
 from hpc_session.storage import records
 from hpc_session.util.units import format_bytes
 from hpc_session.values import functions, serialization
@@ -27,10 +27,10 @@ def push(session: Attachment, values: dict[str, Any]) -> None:
             session.call(cell_link.Unpack(packed.sizes), None, [b"".join(packed.chunks())])
         else:
             _push_large(session, packed, show)
-        session.call(cell_link.Assign(), deed=messages.Deed("push", " ".join(values)))
+        session.call(cell_link.Assign(), action=client_link.UserAction("push", " ".join(values)))
 
 
-def _push_large(session: Attachment, packed: serialization.Parcel, show: Callable[[int], None]) -> None:
+def _push_large(session: Attachment, packed: serialization.Serialized, show: Callable[[int], None]) -> None:
     local = _is_local(session)
     with _shared_file(session, 0, local) as path:
         if path:
@@ -38,11 +38,13 @@ def _push_large(session: Attachment, packed: serialization.Parcel, show: Callabl
                 with open(path, "wb") as file:
                     file.writelines(_counted(packed.chunks(), show))
             except OSError as error:
-                raise HpcSessionError(f"Cannot write {path}: {error.strerror}. Free some space there.") from None
+                raise HpcSessionError(
+                    f"Cannot write {path}: {error.strerror}. Free some space there.", "file"
+                ) from None
         else:
             session.call(cell_link.Discard(), [0])  # what an abandoned push may have left
             for chunk in _counted(packed.chunks(), show):
-                session.call(cell_link.Take(), [0], [chunk])
+                session.call(cell_link.PutChunk(), [0], [chunk])
         session.call(cell_link.Unpack(packed.sizes, os.fsencode(path) if path else None, not (path and local)))
 
 
@@ -54,8 +56,9 @@ def pull(session: Attachment, names: list[str], ranks: list[int], gather: bool) 
         )
         if (size := sum(serialization.total(sizes) for sizes, _ in packed.values())) > serialization.LIMIT:
             raise HpcSessionError(
-                f"{format_bytes(size)} is over the limit of {format_bytes(serialization.LIMIT)}. Pull from one rank, or "
-                "save to files with torch.save."
+                f"{format_bytes(size)} is over the limit of {format_bytes(serialization.LIMIT)}. Pull from one rank, "
+                "or save to files with torch.save.",
+                "limit",
             )
         pulled = []
         for rank in ranks:
@@ -72,12 +75,12 @@ def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:
     with _shared_file(session, rank, _is_local(session)) as path, _progress("pull", serialization.total(sizes)) as show:
         if path:
             show(0)
-            session.call(cell_link.Save(os.fsencode(path)), [rank])
+            session.call(cell_link.WriteToFile(os.fsencode(path)), [rank])
             data = serialization.read(path, sizes)
         else:
             data = bytearray()
             while len(data) < serialization.total(sizes):
-                data += session.call(cell_link.Give(), [rank])[rank][1][0]
+                data += session.call(cell_link.GetChunk(), [rank])[rank][1][0]
                 show(len(data))
     session.call(cell_link.Discard(), [rank])
     return data
@@ -97,7 +100,7 @@ def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | 
         return
     os.close(descriptor)
     try:
-        seen, _ = session.call(cell_link.Sees(os.fsencode(path)), [rank])[rank]
+        seen, _ = session.call(cell_link.CanRead(os.fsencode(path)), [rank])[rank]
         yield path if seen else None
     finally:
         os.unlink(path)
@@ -105,7 +108,7 @@ def _shared_file(session: Attachment, rank: int, local: bool) -> Iterator[str | 
 
 @contextlib.contextmanager
 def _transferring(session: Attachment, ranks: list[int] | None) -> Iterator[None]:
-    """A transfer is several calls, and a rank holds one parcel at a time."""
+    """A transfer is several calls, and a rank holds one set of values at a time."""
     with session.transfer_lock:
         try:
             yield

@@ -10,10 +10,9 @@ from typing import Any
 from hpc_session.client import frontend
 from hpc_session.client.engines import Event
 from hpc_session.client.output.live_line import LiveLine
-from hpc_session.client.output.merge import Merger, Repeats
-from hpc_session.client.output.updates import Updates
+from hpc_session.client.output.merge import Merger, Repeats, Updates
 from hpc_session.client.output.widgets import too_large
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link, messages, outcomes
 from hpc_session.protocol.cell_link import OUTPUT_LIMIT
 from hpc_session.util.wording import span
 
@@ -216,24 +215,24 @@ class CellOutput:
             self.screen.say(label.strip())
         self.screen.publish(data, content.get("metadata"), display_id)
 
-    def notice(self, notice: messages.Notice) -> None:
+    def notice(self, notice: client_link.Notice) -> None:
         """An urgent one foretells the cell's error, and is taken back when that appears."""
         self.show(everything=bool(notice.cell))  # news of the session needs no place among the cell's lines
         self._status.erase()
         if notice.urgent and self.screen.is_rich:
             update, self._note_id = self._note_id is not None, self._note_id or f"hpc-{time.time_ns()}"
-            self.screen.publish({"text/plain": notice.text}, None, self._note_id, update)
+            self.screen.publish({"text/plain": notice.remark.text}, None, self._note_id, update)
         else:
-            self.screen.say(notice.text, "stderr")
+            self.screen.say(notice.remark.text, "stderr")
 
-    def finish(self, outcome: messages.Outcome | None = None) -> None:
+    def finish(self, outcome: outcomes.Outcome | None = None) -> None:
         line, self.line = self.line, None
         self.make_way()
         self._clears = Repeats()
         for item, ranks in self._held:
             self._display(item, ranks) if item.event else self._write([(item, ranks)])
         if line:
-            line.finish(outcome.glance if outcome else None)
+            line.finish(outcome.summary if outcome else None)
         self._show_last_versions()
         if self._note_id:
             self.screen.publish({"text/plain": ""}, None, self._note_id, update=True)

@@ -6,10 +6,10 @@ import threading
 import time
 from typing import Literal
 
-from hpc_session.client import audience, frontend
+from hpc_session.client import frontend, owner
 from hpc_session.client.link import Link
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import outcomes
 from hpc_session.storage import records
 from hpc_session.views import fading, line, text
 
@@ -32,11 +32,11 @@ class LiveLine:
         self.is_placed = False
 
     def begin(self, is_already_long: bool = False) -> None:
-        self._began = time.monotonic() - messages.SHORT_CELL * is_already_long
+        self._began = time.monotonic() - outcomes.SHORT_CELL * is_already_long
 
     def is_due(self) -> bool:
         """Whether it should be placed now."""
-        if self._began is None or not frontend.kernel() or time.monotonic() - self._began < messages.SHORT_CELL:
+        if self._began is None or not frontend.kernel() or time.monotonic() - self._began < outcomes.SHORT_CELL:
             return False
         if not self._feeder:
             self._feeder = threading.Thread(
@@ -56,28 +56,28 @@ class LiveLine:
         with contextlib.suppress(HpcSessionError), Link(self._record) as link:  # the line then says that it isn't live
             while not self._is_over.is_set():
                 if (snapshot := link.snapshot()).cell is not None:
-                    now = line.render(glance := line.of(snapshot))
+                    now = line.render(summary := line.of(snapshot))
                     then = fading.notice(time.time(), "<code>%hpc_ddp wait</code> shows how the cell went on.") + now
                     page = line.STYLE + fading.STYLE + fading.wrap(now, then, self._record.identity, snapshot.cell)
-                    is_wanted = self.is_placed and audience.wants_update(sent)
+                    is_wanted = self.is_placed and owner.wants_update(sent)
                     with self._lock:
-                        self._latest = {"text/plain": line.plain(glance), "text/html": page}
+                        self._latest = {"text/plain": line.plain(summary), "text/html": page}
                         if is_wanted and self.is_placed and not self._is_over.is_set():
                             sent = time.monotonic()
                             screen.publish(self._latest, None, self._id, update=True)
                 self._is_over.wait(_PERIOD)
 
-    def finish(self, glance: messages.Glance | None) -> None:
-        if glance and self._leaves != "summary" and not (self._leaves == "findings" and glance.findings):
-            glance = None
+    def finish(self, summary: outcomes.CellSummary | None) -> None:
+        if summary and self._leaves != "summary" and not (self._leaves == "findings" and summary.findings):
+            summary = None
         with self._lock:
             self._is_over.set()
             if not frontend.kernel():
-                lines = [glance.usage, *map(text.finding, glance.findings)] if glance and glance.usage else []
+                lines = [summary.usage, *map(text.finding, summary.findings)] if summary and summary.usage else []
                 for words in lines:
                     self._screen.say(words)
-            elif glance:
-                data = {"text/plain": line.plain(glance), "text/html": line.STYLE + line.render(glance)}
+            elif summary:
+                data = {"text/plain": line.plain(summary), "text/html": line.STYLE + line.render(summary)}
                 self._screen.flush()
                 self._screen.publish(data, None, self._id, update=self.is_placed)
             elif self.is_placed:

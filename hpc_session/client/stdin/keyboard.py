@@ -10,7 +10,7 @@ from collections.abc import Callable
 from hpc_session.client import frontend, sigint
 from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.stdin.prompts import Prompts, Reaction
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import messages, rank_link
 
 _LOOK_EVERY = 1.0
 
@@ -29,7 +29,7 @@ class Keyboard:
     def __init__(
         self,
         prompts: Prompts,
-        send: Callable[[messages.Typed], None],
+        send: Callable[[rank_link.InputReply], None],
         stop: Callable[[], None],
         is_over: Callable[[], bool],
         is_in_collective: Callable[[int], bool],
@@ -44,8 +44,8 @@ class Keyboard:
         """From a signal's handler too. The ranks that wait get an interrupt, and no line."""
         self._is_stopped = True
 
-    def take(self, cell: int, rank: int, prompt: cell_link.Prompt, output: CellOutput) -> None:
-        self._cell = cell
+    def take(self, rank: int, prompt: rank_link.Prompt, output: CellOutput) -> None:
+        self._cell = prompt.cell
         if reaction := self.prompts.arrive(rank, prompt, time.monotonic()):
             self._react(reaction, output)
 
@@ -78,7 +78,7 @@ class Keyboard:
             output.screen.say(reaction.says)
         if reaction.prompts:
             self._looked = time.monotonic()
-            self._send(messages.Typed(self._cell, reaction.prompts, messages.printable(reaction.line)))
+            self._send(rank_link.InputReply(self._cell, reaction.prompts, messages.printable(reaction.line)))
         if reaction.stops_the_cell:
             self._stop()
 

@@ -8,14 +8,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import rank_link, traces
 from hpc_session.util.wording import name_ranks, ranks_do, span
 
 GATHER = 0.3  # seconds for the other ranks to arrive too
 _STEP = re.compile(r"n|next|s|step|r|return|unt(il)?( +\d+)?")
 _CONTINUE = ("c", "cont", "continue")
 _QUIT = ("q", "quit", "exit", "quit()", "exit()")
-Question = tuple[messages.Pause, str, int]  # and how often the rank has asked it
+Question = tuple[traces.Pause, str, int]  # and how often the rank has asked it
 
 
 @dataclass
@@ -26,27 +26,24 @@ class Reaction:
     stops_the_cell: bool = False
 
 
-def _is_debugger(prompt: cell_link.Prompt) -> bool:
+def _is_debugger(prompt: rank_link.Prompt) -> bool:
     return prompt.pause.kind in ("breakpoint", "post-mortem")
 
 
 class Prompts:
     def __init__(self, ranks: set[int], first: int | None = None) -> None:
-        self.waiting: dict[int, cell_link.Prompt] = {}
+        self.waiting: dict[int, rank_link.Prompt] = {}
         self.holder = first  # of the keyboard, also while it carries out a command
         self._running, self._is_labelled = set(ranks), len(ranks) > 1
-        self._latest: dict[int, int] = {}  # each rank's prompt's number
         self._unread: dict[int, str] = {}
-        self._asked: Counter[tuple[int, messages.Pause, str]] = Counter()
+        self._asked: Counter[tuple[int, traces.Pause, str]] = Counter()
         self._questions: dict[int, Question] = {}
         self._answers: dict[Question, str] = {}
         self._since, self._last_step, self._has_explained = 0.0, "", False
 
-    def arrive(self, rank: int, prompt: cell_link.Prompt, now: float) -> Reaction | None:
+    def arrive(self, rank: int, prompt: rank_link.Prompt, now: float) -> Reaction | None:
         """A rank that comes late to an `input` gets the others' answer."""
-        if prompt.number <= self._latest.get(rank, 0):
-            return None
-        self._latest[rank], self._since = prompt.number, self._since if self.waiting else now
+        self._since = self._since if self.waiting else now
         self.waiting[rank], self._unread[rank] = prompt, prompt.said
         if _is_debugger(prompt):
             return None
@@ -83,7 +80,7 @@ class Prompts:
         self._has_explained = True
         return text + self._unread.pop(rank, ""), f"[rank {rank}] {prompt.text}"
 
-    def _explanation(self, prompt: cell_link.Prompt) -> str:
+    def _explanation(self, prompt: rank_link.Prompt) -> str:
         ranks = self._in_debugger()
         switch = " `rank N` switches to another." if len(ranks) > 1 else ""
         if prompt.pause.kind == "post-mortem":

@@ -1,33 +1,61 @@
-"""The output and the outcomes of the latest cells, for a notebook that was away. Pure.
+"""The cells that have run: their code, for `export`, and the latest ones' output, for a notebook that was away.
 
 The ranks' messages are kept as they came, with their times, so that a client merges them as it would have at once.
 """
 
 import itertools
+from collections import deque
 
 from msgspec.structs import replace
 
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, client_link, messages, outcomes, rank_link
 
 KEPT = 3  # so that a client can read a cell to its end while the next ones run
 MAX_BYTES = 32 << 20  # for each cell
 _PAGE = 4 << 20
 _ENTRY_COST = 200
+MAX_BYTES = 16 << 20
+MAX_ENTRIES = 10_000
 
 
-class Transcript:
+class HistoryLog:
+    """Of the present ranks. It outlasts a kernel's restart."""
+
+    def __init__(self, before_restart: int = 0) -> None:
+        self._before_restart = before_restart
+        self._entries: deque[tuple[client_link.HistoryEntry, int]] = deque()  # each with its size
+        self._size = self._dropped = 0
+
+    def add(self, action: client_link.UserAction, ranks: list[int] | None, outcome: outcomes.Outcome) -> None:
+        entry = client_link.HistoryEntry(action, ranks, replace(outcome, finished=[], summary=None))
+        self._entries.append((entry, size := len(messages.encode(entry))))
+        self._size += size
+        while self._size > MAX_BYTES or len(self._entries) > MAX_ENTRIES:
+            self._size -= self._entries.popleft()[1]
+            self._dropped += 1
+
+    def for_fresh_ranks(self) -> "HistoryLog":
+        ran = sum(entry.action.kind == "code" for entry, _ in self._entries)
+        return HistoryLog(self._before_restart + self._dropped + ran)
+
+    def read(self, used_cpu_side: bool, has_before_end: bool) -> client_link.CellHistory:
+        entries = [entry for entry, _ in self._entries]
+        return client_link.CellHistory(entries, self._dropped, self._before_restart, used_cpu_side, has_before_end)
+
+
+class TranscriptBuffer:
     def __init__(self, cell: int, title: str, ranks: list[int] | None, show: list[int] | None, world_size: int) -> None:
         shown, is_labelled = cell_link.shown_ranks(ranks, show, world_size)
-        self.head = messages.Transcript(cell=cell, title=title, shown=shown, is_labelled=is_labelled)
+        self.head = outcomes.Transcript(cell=cell, title=title, shown=shown, is_labelled=is_labelled)
         self.latest = 0  # entry's number
-        self._entries: dict[int, messages.Entry] = {}
+        self._entries: dict[int, outcomes.Entry] = {}
         self._replaceable: dict[tuple[int | None, str], int] = {}
         self._size = self._cleared = 0
         self._oldest = 1
 
     def add(self, rank: int | None, kind: str, content: str, replaces: str, now: float) -> None:
         self.latest += 1
-        self._entries[self.latest] = messages.Entry(self.latest, now, rank, kind, content)
+        self._entries[self.latest] = outcomes.Entry(self.latest, now, rank, kind, content)
         self._size += len(content) + _ENTRY_COST
         if replaces:
             self._drop(self._replaceable.get((rank, replaces), 0))
@@ -49,10 +77,10 @@ class Transcript:
         self._drop(self._oldest)
         self._oldest += 1
 
-    def whole(self, now: float, is_final: bool) -> messages.Transcript:
+    def whole(self, now: float, is_final: bool) -> outcomes.Transcript:
         return replace(self.head, entries=list(self._entries.values()), time=now, is_final=is_final)
 
-    def page(self, after: int, now: float) -> messages.Transcript:
+    def page(self, after: int, now: float) -> outcomes.Transcript:
         unread = list(itertools.takewhile(lambda entry: entry.number > after, reversed(self._entries.values())))
         entries, size = [], 0
         while unread and size < _PAGE:
@@ -63,35 +91,38 @@ class Transcript:
 
 class Transcripts:
     def __init__(self) -> None:
-        self.before_end: Transcript | None = None
-        self._users: dict[int, Transcript] = {}
+        self.before_end: TranscriptBuffer | None = None
+        self._users: dict[int, TranscriptBuffer] = {}
 
     @property
-    def last(self) -> Transcript | None:
+    def last(self) -> TranscriptBuffer | None:
         return next(reversed(self._users.values()), None)
 
-    def get(self, cell: int) -> Transcript | None:
+    def get(self, cell: int) -> TranscriptBuffer | None:
         return self.before_end if self.before_end and self.before_end.head.cell == cell else self._users.get(cell)
 
-    def begin(self, cell: int, begin: messages.Begin, world_size: int) -> None:
+    def begin(self, cell: int, begin: client_link.BeginCell, world_size: int) -> None:
         """Calls of our own, such as a pull's, don't count as cells here."""
-        if begin.deed and begin.deed.kind in ("code", "script"):
-            self._users[cell] = Transcript(cell, _title(begin.deed), begin.ranks, begin.show, world_size)
+        if begin.action and begin.action.kind in ("code", "script"):
+            self._users[cell] = TranscriptBuffer(cell, _title(begin.action), begin.ranks, begin.show, world_size)
             self._users = dict(list(self._users.items())[-KEPT:])
 
-    def hear(self, rank: int, shown: messages.Shown, now: float) -> None:
+    def begin_before_end(self, cell: int, ranks: list[int] | None, show: list[int] | None, world_size: int) -> None:
+        self.before_end = TranscriptBuffer(cell, "the before-end cell", ranks, show, world_size)
+
+    def handle(self, rank: int, shown: rank_link.OutputCopy, now: float) -> None:
         if (transcript := self.get(shown.cell)) and not transcript.head.outcome:
             transcript.add(rank, shown.kind, shown.content, shown.replaces, now)
 
-    def note(self, cell: int, text: str, now: float) -> None:
+    def note(self, cell: int, remark: outcomes.Remark, now: float) -> None:
         if transcript := self.get(cell):
-            transcript.add(None, "", text, "", now)
+            transcript.add(None, remark.kind, remark.text, "", now)
 
-    def conclude(self, outcome: messages.Outcome) -> None:
+    def conclude(self, outcome: outcomes.Outcome) -> None:
         if transcript := self.get(outcome.cell):
             transcript.head.outcome = outcome
 
 
-def _title(deed: messages.Deed) -> str:
-    first = deed.text.strip().partition("\n")[0]
-    return ("%hpc_ddp run " if deed.kind == "script" else "") + first[:80]
+def _title(action: client_link.UserAction) -> str:
+    first = action.text.strip().partition("\n")[0]
+    return ("%hpc_ddp run " if action.kind == "script" else "") + first[:80]

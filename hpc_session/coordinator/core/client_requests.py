@@ -1,23 +1,29 @@
-"""Answers clients' requests, and the notebook's wish to begin a cell. Pure."""
+"""Answers clients' requests, and the notebook's wish to begin a cell."""
 
 from hpc_session.coordinator.core.cells import explain
-from hpc_session.coordinator.core.events import Ending, NotebookPacket, Requested, SaveOwner
-from hpc_session.coordinator.core.monitor.view import View
+from hpc_session.coordinator.core.events import NotebookPacket, Requested, SaveOwner
+from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.states import RankState, SessionState
 from hpc_session.coordinator.core.supervisor import Supervisor
-from hpc_session.protocol import messages
+from hpc_session.coordinator.core.view import View
+from hpc_session.protocol import client_link, outcomes, rank_link
+from hpc_session.protocol.client_link import Refused
+from hpc_session.protocol.endings import STOP_REASONS
 
-_NOT_STARTED = messages.Refused("The session has not started yet. `%hpc_ddp status` shows how far it is.", "busy")
-_ENDING = messages.Refused("The session is ending.", "busy")
-_SUSPENDED = messages.Refused("The scheduler has suspended the job, so the ranks can do nothing for now.", "busy")
-_CANNOT_SAVE = messages.Refused(
-    "The job is suspended, so its before-end cell can't run. Stop it when it has resumed, or use `stop --now`."
+_NOT_STARTED = Refused("The session has not started yet. `%hpc_ddp status` shows how far it is.", "not_started")
+_ENDING = Refused("The session is ending.", "ending")
+_SUSPENDED = Refused("The scheduler has suspended the job, so the ranks can do nothing for now.", "suspended")
+_CANNOT_SAVE = Refused(
+    "The job is suspended, so its before-end cell can't run. Stop it when it has resumed, or use `stop --now`.",
+    "suspended",
 )
-_TAKEN = "Another running notebook uses this session. Work there, or shut its kernel down and attach again."
-_REPLACED = messages.Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.")
+_TAKEN = Refused(
+    "Another running notebook uses this session. Work there, or shut its kernel down and attach again.", "taken"
+)
+_REPLACED = Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.", "taken")
 
 
-class Requests:
+class ClientRequests:
     def __init__(self, session: Supervisor, view: View) -> None:
         self.session, self.view = session, view
 
@@ -26,98 +32,89 @@ class Requests:
         if self.session.state is not SessionState.ENDED and (reply := self._answer(event, now)):
             self.session.outbox.send(event.peer, reply, event.request)
 
-    def _answer(self, event: Requested, now: float) -> messages.ToClient | None:
+    def _answer(self, event: Requested, now: float) -> client_link.ToClient | None:
         session = self.session
         match message := event.message:
-            case messages.GetSnapshot():
-                return messages.Status(self.view.snapshot(now), session.queued.reason if session.queued else "")
-            case messages.GetHistory():
-                with session.sparing_the_job():
-                    return messages.Samples(self.view.history.samples())
-                return messages.Refused("The monitor failed, so there is no history. `%hpc_ddp logs` has more.")
-            case messages.GetJournal():
-                return session.journal.read(bool(session.lifetime.before_end))
-            case messages.GetTranscript(cell, after):
+            case client_link.GetSnapshot():
+                return client_link.Status(self.view.snapshot(now), session.queued.reason if session.queued else "")
+            case client_link.GetSamples():
+                with session.guarding_monitor():
+                    return client_link.Samples(self.view.history.samples())
+                return Refused("The monitor failed, so there is no history. `%hpc_ddp logs` has more.", "failed")
+            case client_link.GetCellHistory():
+                return session.history.read(session.roster.used_cpu_side, bool(session.limits.before_end))
+            case client_link.GetTranscript(cell, after):
                 transcript = session.transcripts.last if cell is None else session.transcripts.get(cell)
-                return transcript.page(after, now) if transcript else messages.Transcript()
-            case messages.Attach() if event.peer == session.notebook.peer:
-                pass
-            case messages.Attach() if session.notebook.is_connected:
+                return transcript.page(after, now) if transcript else outcomes.Transcript()
+            case client_link.Attach() if session.notebook.is_connected:
                 session.notebook.beat()  # reveals a connection that has just closed
-                return messages.Refused(_TAKEN, "busy")
-            case messages.Attach(is_fresh, owner):
-                session.outbox.send(event.peer, messages.Done(), event.request)  # it hears no news before this
-                session.notebook.attach(event.peer, is_fresh)
-                session.lifetime.alone_since = None
+                return _TAKEN
+            case client_link.Attach(is_fresh, owner):
+                session.outbox.send(event.peer, client_link.Done(), event.request)  # it hears no news before this
+                session.attach(event.peer, is_fresh)
                 if owner:
                     session.outbox.add(SaveOwner(owner))
                 return None
-            case messages.Stop():
-                return self._stop(message, now)
-            case messages.SetTimeouts() | messages.BeforeEnd() | messages.Restart() if session.closing:
+            case client_link.Stop(now=False) if session.suspension.is_on and session.limits.before_end:
+                return _CANNOT_SAVE
+            case client_link.Stop(kind, at_once):
+                session.stop(Ending(kind, STOP_REASONS[kind]), at_once, now)
+            case client_link.SetTimeouts() | rank_link.BeforeEnd() | client_link.Restart() if session.shutdown:
                 return _ENDING
-            case messages.SetTimeouts(changes):
-                return session.terms.set_timeouts(changes, now)
-            case messages.Restart() | messages.Ask() if session.suspension.is_on:
+            case client_link.SetTimeouts(changes):
+                return client_link.Timeouts(session.set_timeouts(changes, now))
+            case client_link.Restart() | client_link.Ask() if session.suspension.is_on:
                 return _SUSPENDED
-            case messages.Restart(env) if session.launcher.epoch:
-                session.launcher.env = session.launcher.env if env is None else env
-                session.spawn(now)
+            case client_link.Restart(env) if session.launcher.epoch:
+                session.restart(env, now)
             case _ if not session.has_started:
                 return _NOT_STARTED
-            case messages.GetEngines():
+            case client_link.GetEngines():
                 identities = [None if rank.is_dead else rank.identity for rank in session.roster]
-                return messages.EngineList(session.launcher.epoch, identities, session.launcher.controller or {})
-            case messages.BeforeEnd():
-                return session.terms.register(message, now)
-            case messages.InterruptCell(cell):
+                return client_link.EngineList(session.launcher.epoch, identities, session.launcher.controller or {})
+            case rank_link.BeforeEnd():
+                return self._register(message, now)
+            case client_link.InterruptCell(cell):
                 session.interrupt(cell, now)
-            case messages.Ask():
+            case client_link.Ask():
                 session.queries.ask(message, event.peer, event.request, session.roster, now)
                 return None
-        return messages.Done()
+        return client_link.Done()
 
-    def _stop(self, stop: messages.Stop, now: float) -> messages.Done | messages.Refused:
-        session = self.session
-        if stop.now:
-            session.lifetime.before_end = None
-            session.end(Ending(stop.reason), now)
-        elif session.suspension.is_on and session.lifetime.before_end:
-            return _CANNOT_SAVE
-        else:
-            session.close(Ending(stop.reason), now)
-            if session.closing and session.has_started:
-                session.closing.hurry(now)
-        return messages.Done()
+    def _register(self, code: rank_link.BeforeEnd, now: float) -> client_link.Registered:
+        limits = self.session.limits
+        has_replaced = bool(limits.before_end)
+        self.session.set_before_end(code if code.source else None)
+        is_killed_at_limit = limits.ends_at is not None and self.session.plan.is_in_a_job
+        seconds = round(limits.lead) if is_killed_at_limit else limits.margin
+        return client_link.Registered(has_replaced, seconds, limits.closes_in(now))
 
     def on_notebook(self, event: NotebookPacket, now: float) -> None:
         session = self.session
         if event.peer != session.notebook.peer:
             return session.outbox.send(event.peer, _REPLACED)
-        message, session.lifetime.alone_since = session.notebook.receive(event.packet, now), None
-        if isinstance(message, messages.InterruptCell):
+        message = session.on_notebook(event.packet, now)
+        if isinstance(message, client_link.InterruptCell):
             session.interrupt(message.cell, now)
-        elif isinstance(message, messages.Typed):
+        elif isinstance(message, rank_link.InputReply):
             session.on_typed(message, now)
         elif message and session.state is not SessionState.ENDED:
-            session.notebook.tell(self._refusal(message) or messages.Begun(session.begin_cell(message, now)))
+            session.notebook.tell(self._refusal(message) or client_link.CellAccepted(session.begin_cell(message, now)))
 
-    def _refusal(self, begin: messages.Begin) -> messages.Refused | None:
+    def _refusal(self, begin: client_link.BeginCell) -> Refused | None:
         session, roster = self.session, self.session.roster
         if begin.epoch != session.launcher.epoch:
-            return messages.Refused("The ranks were restarted.", "restarted")
+            return Refused("The ranks were restarted.", "restarted")
         if not session.has_started:
             return _NOT_STARTED
-        if session.closing or session.suspension.is_on:
-            return _ENDING if session.closing else _SUSPENDED
+        if session.shutdown or session.suspension.is_on:
+            return _ENDING if session.shutdown else _SUSPENDED
         if session.is_busy:
             doing = "running" if session.cell else "recovering from"
-            return messages.Refused(
-                f"The ranks are still {doing} an earlier cell; `%hpc_ddp interrupt` would end it.", "busy"
-            )
+            return Refused(f"The ranks are still {doing} an earlier cell; `%hpc_ddp interrupt` would end it.", "busy")
         if session.state is SessionState.BROKEN and (
             begin.ranks is None or not set(begin.ranks) <= roster.within(RankState.IDLE)
         ):
             advice = explain.survivors(roster, session.is_guarded)
-            return messages.Refused(f"The session is broken: {session.why_broken}.\n{advice}")
+            return Refused(f"The session is broken: {session.why_broken}.\n{advice.text}", "broken")
         return None

@@ -1,9 +1,10 @@
-"""Says, once for each DDP model, that its replicas have drifted apart, and why. Pure."""
+"""Says, once for each DDP model, that its replicas have drifted apart, and why."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link, traces
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.util.wording import name_ranks
 
 _KEPT = 200  # moments that wait for more ranks' fingerprints
@@ -12,11 +13,11 @@ Moment = tuple[int, str, str, int | None]  # the cell, the model, the series and
 
 class Drift:
     def __init__(self) -> None:
-        self._moments: dict[Moment, dict[int, messages.Fingerprint]] = {}
+        self._moments: dict[Moment, dict[int, traces.Fingerprint]] = {}
         self._suspect: dict[Moment, float] = {}  # since when
         self._told: set[str] = set()
 
-    def hear(self, rank: int, event: messages.Fingerprints, now: float) -> None:
+    def handle(self, rank: int, event: rank_link.Fingerprints, now: float) -> None:
         for each in event.fingerprints:
             if each.model not in self._told:
                 ranks = self._moments.setdefault(moment := (event.cell, each.model, each.series, each.step), {})
@@ -27,10 +28,10 @@ class Drift:
             if moment not in self._suspect:
                 del self._moments[moment]
 
-    def news(self, now: float, patience: float) -> list[str]:
+    def news(self, now: float, patience: float) -> list[Remark]:
         """`patience`: how long to wait for the other ranks, so that the message names them all."""
         texts = []
-        for model in {moment[1] for moment, since in self._suspect.items() if now - since >= patience}:
+        for model in sorted({moment[1] for moment, since in self._suspect.items() if now - since >= patience}):
             own = [moment for moment in self._suspect if moment[1] == model]
             earliest = min(own, key=lambda moment: (moment[0], moment[3] is None, moment[3] or 0))
             texts.append(explain(self._moments[earliest]))
@@ -39,22 +40,26 @@ class Drift:
         return texts
 
 
-def explain(prints: Mapping[int, messages.Fingerprint]) -> str:
-    camps = defaultdict(list)
+def explain(prints: Mapping[int, traces.Fingerprint]) -> Remark:
+    alike = defaultdict(list)
     for rank, each in sorted(prints.items()):
-        camps[each.weights].append(rank)
+        alike[each.weights].append(rank)
     first = prints[min(prints)]
-    odd = [rank for ranks in sorted(camps.values(), key=len, reverse=True)[1:] for rank in ranks]
-    who = "Each rank has other weights" if len(camps) == len(prints) else f"The weights of {name_ranks(odd)} differ"
+    odd = [rank for ranks in sorted(alike.values(), key=len, reverse=True)[1:] for rank in ranks]
+    who = "Each rank has other weights" if len(alike) == len(prints) else f"The weights of {name_ranks(odd)} differ"
     name = first.name or "model"
-    return (
-        f"The replicas of {first.name or 'a DDP model'} have drifted apart. {who}, and {_cause(prints)} "
-        f"`%hpc_ddp sync {name}` makes them equal; name its optimizer there too. If they are meant to differ, set "
-        f"`{name}.hpc_ddp_watch = False`."
+    return Remark(
+        "drift",
+        (
+            f"The replicas of {first.name or 'a DDP model'} have drifted apart. {who}, and {_cause(prints)} "
+            f"`%hpc_ddp sync {name}` makes them equal; name its optimizer there too. If they are meant to differ, set "
+            f"`{name}.hpc_ddp_watch = False`."
+        ),
+        command=f"%hpc_ddp sync {name}",
     )
 
 
-def _cause(prints: Mapping[int, messages.Fingerprint]) -> str:
+def _cause(prints: Mapping[int, traces.Fingerprint]) -> str:
     if any(each.step == 0 for each in prints.values()):
         return "that was so before the cell's first step. Was a checkpoint loaded, or a weight changed, on some only?"
     if not all(each.was_reduced for each in prints.values()):

@@ -1,30 +1,30 @@
 """What goes into the coordinator's core, and what comes out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from hpc_session.protocol import messages
-from hpc_session.schedulers.replies import JobEnd, JobStatus
+from hpc_session.coordinator.core.event_log import EventLog
+from hpc_session.coordinator.core.exit_reasons import Ending
+from hpc_session.protocol import agent_link, client_link, messages, rank_link
+from hpc_session.schedulers.status import JobStatus, NodeLog
 
 
 @dataclass
 class AgentPacket:
     peer: bytes
-    packet: messages.Packet[messages.FromAgent]
+    packet: messages.Packet[agent_link.FromAgent]
 
 
 @dataclass
 class NotebookPacket:
     peer: bytes
-    packet: messages.Packet[messages.FromNotebook]
+    packet: messages.Packet[client_link.FromNotebook]
 
 
 @dataclass
 class Requested:
     peer: bytes
     request: bytes  # its id, for the reply
-    message: messages.FromClient
+    message: client_link.FromClient
 
 
 @dataclass
@@ -43,14 +43,8 @@ class ControllerStarted:
 
 
 @dataclass
-class Ending:
-    reason: str
-    is_failure: bool = False  # then the scheduler and the logs may explain it better
-    blamed: Sequence[str] = ()  # the hosts that the reason names
-    unreported: Sequence[str] = ()  # others whose logs may help
-    cause: JobEnd | None = None
-    kind: Literal["signal", "time limit", "other"] = "other"  # the first two are for the ranks' own handlers too
-    epilogue: str = ""
+class AgentsExited:
+    logs: list[NodeLog]  # those that have an exit status
 
 
 @dataclass
@@ -86,9 +80,10 @@ Event = (
     | Unreachable
     | JobSubmitted
     | JobStatus
+    | AgentsExited
     | ControllerStarted
-    | messages.Fault
-    | messages.Signalled
+    | rank_link.Fault
+    | agent_link.Signalled
     | Ending
     | Crashed
     | Slept
@@ -123,8 +118,13 @@ class PollJob:
 
 
 @dataclass
+class SaveRecording:
+    """Something has failed, so keep the events that led to it."""
+
+
+@dataclass
 class SaveOwner:
-    owner: messages.Owner
+    owner: client_link.Owner
 
 
 @dataclass
@@ -132,4 +132,25 @@ class Release:
     ending: Ending
 
 
-Effect = Send | WriteLog | NodeAppeared | PollJob | SaveOwner | Release
+Effect = Send | WriteLog | NodeAppeared | PollJob | SaveRecording | SaveOwner | Release
+
+
+class Outbox:
+    """Collects the effects of one event."""
+
+    def __init__(self, now: float) -> None:
+        self.events = EventLog(now)
+        self._effects: list[Effect] = []
+
+    def add(self, effect: Effect) -> None:
+        self._effects.append(effect)
+
+    def send(self, peer: bytes, message: messages.Message, request: bytes = b"") -> None:
+        self.add(Send(peer, message, request))
+
+    def log(self, text: str) -> None:
+        self.add(WriteLog(None, text))
+
+    def take(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        return effects

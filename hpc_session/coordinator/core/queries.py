@@ -1,38 +1,38 @@
-"""Puts a client's question to the ranks' side threads, and gathers their answers. Pure."""
+"""Puts a client's question to the ranks' control threads, and gathers their answers."""
 
-import itertools
 from dataclasses import dataclass, field
 
+from hpc_session.coordinator.core.events import Outbox
 from hpc_session.coordinator.core.membership.roster import Roster
-from hpc_session.coordinator.core.outbox import Outbox
 from hpc_session.coordinator.core.states import RankState
-from hpc_session.protocol import messages
+from hpc_session.protocol import client_link, rank_link
 
 OWN = 0  # the number of the queries that supervision makes itself
 
 
 @dataclass
-class _Open:
+class _OpenQuery:
     peer: bytes
     request: bytes
     deadline: float
     awaited: set[int]
-    answers: messages.Answers = field(default_factory=lambda: messages.Answers({}, {}))
+    answers: client_link.Answers = field(default_factory=lambda: client_link.Answers({}, {}))
 
 
 class Queries:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
-        self._numbers = itertools.count(OWN + 1)
-        self._open: dict[int, _Open] = {}
+        self._latest = OWN
+        self._open: dict[int, _OpenQuery] = {}
 
-    def ask(self, ask: messages.Ask, peer: bytes, request: bytes, roster: Roster, now: float) -> None:
-        number, everyone = next(self._numbers), set(range(len(roster)))
+    def ask(self, ask: client_link.Ask, peer: bytes, request: bytes, roster: Roster, now: float) -> None:
+        self._latest += 1
+        number, everyone = self._latest, set(range(len(roster)))
         targets = everyone if ask.ranks is None else everyone.intersection(ask.ranks)
-        self._open[number] = _Open(peer, request, now + ask.seconds, targets)
-        roster.order(targets, messages.Query(number, ask.question))
+        self._open[number] = _OpenQuery(peer, request, now + ask.seconds, targets)
+        roster.order(targets, rank_link.Query(number, ask.question))
 
-    def hear(self, rank: int, answer: messages.Answer) -> None:
+    def handle(self, rank: int, answer: rank_link.Answer) -> None:
         if (query := self._open.get(answer.query)) and rank in query.awaited:
             query.awaited.remove(rank)
             if answer.error:

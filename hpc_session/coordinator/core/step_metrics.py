@@ -1,10 +1,10 @@
-"""A rank's pace over the last seconds, from the running totals that it reports. Pure."""
+"""A rank's step metrics over the last seconds, from the running totals that it reports."""
 
 from collections import deque
 from dataclasses import dataclass
 from itertools import pairwise
 
-from hpc_session.protocol.messages import Pace
+from hpc_session.protocol.traces import StepMetrics
 
 WINDOW = 10.0
 _EVERY = 0.5
@@ -24,7 +24,7 @@ class Shares:
         return 1 - self.data - self.wait
 
     @classmethod
-    def between(cls, first: Pace, last: Pace) -> "Shares | None":
+    def between(cls, first: StepMetrics, last: StepMetrics) -> "Shares | None":
         if (seconds := last.seconds - first.seconds) <= 0:
             return None
         data, wait = max(0, last.data - first.data), max(0, last.peers - first.peers)
@@ -38,29 +38,31 @@ class Growth:
     per_step: float  # bytes
 
 
-class Window:
+class MetricsWindow:
     def __init__(self) -> None:
-        self.latest: Pace | None = None
-        self._kept: deque[Pace] = deque()
-        self._steps: deque[Pace] = deque()
-        self._memory: deque[Pace] = deque(maxlen=max(_GROWTH_SPANS))
-        self._first_step: Pace | None = None
+        self.latest: StepMetrics | None = None
+        self._kept: deque[StepMetrics] = deque()
+        self._steps: deque[StepMetrics] = deque()
+        self._memory: deque[StepMetrics] = deque(maxlen=max(_GROWTH_SPANS))
+        self._first_step: StepMetrics | None = None
 
-    def add(self, pace: Pace) -> None:
-        self.latest = pace
-        if (pace.waits < _WARM and not pace.steps) or (pace.steps and not self._first_step):  # training is a new phase
+    def add(self, metrics: StepMetrics) -> None:
+        self.latest = metrics
+        if (metrics.waits < _WARM and not metrics.steps) or (
+            metrics.steps and not self._first_step
+        ):  # training is a new phase
             self._kept.clear()
-        if not self._kept or pace.seconds - self._kept[-1].seconds >= _EVERY:
-            self._kept.append(pace)
-        while pace.seconds - self._kept[0].seconds > WINDOW:
+        if not self._kept or metrics.seconds - self._kept[-1].seconds >= _EVERY:
+            self._kept.append(metrics)
+        while metrics.seconds - self._kept[0].seconds > WINDOW:
             self._kept.popleft()
-        if pace.steps and (not self._steps or pace.steps > self._steps[-1].steps):
-            self._first_step = self._first_step or pace
-            self._steps.append(pace)
-            while len(self._steps) > 2 and pace.stepped_at - self._steps[1].stepped_at > WINDOW / 2:
+        if metrics.steps and (not self._steps or metrics.steps > self._steps[-1].steps):
+            self._first_step = self._first_step or metrics
+            self._steps.append(metrics)
+            while len(self._steps) > 2 and metrics.stepped_at - self._steps[1].stepped_at > WINDOW / 2:
                 self._steps.popleft()
-        if pace.measured_step > (self._memory[-1].measured_step if self._memory else 1):
-            self._memory.append(pace)
+        if metrics.measured_step > (self._memory[-1].measured_step if self._memory else 1):
+            self._memory.append(metrics)
 
     def begin_anew(self) -> None:
         """After a pause or one long wait, which says nothing of the steps that follow."""
@@ -96,6 +98,6 @@ class Window:
         return None
 
 
-def _rate(first: Pace, last: Pace) -> float | None:
+def _rate(first: StepMetrics, last: StepMetrics) -> float | None:
     seconds = last.stepped_at - first.stepped_at
     return (last.steps - first.steps) / seconds if seconds > 0 else None

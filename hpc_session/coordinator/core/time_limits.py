@@ -1,8 +1,12 @@
-"""When a session is given back: after idling, after losing its notebook, or at its time limit. Pure."""
+"""When a session is given back: after idling, after losing its notebook, or at its time limit."""
+
+from collections.abc import Iterable
+from typing import Literal
 
 from msgspec.structs import replace
 
-from hpc_session.protocol import messages, timeouts
+from hpc_session.coordinator.core.exit_reasons import Ending
+from hpc_session.protocol import rank_link, timeouts
 from hpc_session.protocol.request import CHANGEABLE, END_MARGIN, Request
 from hpc_session.util.units import format_duration
 
@@ -11,13 +15,49 @@ TIME_WARNINGS = (120, 600)
 _LEAD_SHARE = 0.2  # the most of a short job that a default margin takes
 
 
-class Lifetime:
+class Suspension:
+    """The core's clock. It stands still while the job is suspended, so no silence, stall or idleness is counted."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._skipped = 0.0
+        self.remark = ""  # from a scheduler that doesn't stop everything
+        self._silent: set[bytes] = set()
+
+    @property
+    def is_on(self) -> bool:
+        return self._since is not None
+
+    def clock(self, real: float) -> float:
+        return (real if self._since is None else self._since) - self._skipped
+
+    def begin(self, silent_agents: Iterable[bytes], remark: str, real: float) -> None:
+        """While all agents answer, the scheduler's word is out of date, or not yet true."""
+        self.remark = remark
+        if not self.is_on and (silent := set(silent_agents)):
+            self._since, self._silent = real, silent
+
+    def handle(self, agent: bytes) -> bool:
+        """Returns whether all are back."""
+        self._silent.discard(agent)
+        return not self._silent
+
+    def end(self, real: float) -> None:
+        if self._since is not None:
+            self._skipped, self._since = self._skipped + real - self._since, None
+
+    def skip(self, seconds: float) -> None:
+        """The coordinator itself was suspended, as part of the notebook's job."""
+        self._skipped += 0 if self.is_on else seconds
+
+
+class TimeLimits:
     def __init__(self, request: Request, is_in_a_job: bool, now: float) -> None:
         self.request = request  # with the changes that `set` has made
         self.idle_since: float | None = None  # None while starting, or running a cell
         self.alone_since: float | None = now + FIRST_ATTACH
         self.ends_at: float | None = None
-        self.before_end: messages.BeforeEnd | None = None
+        self.before_end: rank_link.BeforeEnd | None = None
         self._is_in_a_job, self._length = is_in_a_job, 0
         self._has_signalled = False
         self._announced: object = None
@@ -61,21 +101,23 @@ class Lifetime:
         self._has_signalled = now >= self.ends_at - ahead or self.closes_in(now) == 0
         return name if self._has_signalled else ""
 
-    def release(self, in_cell: bool) -> tuple[float, int, str] | None:
+    def release(self, in_cell: bool) -> tuple[float, int, Literal["--idle-timeout", "--linger"]] | None:
         """The next release: when, after how long, and the option behind it. Neither option ends a running cell."""
-        due = []
+        due: list[tuple[float, int, Literal["--idle-timeout", "--linger"]]] = []
         if self.idle_since is not None and (timeout := self.request.idle_timeout):
             due.append((self.idle_since + timeout, timeout, "--idle-timeout"))
         if self.alone_since is not None and (linger := self.request.linger):
             due.append((max(self.alone_since, self.idle_since or self.alone_since) + linger, linger, "--linger"))
         return None if in_cell else min(due, default=None)
 
-    def expired(self, in_cell: bool, now: float) -> str:
+    def expired(self, in_cell: bool, now: float) -> Ending | None:
         release = self.release(in_cell)
         if not release or now < release[0]:
-            return ""
-        what = "it was idle" if release[2] == "--idle-timeout" else "no notebook was attached"
-        return f"{what} for {format_duration(release[1])} ({release[2]})"
+            return None
+        span = f"for {format_duration(release[1])} ({release[2]})"
+        if release[2] == "--idle-timeout":
+            return Ending("idle", f"it was idle {span}")
+        return Ending("no_notebook", f"no notebook was attached {span}")
 
     def _warning(self, in_cell: bool, now: float) -> tuple[object, str]:
         release, left = self.release(in_cell), self.closes_in(now)

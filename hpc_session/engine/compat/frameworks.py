@@ -1,4 +1,4 @@
-"""The state inside pipelines, DeepSpeed and Accelerate. Each is checked when its library is used."""
+"""The state inside pipelines, DeepSpeed, Accelerate and OmegaConf. Each is checked when its library is used."""
 
 import sys
 from collections.abc import Callable
@@ -50,3 +50,19 @@ def reset_deepspeed(engine: Any) -> bool:
     except AttributeError:  # another version
         return False
     return True
+
+
+def note_resolvers() -> Callable[[], None]:
+    """OmegaConf's, which a script registers once."""
+
+    def resolvers() -> dict[str, Any]:
+        module = sys.modules.get("omegaconf.basecontainer")
+        return module.BaseContainer._resolvers if module else {}
+
+    def restore() -> None:
+        for name in resolvers().keys() - before:
+            if not name.startswith("oc."):  # its own
+                del resolvers()[name]
+
+    before = set(resolvers())
+    return restore

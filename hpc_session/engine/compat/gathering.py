@@ -27,7 +27,8 @@ def require_same_order(values: dict[str, Any]) -> None:
     if len(set(digests)) > 1 or any("{set}" in path for path, _ in found):
         raise HpcSessionError(
             f"Cannot gather {', '.join(values)}: the ranks hold their sharded tensors in different orders, or in a "
-            "set. Put them into a list or a dict, filled in the same order on all ranks. Nothing was copied."
+            "set. Put them into a list or a dict, filled in the same order on all ranks. Nothing was copied.",
+            "cannot_copy",
         )
 
 
@@ -78,7 +79,8 @@ class Gatherer:
         self._size += tensor.numel() * tensor.element_size()
         if self._size > serialization.LIMIT:  # which all ranks see alike
             raise ValueError(
-                f"it is over the limit of {format_bytes(serialization.LIMIT)}. Save it with torch.distributed.checkpoint"
+                f"it is over the limit of {format_bytes(serialization.LIMIT)}. Save it with "
+                "torch.distributed.checkpoint"
             )
         with torch.no_grad():
             whole = tensor.full_tensor()

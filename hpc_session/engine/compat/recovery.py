@@ -13,9 +13,9 @@ import torch.distributed as dist
 from hpc_session.engine import patches
 from hpc_session.engine.compat import groups, libraries, require
 from hpc_session.engine.compat.groups import c10d
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
-_FAILURES: dict[str, messages.Failure] = {"COMM_ERROR": "network", "REMOTE_ERROR": "network", "TIMEOUT": "timeout"}
+_FAILURES: dict[str, traces.Failure] = {"COMM_ERROR": "network", "REMOTE_ERROR": "network", "TIMEOUT": "timeout"}
 
 
 def set_members(group: Any, members: tuple[int, ...]) -> None:
@@ -53,7 +53,7 @@ def replace_splits(split: Callable[[Any, Sequence[Sequence[int]], dict[str, Any]
         patches.wrap(module, "split_group", adapt, optional=module is dist.device_mesh)
 
 
-def failure() -> messages.Failure | None:
+def failure() -> traces.Failure | None:
     """What torch's watchdog has found. Before torch 2.7, only the flight recorder shows it."""
     errors = [backend.get_error().name for backend in groups.communicators() if hasattr(backend, "get_error")]
     return next((_FAILURES[error] for error in errors if error in _FAILURES), None)

@@ -1,4 +1,4 @@
-"""torch's flight recorder, and for `tracing.hook_recorder`, which takes its place since torch 2.15, a batch's ends."""
+"""torch's flight recorder, and for `hook_recorder`, which takes its place since torch 2.15, a batch's ends."""
 
 import functools
 import pickle

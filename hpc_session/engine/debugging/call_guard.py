@@ -24,7 +24,7 @@ _TRAINING = {
 }
 
 
-class Refused(BaseException):
+class CallRefused(BaseException):
     """Not an Exception, which the user's function might catch and then go on."""
 
 
@@ -34,7 +34,7 @@ def refusing(reasons: Mapping[str, str]) -> Iterator[None]:
 
     def check(frame: FrameType, event: str, function: Any) -> None:
         if (kind := _kind_of(frame, event, function)) in reasons:
-            raise Refused(reasons[kind])
+            raise CallRefused(reasons[kind])
 
     sys.setprofile(check)
     try:

@@ -12,9 +12,9 @@ from IPython.core.debugger import Pdb
 
 from hpc_session.engine import frames
 from hpc_session.engine.debugging import call_guard
-from hpc_session.engine.debugging.remote_stdin import Keyboard
+from hpc_session.engine.debugging.remote_stdin import RemoteStdin
 from hpc_session.engine.interrupts.injector import Interrupts
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
 _LONGEST_OUTPUT = 100_000
 _RESUMING = ("c", "cont", "continue", "n", "next", "s", "step", "r", "return", "unt", "until", "j", "jump")
@@ -30,7 +30,9 @@ class _Leave(BaseException):
 
 
 class Debugger(Pdb):
-    def __init__(self, keyboard: Keyboard, interrupts: Interrupts, on_resume: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, keyboard: RemoteStdin, interrupts: Interrupts, on_resume: Callable[[], None] | None = None
+    ) -> None:
         self._keyboard, self._interrupts, self._on_resume = keyboard, interrupts, on_resume
         self._said = io.StringIO()
         self._raised = 0  # how many interrupts had come before this stop
@@ -95,7 +97,7 @@ class Debugger(Pdb):
         place = frames.place_of(traceback.walk_tb(tb)) if frame is None else frames.place_in(frame)
         self._raised = len(self._interrupts.raised)
         try:
-            with self._keyboard.pausing(messages.Pause("breakpoint" if frame else "post-mortem", place)):
+            with self._keyboard.pausing(traces.Pause("breakpoint" if frame else "post-mortem", place)):
                 super().interaction(frame, tb_or_exc)  # type: ignore[no-untyped-call]
         except _Leave as leave:
             self.forget()
@@ -145,7 +147,7 @@ class Debugger(Pdb):
         sys.settrace(None)
         try:
             return sys.call_tracing(run, ())  # Python calls no hook while a debugger runs
-        except call_guard.Refused as refusal:
+        except call_guard.CallRefused as refusal:
             self.error(f"Refused: {refusal}")
             return None
         finally:

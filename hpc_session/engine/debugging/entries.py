@@ -18,9 +18,9 @@ from IPython.core import debugger as ipython_debugger
 
 from hpc_session.engine import frames, patches
 from hpc_session.engine.debugging.debugger import Debugger
-from hpc_session.engine.debugging.remote_stdin import Keyboard
+from hpc_session.engine.debugging.remote_stdin import RemoteStdin
 from hpc_session.engine.interrupts.injector import Interrupts
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
 
 def _drop_debuggers_frames(link: TracebackType | None) -> None:
@@ -32,7 +32,7 @@ def _drop_debuggers_frames(link: TracebackType | None) -> None:
 
 
 class Entries:
-    def __init__(self, keyboard: Keyboard, interrupts: Interrupts, is_on_all_ranks: Callable[[], bool]) -> None:
+    def __init__(self, keyboard: RemoteStdin, interrupts: Interrupts, is_on_all_ranks: Callable[[], bool]) -> None:
         self._keyboard, self._interrupts, self._is_on_all_ranks = keyboard, interrupts, is_on_all_ranks
         self._debuggers: weakref.WeakSet[Debugger] = weakref.WeakSet()
         self._calls: Counter[int] = Counter()  # of dist.breakpoint, by its `skip`
@@ -62,8 +62,8 @@ class Entries:
         # A newer IPython lets `exceptions` go to the errors that have caused this one.
         debugger.interaction(None, error if hasattr(debugger, "do_exceptions") else error and error.__traceback__)
 
-    def _ask(self, kind: messages.PauseKind, prompt: object) -> str:
-        with self._keyboard.pausing(messages.Pause(kind, frames.place_in(sys._getframe()))):
+    def _ask(self, kind: traces.PauseKind, prompt: object) -> str:
+        with self._keyboard.pausing(traces.Pause(kind, frames.place_in(sys._getframe()))):
             return self._keyboard.read_line(str(prompt)[-2000:])
 
     def _input(self, prompt: object = "") -> str:

@@ -2,23 +2,28 @@
 
 import gc
 
+from hpc_session.engine import frames
 from hpc_session.engine.training import gpu_memory
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link
 
 
-class Remains:
+class SavedTraceback:
     def __init__(self) -> None:
-        self.kept = messages.Kept(0, "nothing")
+        self.kept = rank_link.TracebackStatus(0, "nothing")
         self.error: BaseException | None = None
+
+    @property
+    def has_a_function(self) -> bool:
+        return self.error is not None and frames.is_from_a_function(self.error)
 
     def begin_cell(self, cell: int) -> None:
         """Only for the user's cells and scripts: a pull leaves the frames alone."""
         had_frames = self.error is not None
-        self.kept, self.error = messages.Kept(cell, "nothing"), None
+        self.kept, self.error = rank_link.TracebackStatus(cell, "nothing"), None
         if had_frames:
             gc.collect()  # a cycle holds them
 
-    def end_cell(self, finished: messages.Finished, error: BaseException | None) -> None:
+    def end_cell(self, finished: rank_link.Finished, error: BaseException | None) -> None:
         if finished.cell != self.kept.cell or error is None or isinstance(error, SyntaxError | SystemExit):
             return
         if gpu_memory.ran_out(error) or isinstance(error, MemoryError):

@@ -14,7 +14,7 @@ from hpc_session.protocol import timeouts
 _LEAVE_REPLAY = 0.2  # for the freed main thread, which may be inside a graph
 
 
-class Abort(threading.Thread):
+class NcclAbort(threading.Thread):
     """A thread, since an abort can hang. It leaves torch's list of groups alone: the cell may still be using that."""
 
     def __init__(self, device: torch.device, graphs: Graphs) -> None:

@@ -1,8 +1,8 @@
 """Watches over the making of every process group, so that a rank which waits there can be seen and freed.
 
 Nothing can free a rank that waits inside NCCL's start for a rank that never comes. So on GPUs the members first meet in
-the store, whose connection can be cut, and enter NCCL only once all are there. No group is split from another, since a
-split also waits for the ranks outside it, and crashes torch 2.13 and older after a recovery.
+the store, whose connection can be closed, and enter NCCL only once all are there. No group is split from another,
+since a split also waits for the ranks outside it, and crashes torch 2.13 and older after a recovery.
 
 Each subgroup's recipe is kept, so that a recovery can make it again under the same name.
 """
@@ -19,9 +19,8 @@ import torch.distributed as dist
 from hpc_session.engine import switches
 from hpc_session.engine.compat import cpu_side, groups, recovery
 from hpc_session.engine.compat.groups import Recipe
-from hpc_session.engine.groups import gloo_sockets
+from hpc_session.engine.groups import gloo_sockets, group_memory
 from hpc_session.engine.groups.gloo_sockets import Descriptor
-from hpc_session.engine.training import gpu_memory
 from hpc_session.util import backends, versions
 
 _MANY_GROUPS = 32
@@ -46,7 +45,7 @@ class Creation:
         self.sockets: set[Descriptor] = set()  # gloo's sockets
         self._journal: dict[str, Recipe] = {}  # of the subgroups that this rank is a member of
         self.on_made: Callable[[Any], None] = lambda _: None
-        self.memory = gpu_memory.CommunicatorMemory(device)
+        self.memory = group_memory.CommunicatorMemory(device)
         switches.install("groups", lambda: groups.on_creation(self._create))
         if device.type == "cuda":
             switches.install("recovery", lambda: recovery.replace_splits(_split_by_new_group))

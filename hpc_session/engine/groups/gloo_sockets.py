@@ -66,7 +66,7 @@ def connected(descriptors: Iterable[Descriptor], addresses: set[str]) -> set[Des
 
 
 class Traffic:
-    """The bytes that have passed. A connection's end isn't among them, or each cut would make its peers look busy."""
+    """The bytes that have passed. A connection's end isn't among them, or an abort would make its peers look busy."""
 
     def __init__(self) -> None:
         self._moved: dict[Descriptor, int] = {}

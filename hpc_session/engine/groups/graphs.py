@@ -11,10 +11,12 @@ import torch
 from hpc_session.engine import patches
 from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.groups.point_to_point import Peers
+from hpc_session.protocol.outcomes import Remark
 
-RELEASED = (
+RELEASED = Remark(
+    "graphs_released",
     "CUDA graphs that held collectives were reset: capture them again. For torch.compile's, call "
-    "torch.compiler.reset()."
+    "torch.compiler.reset().",
 )
 
 

@@ -17,23 +17,31 @@ import torch.distributed as dist
 from hpc_session.engine import patches, switches
 from hpc_session.engine.compat import batches, cpu_side, gil, group_timeout, groups, recovery
 from hpc_session.engine.groups import gloo_sockets, graphs, rendezvous
-from hpc_session.engine.groups.abort import Abort
+from hpc_session.engine.groups.abort import NcclAbort
 from hpc_session.engine.groups.creation import Creation
 from hpc_session.engine.groups.gloo_sockets import Descriptor
 from hpc_session.engine.groups.point_to_point import Peers
 from hpc_session.engine.threads import is_main_thread
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.util import backends
 
 # The coordinator decides when a wait has failed. Longer than this overflows a count of milliseconds.
 PATIENCE = timedelta(days=20)
-_SUBGROUPS_LOST = (
-    "Changing the backend has ended the subgroups: call new_group or init_device_mesh again, and rewrap their models."
+_SUBGROUPS_LOST = Remark(
+    "groups_lost",
+    "Changing the backend has ended the subgroups: call new_group or init_device_mesh again, and rewrap their models.",
 )
-_WORKSPACES_LOST = "Symmetric memory belonged to the old process groups: allocate and rendezvous such tensors again."
-_ALL_LOST = "Subgroups have ended with the old process group: make them again, and rewrap their models."
-_BACK_ON_NCCL = "The backend that the cell asked for lasted until its end. The next cells use nccl again."
+_WORKSPACES_LOST = Remark(
+    "groups_lost", "Symmetric memory belonged to the old process groups: allocate and rendezvous such tensors again."
+)
+_ALL_LOST = Remark(
+    "groups_lost", "Subgroups have ended with the old process group: make them again, and rewrap their models."
+)
+_BACK_ON_NCCL = Remark(
+    "back_on_nccl", "The backend that the cell asked for lasted until its end. The next cells use nccl again."
+)
 
 
 def _require_same_capabilities(store: Any) -> None:
@@ -42,19 +50,20 @@ def _require_same_capabilities(store: Any) -> None:
     if (first := store.compare_set("capabilities", "", own).decode()) != own:
         raise HpcSessionError(
             f"The nodes' torch differs. These capabilities are off here: {own}; and on another node: {first}. Give "
-            "all nodes the same environment, with --python or --container."
+            "all nodes the same environment, with --python or --container.",
+            "unsupported",
         )
 
 
 class Group:
-    def __init__(self, spec: messages.EngineSpec) -> None:
+    def __init__(self, spec: agent_link.EngineSpec) -> None:
         self.spec, self.on_gpu = spec, spec.backend == "nccl"
         self.device = torch.device("cuda", spec.local_rank) if self.on_gpu else torch.device("cpu")
         self.world: Any = None  # the group that `form` made
         self.store: Any = None  # this group's part of the rendezvous store, for our own use
         self.worlds: weakref.WeakSet[Any] = weakref.WeakSet()  # every default group that is still held somewhere
         self.turn = 0  # how often user code has made a default group since then
-        self.is_cut = self._had_subgroups = False
+        self.is_aborted = self._had_subgroups = False
         self.is_damaged = False  # by an error that leaves NCCL unusable on this rank
         self.in_cell = False  # whether the main thread runs the user's code
         self.creation, self.peers = Creation(spec.rank, self.device), Peers()
@@ -64,7 +73,7 @@ class Group:
         self.after_replacing: Callable[[], object] = lambda: None
         self._store_sockets: set[Descriptor] = set()
         self._generation, self._backend = 0, spec.backend
-        self._abort: Abort | None = None
+        self._abort: NcclAbort | None = None
         self._sound_calls: int | None = None  # how many had completed when an abort was announced; -1: not all had
         self._numbers: Any = None
         self._pid = os.getpid()
@@ -145,7 +154,7 @@ class Group:
         self.creation.forget()
         if switches.is_on("recovery"):
             recovery.set_next_group_number(0)
-        self.is_cut, self.is_damaged, self._abort, self._backend = False, False, None, backend
+        self.is_aborted, self.is_damaged, self._abort, self._backend = False, False, None, backend
         self._sound_calls = None
         before = gloo_sockets.open_sockets()
         connection = rendezvous.connect(spec.store, PATIENCE)
@@ -224,14 +233,14 @@ class Group:
     def intact(self) -> bool:
         """Only `turn` shows a group that the user has made: it replaces every handle, our own included."""
         is_own = self.turn == 0 and dist.is_initialized() and dist.group.WORLD is self.world
-        return is_own and not (self.is_cut or self.is_damaged)
+        return is_own and not (self.is_aborted or self.is_damaged)
 
     @property
-    def is_aborted(self) -> bool:
+    def is_nccl_aborted(self) -> bool:
         return self._abort is not None and not self._abort.is_alive()
 
-    def brace(self, has_pending_work: Callable[[], bool]) -> None:
-        """Called from a side thread, before any rank aborts."""
+    def prepare_abort(self, has_pending_work: Callable[[], bool]) -> None:
+        """Called from a control thread, before any rank aborts."""
         calls = self.count_calls()  # first, so that the look covers all of these
         self._sound_calls = -1 if has_pending_work() else calls
 
@@ -244,25 +253,25 @@ class Group:
         """Not those on gloo, which no abort can spoil."""
         return sum(group.sequence for group in groups.known() if group.backend == "nccl") + self.peers.calls
 
-    def cut(self) -> None:
-        """Called from a side thread. Every pending and later collective fails."""
-        self.is_cut = True
+    def abort(self) -> None:
+        """Called from a control thread. Every pending and later collective fails."""
+        self.is_aborted = True
         if not switches.is_on("recovery"):
             return
         gloo_sockets.shut_down(self.creation.sockets | self._store_sockets)
         with self._ending:
             if self.on_gpu and self._abort is None and not self._is_destroying:
-                self._abort = Abort(self.device, self.graphs)
+                self._abort = NcclAbort(self.device, self.graphs)
 
-    def regroup(self, generation: int) -> list[str]:
+    def regroup(self, generation: int) -> list[Remark]:
         """Returns what the user must know of it."""
         can_recover = switches.is_on("recovery")
-        if not can_recover and (self.is_cut or (dist.is_initialized() and self.turn == 0)):  # work may be pending
-            raise HpcSessionError(f"ranks can't be freed with torch {torch.__version__}")
-        self.cut()
+        if not can_recover and (self.is_aborted or (dist.is_initialized() and self.turn == 0)):  # work may be pending
+            raise HpcSessionError(f"ranks can't be freed with torch {torch.__version__}", "unsupported")
+        self.abort()
         if self._abort:
             self._abort.wait()
-            Abort(self.device, self.graphs).wait()  # for groups that were still being made at the cut
+            NcclAbort(self.device, self.graphs).wait()  # for groups that were still being made at the abort
             torch.cuda.empty_cache()  # the new communicator needs memory, and can't use torch's
         if dist.is_initialized():
             self._destroy()

@@ -1,5 +1,6 @@
 """Raises an exception in the main thread's cell, once for each request, and only where that is safe."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -8,17 +9,21 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+import psutil
 from torch.amp import grad_scaler
 from torch.optim import lr_scheduler, swa_utils
 
-from hpc_session.engine import frames, patches
+from hpc_session.engine import frames, patches, switches
+from hpc_session.engine.compat import loaders
 from hpc_session.engine.groups.tracing import hook_recorder
 from hpc_session.engine.interrupts import job_signals
-from hpc_session.engine.interrupts.children import Children
 from hpc_session.engine.output import capture, publisher
 from hpc_session.transport import channel
+from hpc_session.util.processes import descendants, own_descendants
 
-_SENDERS = {module.__file__ for module in (capture, publisher, channel, hook_recorder)}  # they must not be torn
+_SENDERS = {
+    module.__file__ for module in (capture, publisher, channel, hook_recorder)
+}  # they must not be left half done
 _UPDATERS = {  # and in these, their state
     (grad_scaler.__file__, "update"),
     (lr_scheduler.__file__, "step"),
@@ -27,6 +32,35 @@ _UPDATERS = {  # and in these, their state
 _LONGEST_UPDATE = 3.0
 # Our functions that may be interrupted like a cell.
 _WORK = ("run_call", "run_awaiting", "run_with_threads", "run_script", "post_mortem", "follow_notebook")
+
+
+class Children:
+    """Passes the stop button on to the programs that the cell has started, as Ctrl-C in a terminal would."""
+
+    def __init__(self) -> None:
+        self._earlier: set[int] = set()
+        self._told: set[int] = set()
+        self._workers: dict[int, tuple[int, ...]] = {}  # of each data loader
+        switches.install("loaders", lambda: loaders.on_workers(self._note_workers))
+
+    def _note_workers(self, loader: int, pids: tuple[int, ...]) -> None:
+        self._workers = {key: old for key, old in self._workers.items() if any(map(psutil.pid_exists, old))}
+        self._workers[loader] = pids
+
+    def begin_cell(self) -> None:
+        self._earlier, self._told = set(own_descendants()), set()
+
+    def interrupt(self, again: bool = True) -> None:
+        """Those that torch will need after the stop are spared."""
+        children = set(own_descendants())
+        spared = {*self._earlier, *(pid for pids in list(self._workers.values()) for pid in pids)}
+        spared.update(filter(loaders.is_helper, children - spared))
+        spared.update(*map(descendants, list(spared)), () if again else self._told)
+        for pid in children - spared:
+            with contextlib.suppress(OSError):  # it has just ended
+                if os.getpgid(pid) == os.getpgid(0):
+                    os.kill(pid, signal.SIGINT)
+                    self._told.add(pid)
 
 
 class Aborted(BaseException):

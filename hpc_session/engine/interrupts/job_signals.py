@@ -5,7 +5,7 @@ import signal
 import threading
 from types import FrameType
 
-from hpc_session.protocol import messages, signals
+from hpc_session.protocol import rank_link, signals
 
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP)  # SIGINT belongs to `interrupts`
 _job_is_ending = threading.Event()
@@ -51,7 +51,7 @@ def _let_terminate() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def deliver(order: messages.Signal) -> bool:
+def deliver(order: rank_link.Signal) -> bool:
     """Returns whether the user has a handler for it."""
     if order.is_final:
         _job_is_ending.set()

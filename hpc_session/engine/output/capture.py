@@ -13,8 +13,8 @@ from hpc_session.engine import noise
 from hpc_session.engine.groups.rendezvous import NAMELESS
 from hpc_session.engine.output import streams
 from hpc_session.engine.output.lines import Lines
-from hpc_session.protocol import cell_link, messages
-from hpc_session.transport.channel import Channel, Reader
+from hpc_session.protocol import cell_link, rank_link
+from hpc_session.transport.channel import Channel, PipeReader
 
 _BATCH = 0.04
 _EARLY_DRAINS = 20  # for each batch. Each costs a message, so a flood on both streams gives up their order
@@ -29,11 +29,11 @@ class _Pipe(Lines):
 
 class Capture:
     def __init__(self, channel: Channel, pipes: dict[str, tuple[int, int]]) -> None:
-        self.publish: Callable[[cell_link.FromRank], None] = lambda _: None
+        self.publish: Callable[[cell_link.Output], None] = lambda _: None
         self.muted = True
         self._channel = channel
         self._lock = threading.RLock()
-        self._reader = Reader(1 << 20)
+        self._reader = PipeReader(1 << 20)
         self._budget = self._left = 0
         self._streams = [_Pipe(name, reader) for name, (reader, _) in pipes.items()]
         for number, (name, (_, writer)) in enumerate(pipes.items(), start=1):
@@ -44,7 +44,7 @@ class Capture:
         self._unread = select.poll()
         for stream in self._streams:
             self._unread.register(stream.reader, select.POLLIN)
-        streams.Stream.drain = self._drain_early
+        streams.PipeStream.drain = self._drain_early
         threading.Thread(target=self._watch, name="hpc-output", daemon=True).start()
 
     def _watch(self) -> None:
@@ -92,7 +92,7 @@ class Capture:
                 self._drain()
             for stream in self._streams:
                 if rest := stream.rest():
-                    self._channel.send(messages.Log("\n"))
+                    self._channel.send(rank_link.Log("\n"))
                     self._show(stream, rest)
 
     def _drain(self, may_hold: bool = False) -> int:
@@ -111,7 +111,7 @@ class Capture:
                 self._show(stream, stream.split(""))
             return 0
         text = NAMELESS.sub("", stream.decode(data))
-        self._channel.send(messages.Log(text))
+        self._channel.send(rank_link.Log(text))
         self._show(stream, stream.split(noise.without_torch_logs(text), may_hold))
         return len(data)
 

@@ -5,6 +5,8 @@ A line that begins with a carriage return is a bar. The notebook shows only one 
 
 import re
 
+from hpc_session.util.terminal_text import last_frame
+
 LONGEST_LINE = 100_000
 _NESTED_BAR = re.compile(r"(?<!\n)(\n++)(\r[^\n]*?)((?:\x1b\[A)+)")  # without the guards, blank lines cost n²
 _BEFORE_NESTED_BAR = re.compile(r"\n{1,9}(\r[^\n\x1b]{0,999})?\Z")
@@ -18,14 +20,13 @@ def _in_place(nested: re.Match[str]) -> str:
     return down[up.count("A") :] + (frame if frame.strip() else "")
 
 
-def _last_frame(line: str) -> str:
+def _as_shown(line: str) -> str:
     line = _ERASED.split(line)[-1]
-    bare = line.rstrip("\r")
-    return "\r" + bare.rpartition("\r")[2] if "\r" in bare else line
+    return "\r" + last_frame(line) if "\r" in line.rstrip("\r") else line
 
 
 def _finished(line: str) -> str:
-    line = _last_frame(line)
+    line = _as_shown(line)
     if bar := _TEXT_AFTER_BAR.match(line):
         return line[bar.end() :]
     return line.rstrip(" ") if line.startswith("\r") else line
@@ -45,7 +46,7 @@ class Lines:
             text, self.held = text[: half.start()], half[0]
         *lines, self.partial = text.split("\n")
         if "\r" in text:
-            lines, frame = list(map(_finished, lines)), _last_frame(self.partial)
+            lines, frame = list(map(_finished, lines)), _as_shown(self.partial)
             self.partial = frame + "\r" * (self.partial.endswith("\r") and frame.startswith("\r"))
         return lines + self.rest() if len(self.partial) > LONGEST_LINE else lines
 

@@ -10,7 +10,7 @@ import comm
 
 from hpc_session.engine import frames, patches
 from hpc_session.engine.output.capture import Capture
-from hpc_session.protocol import cell_link, messages
+from hpc_session.protocol import cell_link, messages, rank_link
 from hpc_session.transport.channel import Channel
 from hpc_session.util.units import format_bytes
 
@@ -20,7 +20,7 @@ _LARGEST_RECORDED = 8 << 20
 _DISPLAY_COST = 500  # against the text budget, which so bounds the number of messages too
 
 
-class Relay:
+class Publisher:
     def __init__(self, kernel: Any, output: Capture, channel: Channel) -> None:
         self.cell = self.sent = 0  # and how many messages that cell has sent
         self.lock = threading.RLock()
@@ -40,12 +40,17 @@ class Relay:
         with self.lock:
             self.cell, self.sent, self._shows_widgets = cell, 0, shows_widgets
 
-    def publish(self, event: cell_link.FromRank, buffers: list[Any] | None = None) -> None:
-        self._forward(cell_link.EVENT, content := messages.encode(event), {}, buffers)
+    def publish(self, event: cell_link.Output, buffers: list[Any] | None = None) -> None:
+        self._forward(cell_link.OUTPUT, content := messages.encode(event), {}, buffers)
         if isinstance(event, cell_link.Text | cell_link.Flood):
             self._record(
-                cell_link.EVENT, content, event.stream if isinstance(event, cell_link.Text) and not event.lines else ""
+                cell_link.OUTPUT, content, event.stream if isinstance(event, cell_link.Text) and not event.lines else ""
             )
+
+    def publish_packet(self, packet: messages.Packet[Any], stream: str, buffers: list[Any]) -> None:
+        with self.lock:
+            content, metadata = messages.encode(packet), {cell_link.STREAM: stream}
+            self._send(self._kernel.iopub_socket, cell_link.PACKET, content, metadata=metadata, buffers=buffers)
 
     def is_own_process(self) -> bool:
         return os.getpid() == self._pid
@@ -68,8 +73,8 @@ class Relay:
             return
         if len(content) > _LARGEST_RECORDED:
             note = f"[A display of {format_bytes(len(content))} was too large to keep.]"
-            kind, content = cell_link.EVENT, messages.encode(cell_link.Text("stderr", [note], ""))
-        self._channel.send(messages.Shown(self.cell, kind, content.decode(errors="replace"), replaces))
+            kind, content = cell_link.OUTPUT, messages.encode(cell_link.Text("stderr", [note], ""))
+        self._channel.send(rank_link.OutputCopy(self.cell, kind, content.decode(errors="replace"), replaces))
 
     def _forward(self, kind: str, content: bytes, metadata: dict[str, Any], buffers: list[Any] | None) -> None:
         if os.getpid() != self._pid:  # a data loader worker must not touch the sockets

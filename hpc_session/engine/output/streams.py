@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 
-class Stream(io.TextIOWrapper):
+class PipeStream(io.TextIOWrapper):
     """The standard output's pipe is read first, so only a write there can overtake an earlier one."""
 
     drain: ClassVar[Callable[[], object]] = staticmethod(lambda: None)
@@ -19,15 +19,15 @@ class Stream(io.TextIOWrapper):
 
     def write(self, text: str) -> int:
         if self._is_error:
-            Stream.has_unread_error = True
-        elif Stream.has_unread_error and os.getpid() == self._pid:
-            Stream.has_unread_error = False
-            Stream.drain()
+            PipeStream.has_unread_error = True
+        elif PipeStream.has_unread_error and os.getpid() == self._pid:
+            PipeStream.has_unread_error = False
+            PipeStream.drain()
         return super().write(text)
 
 
 def reopen(name: str, descriptor: int) -> None:
-    setattr(sys, name, Stream(descriptor))
+    setattr(sys, name, PipeStream(descriptor))
 
 
 def replace_closed() -> None:

@@ -18,7 +18,7 @@ import numpy
 import torch
 
 from hpc_session.engine import faults, sources, switches
-from hpc_session.engine.compat import scripts
+from hpc_session.engine.compat import frameworks, scripts
 from hpc_session.engine.compat.frameworks import set_accelerate_aside
 
 _PART, _CONSEQUENCE = "reset around a script", "One run may affect the next: use `%hpc_ddp run --fresh`."
@@ -99,7 +99,7 @@ def _or(get: Callable[[], Any], otherwise: object) -> Callable[[], Any]:
     return attempt
 
 
-class Settings:
+class ProcessState:
     def __init__(self, device: torch.device) -> None:
         self._device, self._settings = device, _settings()
         self._at_start = [setting.get() for setting in self._settings]
@@ -114,7 +114,12 @@ class Settings:
                 undo.callback(_safely, _restore_env, dict(os.environ))
                 undo.enter_context(warnings.catch_warnings())
                 undo.enter_context(_fresh_randomness(self._device))
-                for set_aside in (_set_loggers_aside, set_accelerate_aside, _set_deepspeed_aside, _note_resolvers):
+                for set_aside in (
+                    _set_loggers_aside,
+                    set_accelerate_aside,
+                    _set_deepspeed_aside,
+                    frameworks.note_resolvers,
+                ):
                     undo.callback(_safely, set_aside())
                 undo.callback(_safely, _forget_compiled)
             yield
@@ -180,22 +185,6 @@ def _set_loggers_aside() -> Callable[[], None]:
     for logger in before:
         if not _is_a_librarys(logger):
             reset(logger)
-    return restore
-
-
-def _note_resolvers() -> Callable[[], None]:
-    """OmegaConf's, which a script registers once."""
-
-    def resolvers() -> dict[str, Any]:
-        module = sys.modules.get("omegaconf.basecontainer")
-        return module.BaseContainer._resolvers if module else {}
-
-    def restore() -> None:
-        for name in resolvers().keys() - before:
-            if not name.startswith("oc."):  # its own
-                del resolvers()[name]
-
-    before = set(resolvers())
     return restore
 
 

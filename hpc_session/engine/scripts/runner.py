@@ -18,7 +18,7 @@ import torch
 from hpc_session.engine import frames, sources
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.scripts import script_exit
-from hpc_session.engine.scripts.process_state import Settings
+from hpc_session.engine.scripts.process_state import ProcessState
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link
 from hpc_session.util.wording import some
@@ -31,7 +31,7 @@ _OF_THE_PROGRAM = ("__file__", "__spec__", "__package__")
 class Scripts:
     def __init__(self, namespace: dict[str, Any], group: Group) -> None:
         self._namespace, self._group = namespace, group
-        self._settings, self._preloaded = Settings(group.device), set(sys.modules)
+        self._settings, self._preloaded = ProcessState(group.device), set(sys.modules)
         self._has_run = False
 
     def run_script(self, script: cell_link.Script, cwd: bytes) -> None:
@@ -168,7 +168,7 @@ def _find(name: str) -> Any:
             raise
         spec = None
     if spec is None:
-        raise HpcSessionError(f"There is no module {name}, in {os.getcwd()} or on sys.path. Check its name.")
+        raise HpcSessionError(f"There is no module {name}, in {os.getcwd()} or on sys.path. Check its name.", "file")
     return spec if spec.submodule_search_locations is None else _find(f"{name}.__main__")
 
 

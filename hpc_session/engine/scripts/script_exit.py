@@ -3,18 +3,15 @@
 import atexit
 import contextlib
 import ctypes
-import gc
-import io
 import multiprocessing
 import sys
-import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from hpc_session.engine import faults, frames, patches, sources, user_threads
+from hpc_session.engine import finalization, frames, patches, sources, user_threads
 
 Handler = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -39,15 +36,14 @@ def as_at_exit() -> Iterator[None]:
     patches.replace(atexit, "unregister", unregister)
     try:
         yield
-        while user_threads.awaited_at_exit() - earlier:  # not after a failure, when they may wait for other ranks
-            time.sleep(0.02)
+        finalization.join_threads(earlier)  # not after a failure, when they may wait for other ranks
     finally:
         try:
             _run(handlers)
         finally:
             is_running = False
             atexit.register, atexit.unregister = real
-            _flush_files()
+            finalization.finish_files(close=False)
 
 
 @contextlib.contextmanager
@@ -93,15 +89,3 @@ def _run(handlers: list[Handler]) -> None:
         except Exception as error:
             shown = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
             print("An exit handler failed:\n", *shown, sep="", end="", file=sys.stderr)
-
-
-def _flush_files() -> None:
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.TextIOWrapper | io.BufferedWriter)}
-    for file in (each for each in objects if type(each) in kinds):
-        try:
-            with contextlib.suppress(ValueError):  # it is closed, or detached
-                file.flush()
-        except OSError as error:
-            faults.log(f"Could not finish writing {file.name}: {error}\n")
-    ctypes.CDLL(None).fflush(None)

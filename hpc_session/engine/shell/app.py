@@ -17,10 +17,10 @@ from ipyparallel.engine.app import IPEngine
 from traitlets.config import Config
 
 from hpc_session.engine import faults
-from hpc_session.engine.shell.cell_handler import Requests
+from hpc_session.engine.shell.cell_handler import CellHandler
 from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.shell.ipython_shell import ZMQInteractiveShell
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link
 from hpc_session.transport.tunnel import relay
 
 _SETTINGS = {
@@ -98,7 +98,7 @@ def _import_debugger_without_debugpy() -> None:
 
 
 def serve(
-    spec: messages.EngineSpec,
+    spec: agent_link.EngineSpec,
     controller: dict[str, object],
     followed: list[str],
     executor: Executor,
@@ -108,7 +108,7 @@ def serve(
     def on_registered() -> None:
         engine.kernel.shell.kernel = engine.kernel
         engine.kernel.shell.init_environment()
-        Requests(engine.kernel, executor, followed)
+        CellHandler(engine.kernel, executor, followed)
         ready()
 
     engine = build()

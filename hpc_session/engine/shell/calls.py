@@ -27,9 +27,9 @@ class Calls:
     def run_call(self, call: cell_link.AnyCall, buffers: list[Any]) -> tuple[Any, list[Any]]:
         """Returns its value, and the buffers that go with that."""
         match call:
-            case cell_link.Sees(path):
+            case cell_link.CanRead(path):
                 return os.path.exists(path), []
-            case cell_link.Take():
+            case cell_link.PutChunk():
                 self._incoming += buffers[0]
             case cell_link.Unpack(sizes, path, broadcast):
                 self._unpack(sizes, os.fsdecode(path or ""), broadcast, buffers)
@@ -39,16 +39,16 @@ class Calls:
                 self._discard()
             case cell_link.Pack():
                 return self._pack(call)
-            case cell_link.Give():
+            case cell_link.GetChunk():
                 return None, [next(self._chunks)]
-            case cell_link.Save(path):
+            case cell_link.WriteToFile(path):
                 with open(path, "r+b") as file:
                     file.writelines(self._chunks)
-            case cell_link.Load(seconds):
+            case cell_link.LoadGpu(seconds):
                 return measure.load(self.group, seconds), []
-            case cell_link.Bandwidth(teams):
+            case cell_link.MeasureBandwidth(teams):
                 return measure.bandwidth(self.group, teams), []
-            case cell_link.Fabric():
+            case cell_link.MeasureFabric():
                 return measure.fabric(self.group), []
             case cell_link.Summarize(names):
                 return inspection.describe(names, self._observer.variables), []

@@ -10,28 +10,28 @@ import sys
 from collections.abc import Collection
 
 from hpc_session.engine.shell.late_variables import CHOOSING_GPUS
-from hpc_session.protocol import messages
+from hpc_session.protocol import environment
 from hpc_session.settings import env_sync
 from hpc_session.util.devices import VISIBILITY_VARIABLES
 from hpc_session.util.wording import some
 
 
-class Follower:
+class EnvUpdater:
     def __init__(self, followed: Collection[str]) -> None:
         """`followed`: the variables that the rank has begun with the notebook's value of."""
         own = os.environ.items() - env_sync.DEFAULTS.items()
         self._node = {name: value for name, value in own if name not in followed}
-        self._seen, self._kernel = messages.Surroundings(b""), ""
+        self._seen, self._kernel = environment.Environment(b""), ""
         self._added: set[str] = set()
         self.cwd = os.fsencode(os.getcwd())  # the notebook's, where this node has it
 
-    def follow(self, following: messages.Following) -> list[str]:
+    def follow(self, env_update: environment.EnvUpdate) -> list[str]:
         """Returns what the user must know."""
-        notes, now = [], following.now
-        if self._kernel not in ("", following.kernel):
-            before, self._seen = self._seen, following.at_attach or now
+        notes, now = [], env_update.now
+        if self._kernel not in ("", env_update.kernel):
+            before, self._seen = self._seen, env_update.at_attach or now
             notes += _differences(before, self._seen, now)
-        seen, self._seen, self._kernel = self._seen, now, following.kernel
+        seen, self._seen, self._kernel = self._seen, now, env_update.kernel
         notes += self._follow_env({name: each for name, each in now.env.items() if each != seen.env.get(name)})
         if now.cwd != seen.cwd:
             notes += self._follow_cwd(now.cwd)
@@ -40,7 +40,7 @@ class Follower:
         self.cwd = now.cwd if os.path.isdir(now.cwd) else self.cwd
         return notes
 
-    def _follow_env(self, changes: dict[str, messages.Variable]) -> list[str]:
+    def _follow_env(self, changes: dict[str, environment.Variable]) -> list[str]:
         kept, late, gpus = list[str](), list[str](), list[str]()
         for name, variable in changes.items():
             value, here = env_sync.value_of(variable), os.environ.get(name)
@@ -73,7 +73,7 @@ class Follower:
             return [f"{problem} Relative paths on this rank still start at {os.fsdecode(self.cwd)}."]
         return []
 
-    def _follow_path(self, seen: messages.Surroundings, now: messages.Surroundings) -> None:
+    def _follow_path(self, seen: environment.Environment, now: environment.Environment) -> None:
         front, back = list(map(os.fsdecode, now.path_front)), list(map(os.fsdecode, now.path_back))
         for entry in self._added.intersection(map(os.fsdecode, seen.path_front + seen.path_back)):
             self._added.remove(entry)
@@ -86,7 +86,7 @@ class Follower:
 
 
 def _differences(
-    before: messages.Surroundings, at_attach: messages.Surroundings, now: messages.Surroundings
+    before: environment.Environment, at_attach: environment.Environment, now: environment.Environment
 ) -> list[str]:
     """After `attach`, the ranks stay as they were, since the work on them goes on."""
     names = [name for name in before.env | at_attach.env if before.env.get(name) != now.env.get(name)]

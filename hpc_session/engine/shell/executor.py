@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from hpc_session.engine import faults, frames, switches
 from hpc_session.engine.compat import batches, compiler, groups
-from hpc_session.engine.debugging.remote_stdin import Keyboard
-from hpc_session.engine.debugging.saved_traceback import Remains
+from hpc_session.engine.debugging.remote_stdin import RemoteStdin
+from hpc_session.engine.debugging.saved_traceback import SavedTraceback
+from hpc_session.engine.groups import group_memory
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.groups.tracing.fail_safe import FailSafeTracer
 from hpc_session.engine.interrupts import job_signals, stop_errors
@@ -23,11 +24,12 @@ from hpc_session.engine.output.capture import Capture
 from hpc_session.engine.shell.query_thread import QueryThread
 from hpc_session.engine.training import gpu_memory
 from hpc_session.engine.training.observer import Observer
-from hpc_session.engine.training.repair.recoverer import Recoverer
+from hpc_session.engine.training.repair.regroup import Recoverer
 from hpc_session.engine.training.timing.cell_profiler import Profiler
-from hpc_session.engine.training.timing.step_meter import PaceMeter
+from hpc_session.engine.training.timing.step_meter import StepMeter
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import messages, rank_link, traces
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.transport.channel import Channel
 
 # What a rank sees when another one has failed.
@@ -52,23 +54,26 @@ class Executor:
         self.group, self.output, self.channel = group, output, channel
         # Set once the engine runs.
         self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
-        self.run_before_end: Callable[[messages.RunBeforeEnd], None] = lambda _: None
+        self.run_before_end: Callable[[rank_link.RunBeforeEnd], None] = lambda _: None
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
         self.has_begun_before_end = False
         self._has_used_cpu_side = False
-        self.tracer = FailSafeTracer(group, cache := gpu_memory.Cache(group.device))
+        self.tracer = FailSafeTracer(group, cache := group_memory.Cache(group.device))
         self._queries = QueryThread(group.use_device)
         if group.on_gpu:
             self._queries.start()
         self.interrupts = Interrupts(group.is_delicate, is_updating=lambda: self.observer.steps.is_writing)
-        self.observer: Observer = Observer(group, lambda: self.number, self._land, self._abort)
-        self.keyboard, self.remains = Keyboard(group.spec.rank, lambda: self.interrupts.was_requested), Remains()
-        self.meter = PaceMeter(group, self.observer.steps)
+        self.observer: Observer = Observer(group, lambda: self.number, self._stop_here, self._abort)
+        self.keyboard, self.saved_traceback = (
+            RemoteStdin(group.spec.rank, lambda: self.interrupts.was_requested),
+            SavedTraceback(),
+        )
+        self.meter = StepMeter(group, self.observer.steps)
         self.profiler = Profiler(group, self.meter)
-        self.observer.steps.listeners += [self.meter, self.profiler, cache]
+        self.observer.steps.listeners += [self.meter, self.profiler, *[gpu_memory.CacheSampler(cache)] * group.on_gpu]
         self._recoverer = Recoverer(group, self.observer, channel)
-        self._latest: messages.Finished | None = None
+        self._latest: rank_link.Finished | None = None
         self._lock = threading.Lock()
         self._reporting = threading.Lock()  # so that no earlier trace arrives after the one that ends a cell
         self._on_all_ranks = True
@@ -82,25 +87,25 @@ class Executor:
     def was_interrupted(self) -> bool:
         return self.interrupts.was_delivered
 
-    def trace(self, closely: bool) -> messages.Trace:
+    def trace(self, closely: bool) -> traces.Trace:
         """On a GPU, this asks CUDA."""
         trace = self._with_cell(self.tracer.trace(closely))
-        trace.pace = self.meter.read() if self.busy and not trace.cuda_error and not self.group.is_cut else None
+        trace.metrics = self.meter.read() if self.busy and not trace.cuda_error and not self.group.is_aborted else None
         return trace
 
-    def _trace_without_cuda(self, seconds: float) -> messages.Trace:
+    def _trace_without_cuda(self, seconds: float) -> traces.Trace:
         return self._with_cell(self.tracer.trace_without_cuda(seconds))
 
-    def _with_cell(self, trace: messages.Trace) -> messages.Trace:
+    def _with_cell(self, trace: traces.Trace) -> traces.Trace:
         trace.cell, trace.steps = self.number, self.observer.steps.done
         trace.unfinished |= self._aborted_work
         trace.pause = self.keyboard.pause
-        trace.is_saving = self.observer.landing.is_saving
+        trace.is_saving = self.observer.graceful_stop.is_saving
         trace.is_compiling = bool(trace.place) and compiler.is_compiling(frames.main_stack())
         trace.interrupted_in = self.number if self.was_interrupted else 0
         return trace
 
-    def _look(self) -> messages.Trace:
+    def _look(self) -> traces.Trace:
         """A close trace, for the thread that takes orders."""
         if not self.group.on_gpu:
             return self.trace(closely=True)
@@ -109,24 +114,24 @@ class Executor:
     def answer_probe(self, closely: bool) -> None:
         def report() -> None:
             with self._reporting:
-                self.channel.send(*self._fingerprints(), messages.Traced(self.trace(closely)))
+                self.channel.send(*self._fingerprints(), rank_link.Traced(self.trace(closely)))
 
         def report_without_cuda(seconds: float) -> None:
-            self.channel.send(messages.Traced(self._trace_without_cuda(seconds)))
+            self.channel.send(rank_link.Traced(self._trace_without_cuda(seconds)))
 
-        if self.observer.landing.is_overdue:
-            self.land(messages.Land(self.number, None))
+        if self.observer.graceful_stop.is_overdue:
+            self.stop_at_step(rank_link.StopAtStep(self.number, None))
         try:
             if self.group.on_gpu:
                 self._queries.ask(report, report_without_cuda)
             else:
                 report()
         except Exception:  # the agent sends no other probe until this one is answered
-            self.channel.send(messages.Traced(messages.Trace(cell=self.number)))
+            self.channel.send(rank_link.Traced(traces.Trace(cell=self.number)))
             raise
 
-    def _fingerprints(self) -> list[messages.Fingerprints]:
-        return [messages.Fingerprints(cell, arrived) for cell, arrived in self.observer.drift.take_arrived().items()]
+    def _fingerprints(self) -> list[rank_link.Fingerprints]:
+        return [rank_link.Fingerprints(cell, arrived) for cell, arrived in self.observer.drift.take_arrived().items()]
 
     def run(
         self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None], is_quiet: Callable[[], bool]
@@ -140,9 +145,9 @@ class Executor:
             finished = self._supervised(work)
         except BaseException as error:  # without an ending the cell would hang
             summary = f"hpc_session could not tell how the cell ended ({type(error).__name__}). The log has more."
-            finished = messages.Finished(number, self.trace(closely=True), summary=summary, kind="error")
+            finished = rank_link.Finished(number, self.trace(closely=True), summary=summary, kind="error")
             with contextlib.suppress(Exception):  # what can't be formatted is the likely cause
-                self.channel.send(messages.Log(messages.printable(traceback.format_exc(chain=False))))
+                self.channel.send(rank_link.Log(messages.printable(traceback.format_exc(chain=False))))
         finished.used_cpu_side, finished.is_quiet = self._has_used_cpu_side, is_quiet()
         finished.on_all_ranks = on_all_ranks
         with self._lock:
@@ -152,7 +157,7 @@ class Executor:
             self._latest = finished
             self.channel.send(*self._fingerprints(), finished)
 
-    def _supervised(self, work: Callable[[], BaseException | None]) -> messages.Finished:
+    def _supervised(self, work: Callable[[], BaseException | None]) -> rank_link.Finished:
         variables = self.observer.variables.namespace
         self.observer.begin_cell()
         self.tracer.begin_cell()
@@ -170,13 +175,19 @@ class Executor:
         if self.group.on_gpu:
             with faults.guard("check of NCCL's state", "After an error in a collective, restart the ranks."):
                 error = self._check_nccl(error, cpu_calls)
-        if error is not None and self.was_interrupted and self.group.is_cut and stop_errors.is_from_a_collective(error):
+        if (
+            error is not None
+            and self.was_interrupted
+            and self.group.is_aborted
+            and stop_errors.is_from_a_collective(error)
+        ):
             os.write(2, stop_errors.unfinished_handler(error).encode())
         self.output.flush()
         finished = self._ending(error)
         self.observer.end_cell(finished, self._on_all_ranks)
         with self._logging_faults():
-            self.remains.end_cell(finished, error)
+            self.saved_traceback.end_cell(finished, error)
+            finished.has_frames = bool(finished.error) and self.saved_traceback.has_a_function
         if self.group.on_gpu and finished.kind not in ("ok", "fatal"):
             ran_out = gpu_memory.ran_out(error)
             del error
@@ -185,7 +196,7 @@ class Executor:
                     gpu_memory.drop_graphs(variables, before)
             gc.collect()  # a cycle holds the failed frames, and they hold their tensors
             with self._logging_faults():
-                finished.advice = gpu_memory.advice(variables, self.group.device) if ran_out else ""
+                finished.memory_advice = gpu_memory.advice(variables, self.group.device) if ran_out else ""
         return finished
 
     @contextlib.contextmanager
@@ -194,7 +205,7 @@ class Executor:
         try:
             yield
         except Exception:
-            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
+            self.channel.send(rank_link.Log(messages.printable(traceback.format_exc())))
 
     def _attempt(self, work: Callable[[], BaseException | None]) -> BaseException | None:
         try:
@@ -210,68 +221,71 @@ class Executor:
         self._has_used_cpu_side |= groups.calls_on_cpu() > cpu_calls_before
         had_open_batch = switches.is_on("batches") and batches.close()
         self.group.is_damaged |= had_open_batch or _is_from_nccl(error)
-        return HpcSessionError(_OPEN_BATCH) if error is None and had_open_batch else error
+        return HpcSessionError(_OPEN_BATCH, "failed") if error is None and had_open_batch else error
 
-    def _ending(self, error: BaseException | None) -> messages.Finished:
-        finished = messages.Finished(self.number, self.trace(closely=True))
+    def _ending(self, error: BaseException | None) -> rank_link.Finished:
+        finished = rank_link.Finished(self.number, self.trace(closely=True))
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return finished
         finished.kind = "error"
-        is_cut = self.group.is_cut or self.group.is_tainted
-        may_be_of_garbage = is_cut and not self.interrupts.raised  # the stop has not arrived yet
+        is_aborted = self.group.is_aborted or self.group.is_tainted
+        may_be_of_garbage = is_aborted and not self.interrupts.raised  # the stop has not arrived yet
         if self.interrupts.was_requested and (
-            may_be_of_garbage or stop_errors.is_the_stop(error) or (is_cut and stop_errors.is_from_a_collective(error))
+            may_be_of_garbage
+            or stop_errors.is_the_stop(error)
+            or (is_aborted and stop_errors.is_from_a_collective(error))
         ):
-            finished.kind = "secondary" if is_cut else "interrupted"
+            finished.kind = "secondary" if is_aborted else "interrupted"
             return finished
         finished.error, finished.summary = frames.describe_error(error)
+        finished.missing_name = messages.printable(str(error.name or "")) if type(error) is NameError else ""
         if isinstance(error, HpcSessionError):
             finished.error, finished.summary = "", messages.printable(str(error))
         elif isinstance(error, SystemExit):  # as in Python, which shows no traceback for it
             finished.error = ""
-        self.channel.send(messages.Log(f"{finished.error or finished.summary}\n"))
+        self.channel.send(rank_link.Log(f"{finished.error or finished.summary}\n"))
         if self.group.cuda_error():
             finished.kind = "fatal"
         elif (isinstance(error, RuntimeError) and _PEER_FAILURE.search(finished.error)) or (
-            self.group.is_cut and isinstance(error, dist.DistError)
+            self.group.is_aborted and isinstance(error, dist.DistError)
         ):
             finished.kind = "secondary"
         return finished
 
-    def interrupt(self, order: messages.Interrupt) -> None:
+    def interrupt(self, order: rank_link.Interrupt) -> None:
         with self._lock:
             if order.cell > self.number:
                 self.number = order.cell
-                self.channel.send(messages.Finished(order.cell, self._look(), kind="interrupted"))
+                self.channel.send(rank_link.Finished(order.cell, self._look(), kind="interrupted"))
             elif order.cell == self.number and self.busy and not order.only_unstarted:
-                landing = self.observer.landing
-                landing.cancel()
+                graceful_stop = self.observer.graceful_stop
+                graceful_stop.cancel()
                 on_step = order.on_step and not self.keyboard.pause  # the user may have stopped before a bad step
-                answer = landing.offer(order.cell, order.patience) if on_step else messages.Landing(order.cell)
+                answer = graceful_stop.offer(order.cell, order.patience) if on_step else rank_link.StopOffer(order.cell)
                 self.channel.send(answer)
                 if answer.step is None:
                     self.interrupts.request(KeyboardInterrupt)
 
-    def land(self, order: messages.Land) -> None:
+    def stop_at_step(self, order: rank_link.StopAtStep) -> None:
         with self._lock:
             if order.cell == self.number and order.step is not None:
-                self.observer.landing.aim(order.step)
-            elif order.cell == self.number and self.observer.landing.cancel():
-                self.channel.send(messages.Landing(order.cell))
+                self.observer.graceful_stop.aim(order.step)
+            elif order.cell == self.number and self.observer.graceful_stop.cancel():
+                self.channel.send(rank_link.StopOffer(order.cell))
                 self.interrupts.request(KeyboardInterrupt)
 
-    def _land(self) -> None:
-        self.channel.send(messages.Landing(self.number))
+    def _stop_here(self) -> None:
+        self.channel.send(rank_link.StopOffer(self.number))
         self.interrupts.raise_here(KeyboardInterrupt)
 
     def _abort(self) -> None:
         self.interrupts.raise_here(Aborted)
 
-    def brace(self) -> None:
-        self.group.brace(has_pending_work=lambda: self._look().unfinished)
+    def prepare_abort(self) -> None:
+        self.group.prepare_abort(has_pending_work=lambda: self._look().unfinished)
 
-    def cut(self, number: int) -> None:
-        self.land(messages.Land(number, None))
+    def abort(self, number: int) -> None:
+        self.stop_at_step(rank_link.StopAtStep(number, None))
         if self.group.on_gpu:
             # A look could wait for the very work that must be aborted, but only while the main thread launches some.
             self._aborted_work = self.tracer.may_have_unfinished_work if self.busy else self._look().unfinished
@@ -280,21 +294,21 @@ class Executor:
             with self._lock:
                 if number == self.number and self.busy and not self.interrupts.was_requested:
                     self.interrupts.request(Aborted)
-        self.group.cut()
+        self.group.abort()
 
-    def recover(self, order: messages.Recover) -> None:
+    def recover(self, order: rank_link.Recover) -> None:
         self.busy = True
         self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
         try:
             notes = self._recover(order)
-            self.channel.send(messages.Recovered(self.trace(closely=True), notes))
+            self.channel.send(rank_link.Recovered(self.trace(closely=True), notes))
         except Exception as error:
-            self.channel.send(messages.Log(messages.printable(traceback.format_exc())))
-            self.channel.send(messages.Failed(messages.printable(f"{type(error).__name__}: {error}"[:500])))
+            self.channel.send(rank_link.Log(messages.printable(traceback.format_exc())))
+            self.channel.send(rank_link.Failed(messages.printable(f"{type(error).__name__}: {error}"[:500])))
         finally:
             self.busy = False
 
-    def _recover(self, order: messages.Recover) -> list[str]:
+    def _recover(self, order: rank_link.Recover) -> list[Remark]:
         has_aborted_work = self._aborted_work
         if order.generation is not None:
             has_aborted_work = self.group.on_gpu and (self.group.is_tainted or self.trace(closely=True).unfinished)

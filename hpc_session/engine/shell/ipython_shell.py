@@ -27,7 +27,7 @@ _AROUND_PYTHON = re.compile(r"(%%(time|capture)\b.*\n)+")
 
 def _not_here(line: str) -> NoReturn:
     raise HpcSessionError(
-        "%hpc_ddp works in the notebook, not on the ranks. Put it at the start of a line, unindented."
+        "%hpc_ddp works in the notebook, not on the ranks. Put it at the start of a line, unindented.", "usage"
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from hpc_session.engine.debugging.call_guard import Refused, refusing
+from hpc_session.engine.debugging.call_guard import CallRefused, refusing
 from hpc_session.engine.shell.executor import Executor
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import messages, rank_link
 from hpc_session.protocol.timeouts import TO_PEEK
 from hpc_session.util.units import format_bytes
 from hpc_session.values import serialization
@@ -30,20 +30,20 @@ class _Overdue(BaseException):
 
 
 class Peeker(threading.Thread):
-    def __init__(self, executor: Executor, number: int, peek: messages.Peek) -> None:
+    def __init__(self, executor: Executor, number: int, peek: rank_link.Peek) -> None:
         super().__init__(name="hpc-peek", daemon=True)
         self._executor, self._number, self._peek = executor, number, peek
         self._alarm = threading.Timer(TO_PEEK, self._break_off)
         self._alarm.name = "hpc-peek-alarm"
 
     def run(self) -> None:
-        answer = messages.Answer(self._number)
+        answer = rank_link.Answer(self._number)
         try:
             self._alarm.start()
             answer.value = self._look()
         except _Overdue:
             answer.error = f"it took over {TO_PEEK} s. Look at less"
-        except (Refused, HpcSessionError) as refusal:
+        except (CallRefused, HpcSessionError) as refusal:
             answer.error = messages.printable(str(refusal))
         except BaseException as error:
             answer.error = messages.printable(f"{type(error).__name__}: {error!s:.500}")
@@ -53,27 +53,27 @@ class Peeker(threading.Thread):
     def _break_off(self) -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Overdue))
 
-    def _look(self) -> messages.Peeked:
+    def _look(self) -> rank_link.Peeked:
         if self._executor.group.graphs.is_capturing:
-            raise Refused("a CUDA graph is being captured, which a look would break. Try again")
+            raise CallRefused("a CUDA graph is being captured, which a look would break. Try again")
         self._executor.group.use_device()
         # A copy, so that `:=` assigns nothing, and the variables are those of one moment.
         variables = dict(self._executor.observer.variables.namespace)
         with torch.no_grad(), refusing(_REFUSALS):
             return self._pack(eval(compile(self._peek.expression, "<peek>", "eval"), variables))
 
-    def _pack(self, value: Any) -> messages.Peeked:
+    def _pack(self, value: Any) -> rank_link.Peeked:
         if not self._peek.as_text:
             value = value.copy() if type(value) in (list, dict) else value  # the cell may be adding to it
             with contextlib.suppress(HpcSessionError):  # what can't travel is shown as text
                 packed = serialization.pack({"value": value}, self._require_small)
-                return messages.Peeked(sizes=packed.sizes, data=b"".join(packed.chunks()))
+                return rank_link.Peeked(sizes=packed.sizes, data=b"".join(packed.chunks()))
         text = repr(value)
-        return messages.Peeked(messages.printable(text[:_LONGEST_TEXT] + " ..." * (len(text) > _LONGEST_TEXT)))
+        return rank_link.Peeked(messages.printable(text[:_LONGEST_TEXT] + " ..." * (len(text) > _LONGEST_TEXT)))
 
     def _require_small(self, size: int) -> None:
         if size > self._peek.limit:
-            raise Refused(
+            raise CallRefused(
                 f"the value is over the limit of {format_bytes(self._peek.limit)}. Look at a part, as with [-1000:], "
                 "or `pull` it once the cell has ended"
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 from hpc_session.engine import patches
 from hpc_session.engine.framework_adapters import Adapter
-from hpc_session.engine.output.publisher import Relay
+from hpc_session.engine.output.publisher import Publisher
 from hpc_session.protocol import cell_link
 
 _EVERY = 0.1
@@ -20,7 +20,7 @@ _NOTHING = {"text/plain": ""}
 
 
 class Bars:
-    def __init__(self, shell: Any, relay: Relay) -> None:
+    def __init__(self, shell: Any, relay: Publisher) -> None:
         self._publisher, self._relay = shell.display_pub, relay
         self._lock = threading.RLock()
         self._pending: dict[str, dict[str, Any]] = {}

@@ -5,19 +5,16 @@ leaving. So its steps that matter to the user are taken here, and then the proce
 """
 
 import atexit
-import ctypes
 import gc
-import io
 import os
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 
-from hpc_session.engine import faults, frames
+from hpc_session.engine import faults, finalization, frames
 from hpc_session.engine.shell.executor import Executor
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link
 from hpc_session.protocol.timeouts import TO_EXIT
 
 # Since the order. What is left of `TO_EXIT` after the last of these is for the exit handlers.
@@ -31,16 +28,16 @@ def _wait(condition: Callable[[], object], deadline: float) -> bool:
     return bool(condition())
 
 
-class Leaver(threading.Thread):
-    def __init__(self, executor: Executor, order: messages.Leave) -> None:
+class RankExit(threading.Thread):
+    def __init__(self, executor: Executor, order: rank_link.ExitRank) -> None:
         super().__init__(name="hpc-leave", daemon=True)
         self._executor, self._first = executor, order.first
         self._began = time.monotonic()
         self._claim = threading.Lock()  # whichever thread takes it, exits
-        self._has_torn_save = False
+        self._has_incomplete_save = False
 
     def run(self) -> None:
-        self._executor.channel.send(messages.Leaving())
+        self._executor.channel.send(rank_link.Exiting())
         if self._first and self._executor.has_begun_before_end:  # the coordinator has died since it ordered that
             _wait(lambda: not self._executor.busy, self._began + self._first.code.seconds)
             self._first, self._began = None, time.monotonic()
@@ -61,11 +58,11 @@ class Leaver(threading.Thread):
         def has_reacted() -> bool:
             return not executor.busy or executor.was_interrupted
 
-        self._has_torn_save = not _wait(lambda: not frames.is_saving(), self._began + _FOR_A_SAVE)
-        executor.interrupt(messages.Interrupt(executor.number))
+        self._has_incomplete_save = not _wait(lambda: not frames.is_saving(), self._began + _FOR_A_SAVE)
+        executor.interrupt(rank_link.Interrupt(executor.number))
         # Nobody brings the ranks back into step, so the before-end cell's collectives must fail, not pair up wrongly.
         if not _wait(has_reacted, time.monotonic() + _TO_REACT) or self._first:
-            executor.cut(executor.number)
+            executor.abort(executor.number)
         return _wait(has_reacted, time.monotonic() + _TO_REACT)
 
     def _on_main_thread(self) -> None:
@@ -81,12 +78,19 @@ class Leaver(threading.Thread):
         joiner.start()
         joiner.join(max(0.1, self._began + _FOR_THREADS - time.monotonic()))
         # IPython's handler, which comes after the user's, releases the variables.
-        for step in (atexit._run_exitfuncs, gc.collect, _close_files, self._executor.output.flush):
+        for step in (
+            atexit._run_exitfuncs,
+            gc.collect,
+            lambda: finalization.finish_files(close=True),
+            self._executor.output.flush,
+        ):
             try:
                 step()
             except BaseException:
                 faults.log(traceback.format_exc())
-        os._exit(int(self._has_torn_save or joiner.is_alive()))  # which tells the user that files may be incomplete
+        os._exit(
+            int(self._has_incomplete_save or joiner.is_alive())
+        )  # which tells the user that files may be incomplete
 
 
 def _join_threads() -> None:
@@ -95,17 +99,3 @@ def _join_threads() -> None:
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.main_thread():
             thread.join()
-
-
-def _close_files() -> None:
-    """Those that modules still hold. A wrapper, such as gzip's, must write its end before the file under it closes."""
-    kinds = {kind for kind in set(map(type, gc.get_objects())) if issubclass(kind, io.IOBase)}
-    files = [each for each in gc.get_objects() if type(each) in kinds and each not in (sys.stdout, sys.stderr)]
-    own = [getattr(stream, "buffer", None) for stream in (sys.stdout, sys.stderr)]
-    for file in sorted(files, key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io")):
-        try:
-            if file not in own and not isinstance(file, io.RawIOBase) and not file.closed and file.writable():
-                file.close()
-        except Exception as error:
-            faults.log(f"Could not finish writing a {type(file).__name__}: {error}\n")
-    ctypes.CDLL(None).fflush(None)

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.extensions import autoreload as extension
 
 from hpc_session.engine import patches, sources
-from hpc_session.protocol import messages
+from hpc_session.protocol import environment
 from hpc_session.settings import env_sync
 from hpc_session.util.wording import some
 
@@ -34,7 +34,7 @@ class Reloader:
                 self._patcher.source_by_modname[name] = loader.get_source(name)
         return code
 
-    def check(self, autoreload: messages.Autoreload | None) -> list[str]:
+    def check(self, autoreload: environment.Autoreload | None) -> list[str]:
         """Returns what the user must know."""
         sites, self._sites = self._sites, sources.sites()
         paths = sources.changed(list(self._users if sites == self._sites else sources.loaded))
@@ -64,7 +64,7 @@ class Reloader:
             )
         return notes
 
-    def _reload(self, module: ModuleType, autoreload: messages.Autoreload) -> list[str]:
+    def _reload(self, module: ModuleType, autoreload: environment.Autoreload) -> list[str]:
         if self._patcher and autoreload.patches_functions:
             stamp = sources.stamp(path := sources.file_of(module))
             if self._patcher.maybe_reload_module(module):

@@ -30,7 +30,7 @@ class Position:
     ending: str | None = ""  # None: by an interrupt, which strikes each rank somewhere else
     has_raised: bool = False  # or did not run the cell
     is_midway: bool = False  # in a forward pass, a backward pass or a step
-    is_torn: bool = False  # in a step
+    is_half_updated: bool = False  # in a step
     is_accumulating: bool = False  # a backward pass has followed the latest step
     has_aborted_work: bool = False
     is_watched: bool = True  # False: the training hooks are off, so the counts are not known
@@ -54,7 +54,7 @@ class Damage:
     optimizers: list[Key]
     scalers: dict[Key, Key]
     variables: set[str]  # the user's own, to compare
-    progress: list[tuple[int, bool]]  # each rank's steps in this cell, and whether the next is torn
+    progress: list[tuple[int, bool]]  # each rank's steps in this cell, and whether the next is half done
     passes: list[int]  # each rank's, forward and backward
     raised: set[int]
     uneven_hooks: set[Key]
@@ -64,14 +64,14 @@ class Damage:
     models_to_send_buffers: set[Key]
 
 
-def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
+def assess(positions: Sequence[Position], was_aborted: bool) -> Damage:
     counts, endings = {each.counts for each in positions}, {each.ending for each in positions}
     is_watched = all(each.is_watched for each in positions)
-    if not is_watched and (was_cut or any(each.is_midway for each in positions)):  # any rank may be in a pass
+    if not is_watched and (was_aborted or any(each.is_midway for each in positions)):  # any rank may be in a pass
         positions = [_in_a_pass(each) for each in positions]
         counts = {each.counts for each in positions}
     is_active = counts != {(0, 0, 0)}
-    is_broken_off = any(each.is_midway for each in positions) or len(counts) > 1 or (was_cut and is_active)
+    is_broken_off = any(each.is_midway for each in positions) or len(counts) > 1 or (was_aborted and is_active)
     is_uneven = is_broken_off or (is_active and (len(endings) > 1 or None in endings))
     is_accumulating = any(each.is_accumulating for each in positions)
     has_backward = any(backwards for _, backwards, _ in counts)
@@ -96,7 +96,7 @@ def assess(positions: Sequence[Position], was_cut: bool) -> Damage:
         optimizers=list(dict.fromkeys(key for each in positions for key in each.optimizers)),
         scalers={optimizer: scaler for each in positions for optimizer, scaler in each.scalers.items()},
         variables=rates.union(*(each.changed for each in positions)) if is_uneven else set(),
-        progress=[(each.counts[0], each.is_torn) for each in positions],
+        progress=[(each.counts[0], each.is_half_updated) for each in positions],
         passes=[sum(each.counts[1:]) for each in positions],
         raised={rank for rank, each in enumerate(positions) if each.has_raised},
         uneven_hooks={key for key in to_reset if len({model.hook_iterations for model in models[key]}) > 1},

@@ -1,6 +1,6 @@
-"""Lands a training loop: after the stop button, every rank leaves it behind the same step.
+"""After the stop button, every rank leaves the training loop behind the same step.
 
-Theory of operation. Asked to stop, a rank that is training offers the earliest step that it can still end on, and
+Asked to stop, a rank that is training offers the earliest step that it can still end on, and
 promises not to go beyond it for now. The coordinator picks the latest of the offers. Each rank trains on to that step,
 runs the rest of its loop's body, and raises KeyboardInterrupt where the next iteration begins: at a forward pass that
 records gradients, a pipeline's step, or else a backward pass. Schedulers, scalers, averages and the user's counters
@@ -20,21 +20,23 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from hpc_session.engine import frames
 from hpc_session.engine.threads import is_main_thread
-from hpc_session.engine.training.objects.object_registry import Census
-from hpc_session.engine.training.step_history import Evidence
+from hpc_session.engine.training.objects.object_registry import ObjectRegistry
+from hpc_session.engine.training.step_history import StepHistory
 from hpc_session.engine.training.steps import Listener, Steps, uncompiled
-from hpc_session.protocol import messages
+from hpc_session.protocol import rank_link
 
 _PERIODS = 3  # a loop is taken to go on for so many of its steps' durations, and these seconds:
 _TO_BEGIN, _TO_GIVE_UP = 1.0, 2.0
 _LONGEST_ROUND = 16  # steps of several optimizers that belong together
 
 
-class Landing(Listener):
-    def __init__(self, steps: Steps, known: Census, evidence: Evidence, interrupt: Callable[[], None]) -> None:
+class GracefulStop(Listener):
+    def __init__(
+        self, steps: Steps, known: ObjectRegistry, history: StepHistory, interrupt: Callable[[], None]
+    ) -> None:
         """`interrupt` raises KeyboardInterrupt."""
-        self._steps, self._census, self._interrupt = steps, known, interrupt
-        self._evidence = evidence
+        self._steps, self._registry, self._interrupt = steps, known, interrupt
+        self._history = history
         self._lock = threading.Lock()
         self._periods: deque[float] = deque(maxlen=5)
         self._hook: Any = None
@@ -42,7 +44,7 @@ class Landing(Listener):
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
     def begin_cell(self) -> None:
-        self.has_landed = False
+        self.has_stopped_on_step = False
         self._offer: int | None = None
         self._target: int | None = None
         self._done, self._ends_round = 0, False
@@ -55,14 +57,14 @@ class Landing(Listener):
         self.cancel()
         self._remove_hook()
 
-    # From the side thread
+    # From the control thread
 
-    def offer(self, cell: int, patience: float) -> messages.Landing:
+    def offer(self, cell: int, patience: float) -> rank_link.StopOffer:
         with self._lock:
             self._patient_until = time.monotonic() + patience if patience else 0
             if self._is_stepping(_TO_BEGIN) or self._may_be_saving():
                 self._offer = self._done + 1
-            return messages.Landing(cell, self._offer, self._steps.number + 1, self._period)
+            return rank_link.StopOffer(cell, self._offer, self._steps.number + 1, self._period)
 
     def aim(self, target: int) -> None:
         self._target = target
@@ -110,7 +112,7 @@ class Landing(Listener):
                 self._hook = register_module_forward_pre_hook(self._before_forward)
 
     def before_backward(self) -> None:
-        if self._moved is None and not self._steps.backwards and self._census.all(torch.optim.Optimizer):
+        if self._moved is None and not self._steps.backwards and self._registry.all(torch.optim.Optimizer):
             self._moved = time.monotonic()
         self.begin_iteration()
 
@@ -119,7 +121,7 @@ class Landing(Listener):
         if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())):
             return
         # Before the scheduler's step, it is a metric's forward pass, and not the next iteration's.
-        if not any(map(self._evidence.lagging_schedulers, self._steps.tallies)):
+        if not any(map(self._history.lagging_schedulers, self._steps.tallies)):
             self.begin_iteration()
 
     def begin_iteration(self) -> None:
@@ -128,7 +130,7 @@ class Landing(Listener):
         while (target := self._target) is None and self._offer is not None:
             time.sleep(0.001)
         if target is not None and self._done >= target + (0 if self._ends_round else _LONGEST_ROUND) and self.cancel():
-            self.has_landed = True
+            self.has_stopped_on_step = True
             self._remove_hook()
             self._interrupt()
 

@@ -13,21 +13,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.groups.group import Group
-from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.steps import Listener, Steps
 
 _POLL = 20e-6  # a wait inside CUDA couldn't be interrupted
 
 
 class StepGuard(Listener):
-    def __init__(self, group: Group, known: Census, steps: Steps, give_up: Callable[[], None]) -> None:
+    def __init__(self, group: Group, known: ObjectRegistry, steps: Steps, give_up: Callable[[], None]) -> None:
         """`give_up` raises."""
-        self._group, self._census, self._steps, self._give_up = group, known, steps, give_up
+        self._group, self._registry, self._steps, self._give_up = group, known, steps, give_up
         self._waited_at: object = None
         self.begin_cell()
 
     def begin_cell(self) -> None:
-        self._was_cut = self._group.is_cut  # the survivors of a death may train on their own
+        self._was_aborted = self._group.is_aborted  # the survivors of a death may train on their own
         self._updates_by_hand: bool | None = None
 
     def before_writing(self, optimizer: Any) -> None:
@@ -36,15 +36,15 @@ class StepGuard(Listener):
     def after_backward(self) -> None:
         """A DDP model without an optimizer has no step to wait in, and neither has one whose step is one graph."""
         if self._updates_by_hand is None and self._steps.forwards:
-            optimizers, models = self._census.all(torch.optim.Optimizer), self._census.all(DistributedDataParallel)
-            trained = {id(model) for optimizer in optimizers for model, _ in self._census.replicas_in(optimizer)}
+            optimizers, models = self._registry.all(torch.optim.Optimizer), self._registry.all(DistributedDataParallel)
+            trained = {id(model) for optimizer in optimizers for model, _ in self._registry.replicas_in(optimizer)}
             active = {id(model) for model in models if self._steps.forwards[id(model.reducer)]}
             self._updates_by_hand = bool(active - trained)
         if self._updates_by_hand or self._steps.has_unseen_steps:
             self._wait()
 
     def _wait(self) -> None:
-        if self._group.graphs.is_capturing or self._was_cut:
+        if self._group.graphs.is_capturing or self._was_aborted:
             return
         calls = id(self._group.world), groups.count_calls() + self._group.peers.calls
         if calls != self._waited_at:
@@ -52,5 +52,5 @@ class StepGuard(Listener):
             while not gil.has_passed(reduced):
                 time.sleep(_POLL)
             self._waited_at = calls
-        if self._group.is_cut or self._group.is_tainted:
+        if self._group.is_aborted or self._group.is_tainted:
             self._give_up()

@@ -20,7 +20,7 @@ _SETTINGS = (bool, int, float, str, tuple, types.FunctionType)
 _SHARDING = ("ZeroRedundancyOptimizer", "FullyShardedDataParallel")
 
 
-def describe(names: list[str], variables: Variables) -> dict[str, cell_link.Summary]:
+def describe(names: list[str], variables: Variables) -> dict[str, cell_link.VariableSummary]:
     """Without names: the models, the optimizers with their helpers, and the integers."""
     usual = [
         name
@@ -37,10 +37,10 @@ def describe(names: list[str], variables: Variables) -> dict[str, cell_link.Summ
     return found
 
 
-def _summarize(value: Any) -> cell_link.Summary:
+def _summarize(value: Any) -> cell_link.VariableSummary:
     # These keep their shards in plain tensors.
     is_zero = type(value).__name__ == "DeepSpeedEngine" and bool(value.zero_optimization())
-    summary = cell_link.Summary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
+    summary = cell_link.VariableSummary(is_sharded=is_zero or type(value).__name__ in _SHARDING)
     summary.kind = next((kind.__name__ for kind in TRAINING_KINDS if isinstance(value, kind)), "")
     summary.kind = summary.kind or (type(value).__name__ if state_tree.has_state_dict(value) else "")
     if type(value) is torch.nn.Parameter:
@@ -60,7 +60,7 @@ def _summarize(value: Any) -> cell_link.Summary:
     return summary
 
 
-def _add(summary: cell_link.Summary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
+def _add(summary: cell_link.VariableSummary, value: Any, prefix: str, seen: dict[int, Any]) -> None:
     summary.hidden += map(messages.printable, state_tree.hidden_in(value))
     tree = state_tree.of_variable(value, lambda _: None).tree
     tree = tree | _settings(value) if isinstance(value, torch.nn.Module) else tree
@@ -129,7 +129,7 @@ def sync(names: list[str], source: int, variables: Variables, steps: Steps, grou
         optimizers += [value] if isinstance(value, torch.optim.Optimizer) else []
     try:
         copying.copy(states, source, group)
-    except copying.Refused as refusal:
-        raise HpcSessionError(f"Nothing was copied: {refusal}.") from None
+    except copying.CopyRefused as refusal:
+        raise HpcSessionError(f"Nothing was copied: {refusal}.", "cannot_copy") from None
     for optimizer in optimizers:
         steps.totals[optimizer] = group.reduce(steps.totals.get(optimizer, 0) * (group.spec.rank == source), 0)[0]

@@ -12,10 +12,14 @@ from hpc_session.engine.compat import ddp, fsdp, scaler
 from hpc_session.engine.training import damage
 from hpc_session.engine.training.damage import Damage
 from hpc_session.engine.training.objects import object_registry
-from hpc_session.engine.training.objects.object_registry import Census, Key
+from hpc_session.engine.training.objects.object_registry import Key, ObjectRegistry
 from hpc_session.engine.training.steps import Steps
+from hpc_session.protocol.outcomes import Remark
 
-_OLD_FSDP = "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint."
+_OLD_FSDP = Remark(
+    "cannot_reset",
+    "This torch can't reset FSDP2 in the middle of an iteration. Build the model again, and load a checkpoint.",
+)
 _NO_RESET = "This {} can't be reset in the middle of a step. Make it again, and load a checkpoint."
 _UNEVEN_HOOK = (
     "The communication hook of the DDP model around {} has seen more iterations on some ranks than on others. Wrap the "
@@ -24,8 +28,8 @@ _UNEVEN_HOOK = (
 
 
 class Iterations:
-    def __init__(self, known: Census, steps: Steps) -> None:
-        self._census, self._steps = known, steps
+    def __init__(self, known: ObjectRegistry, steps: Steps) -> None:
+        self._registry, self._steps = known, steps
         self._knows_graph: set[int] = set()  # the reducers that did when the cell began
         # For each class of an imported library that counts a step's batches: what drops them, and says if it could.
         self.resets: dict[type, Callable[[Any], bool]] = {}
@@ -33,14 +37,14 @@ class Iterations:
 
     def begin_cell(self) -> None:
         self._marks.clear()
-        models = self._census.all(DistributedDataParallel)
+        models = self._registry.all(DistributedDataParallel)
         self._knows_graph = {id(model.reducer) for model in models if not ddp.has_graph_to_learn(model)}
-        for owner in (*models, *self._census.all(Optimizer)):
+        for owner in (*models, *self._registry.all(Optimizer)):
             self._marks[owner] = ddp.gradient_marks(_parameters(owner))
 
     def owners(self) -> dict[Key, Any]:
         """What holds gradients."""
-        return self._census.keyed(DistributedDataParallel) | self._census.keyed(Optimizer)
+        return self._registry.keyed(DistributedDataParallel) | self._registry.keyed(Optimizer)
 
     def has_written(self, owner: Any) -> bool:
         before, after = self._marks.get(owner, []), ddp.gradient_marks(_parameters(owner))
@@ -49,9 +53,9 @@ class Iterations:
     def is_midway(self) -> bool:
         return (
             self._steps.backwards != self._steps.whole_backwards
-            or self._steps.is_torn
-            or any(map(ddp.is_reducing, self._census.all(DistributedDataParallel)))
-            or any(map(fsdp.is_midway, self._census.fsdp_states()))
+            or self._steps.is_half_updated
+            or any(map(ddp.is_reducing, self._registry.all(DistributedDataParallel)))
+            or any(map(fsdp.is_midway, self._registry.fsdp_states()))
         )
 
     def describe(self, model: Any) -> damage.Model:
@@ -65,16 +69,16 @@ class Iterations:
             ascii(ddp.hook_iterations(model)),
         )
 
-    def drop(self, found: Damage, was_cut: bool) -> list[str]:
+    def drop(self, found: Damage, was_aborted: bool) -> list[Remark]:
         """Returns what the user must know of it."""
         notes = []
-        for key, model in self._census.keyed(DistributedDataParallel).items():
+        for key, model in self._registry.keyed(DistributedDataParallel).items():
             model.require_forward_param_sync = key in found.models_to_send_buffers
             if key in found.models_to_reset and object_registry.members(model):
                 notes += _reset(model, key in found.reducers_to_rebuild)
             if key in found.uneven_hooks:
-                notes.append(_UNEVEN_HOOK.format(type(model.module).__name__))
-        for state in self._census.fsdp_states() if found.is_broken_off or was_cut else ():
+                notes.append(Remark("cannot_reset", _UNEVEN_HOOK.format(type(model.module).__name__)))
+        for state in self._registry.fsdp_states() if found.is_broken_off or was_aborted else ():
             if fsdp.is_midway(state) and not fsdp.can_reset():
                 notes.append(_OLD_FSDP)
             fsdp.reset(state)
@@ -82,12 +86,16 @@ class Iterations:
             self._settle_scalers()
         if found.is_broken_off and found.is_accumulating:
             for kind, reset in self.resets.items():
-                notes += [_NO_RESET.format(kind.__name__) for item in self._census.all(kind) if not reset(item)]
+                notes += [
+                    Remark("cannot_reset", _NO_RESET.format(kind.__name__))
+                    for item in self._registry.all(kind)
+                    if not reset(item)
+                ]
         self._clear_gradients(found)
         return notes
 
     def _settle_scalers(self) -> None:
-        for each in self._census.all(torch.amp.GradScaler):
+        for each in self._registry.all(torch.amp.GradScaler):
             scaler.settle(each)
         for optimizer in self._steps.scalers:  # a scaler lends these to a fused optimizer, for one step
             for name in ("grad_scale", "found_inf"):
@@ -98,18 +106,19 @@ class Iterations:
             for parameter in _parameters(owner) if key in found.gradients_to_clear else ():
                 parameter.grad = None
         if found.is_broken_off and found.is_accumulating:
-            for state in self._census.fsdp_states():
+            for state in self._registry.fsdp_states():
                 fsdp.drop_unreduced_gradients(state)
 
 
-def _reset(model: Any, needs_new_reducer: bool) -> list[str]:
+def _reset(model: Any, needs_new_reducer: bool) -> list[Remark]:
     ddp.forget_iteration(model)
     try:
         if needs_new_reducer:
             ddp.rebuild_reducer(model)
     except torch.OutOfMemoryError:
         name = type(model.module).__name__
-        return [f"There was not enough GPU memory to repair {name}. Free some, and wrap it in DDP again."]
+        text = f"There was not enough GPU memory to repair {name}. Free some, and wrap it in DDP again."
+        return [Remark("cannot_reset", text)]
     return []
 
 

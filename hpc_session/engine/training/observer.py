@@ -7,16 +7,16 @@ from torch.optim import Optimizer
 from hpc_session.engine import faults, switches
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.drift import DriftWatch
-from hpc_session.engine.training.graceful_stop import Landing
+from hpc_session.engine.training.graceful_stop import GracefulStop
 from hpc_session.engine.training.guard import StepGuard
 from hpc_session.engine.training.iterations import Iterations
 from hpc_session.engine.training.objects import object_registry
-from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.objects.variables import Variables
-from hpc_session.engine.training.step_history import Evidence
+from hpc_session.engine.training.step_history import StepHistory
 from hpc_session.engine.training.steps import Steps
-from hpc_session.engine.training.user_state import Bystanders
-from hpc_session.protocol import messages
+from hpc_session.engine.training.user_state import UserState
+from hpc_session.protocol import rank_link, traces
 
 _PART, _CONSEQUENCE = "watch over the training", "After a failed cell, use `%hpc_ddp compare`."
 
@@ -26,17 +26,17 @@ class Observer:
         self, group: Group, cell: Callable[[], int], interrupt: Callable[[], None], abort: Callable[[], None]
     ) -> None:
         """`interrupt` and `abort` raise in the main thread, to end its cell."""
-        self.census, self.steps, self.variables = Census(cell), Steps(), Variables()
+        self.registry, self.steps, self.variables = ObjectRegistry(cell), Steps(), Variables()
         self._held: list[object] = []  # from a failure until its repair
-        self.evidence = Evidence(group, self.census, self.steps)
-        self.iterations = Iterations(self.census, self.steps)
-        self.landing = Landing(self.steps, self.census, self.evidence, interrupt)
-        self.bystanders = Bystanders(group, self.census, self.steps, self.variables)
-        self.drift = DriftWatch(group, self.census, self.steps, self.evidence, self.variables, cell)
-        # The landing may raise before a backward pass, and the guard before a step, so nothing must be noted before.
+        self.history = StepHistory(group, self.registry, self.steps)
+        self.iterations = Iterations(self.registry, self.steps)
+        self.graceful_stop = GracefulStop(self.steps, self.registry, self.history, interrupt)
+        self.user_state = UserState(group, self.registry, self.steps, self.variables)
+        self.drift = DriftWatch(group, self.registry, self.steps, self.history, self.variables, cell)
+        # A graceful stop may raise before a backward pass, and the guard before a step, so they come first.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
-        guards = [StepGuard(group, self.census, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [self.landing, *guards, self.bystanders, self.evidence, self.drift]
+        guards = [StepGuard(group, self.registry, self.steps, abort)] if is_guarded else []
+        self.steps.listeners = [self.graceful_stop, *guards, self.user_state, self.history, self.drift]
         self._has_guard = group.spec.step_guard
         switches.install("training", self.steps.watch)
 
@@ -57,41 +57,41 @@ class Observer:
         self.steps.begin_cell()
         self.iterations.begin_cell()
 
-    def end_cell(self, finished: messages.Finished, on_all_ranks: bool) -> None:
+    def end_cell(self, finished: rank_link.Finished, on_all_ranks: bool) -> None:
         """Adds to the ending what the coordinator must know of the cell's training."""
         steps = self.steps
         steps.end_cell()
-        self.landing.end_cell()
-        finished.training = messages.Training(is_midway=True)  # in case that it can't be found out
+        self.graceful_stop.end_cell()
+        finished.training = traces.Training(is_midway=True)  # in case that it can't be found out
         with faults.guard(_PART, _CONSEQUENCE):
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
-            training = messages.Training(steps.done, steps.number, is_midway, self.landing.has_landed)
+            training = traces.Training(steps.done, steps.number, is_midway, self.graceful_stop.has_stopped_on_step)
             finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
             if finished.kind != "ok" and not switches.is_on("training"):  # it may have trained
                 finished.training = training
             if finished.kind != "ok" and finished.training and on_all_ranks:
                 # Only the traceback holds what a function has made for itself, and the repair needs that.
-                self._held = self.census.everything()
-            finished.holdings = self._holdings() if steps.tallies else None
+                self._held = self.registry.everything()
+            finished.optimizers = self._optimizer_states() if steps.tallies else None
         if finished.kind == "ok" and on_all_ranks and switches.is_on("training"):
             self.drift.after_cell()
 
-    def _holdings(self) -> list[messages.Holding]:
+    def _optimizer_states(self) -> list[traces.OptimizerStatus]:
         """The optimizers that have ever stepped, and whether this rank has all that they train."""
         found = []
-        for optimizer in self.census.all(Optimizer):
+        for optimizer in self.registry.all(Optimizer):
             if total := self.steps.totals.get(optimizer):
-                history = self.evidence.of(optimizer)
+                history = self.history.of(optimizer)
                 trained = [
                     parameter for parameter in object_registry.parameters_of(optimizer) if parameter.requires_grad
                 ]
-                is_whole = len(history.weights) == len(trained) and self.evidence.is_replicated(optimizer)
+                is_whole = len(history.weights) == len(trained) and self.history.is_replicated(optimizer)
                 name = self.variables.name_of(optimizer) or "the optimizer"
-                found.append(messages.Holding(name, total, is_whole, self.steps.tally(optimizer).is_torn))
+                found.append(traces.OptimizerStatus(name, total, is_whole, self.steps.tally(optimizer).is_half_updated))
         return found[-4:]
 
-    def describe_ending(self, ending: messages.Finished | None) -> str | None:
+    def describe_ending(self, ending: rank_link.Finished | None) -> str | None:
         """The same on ranks that have left the cell at the same point of its code."""
-        if ending is None or self.landing.has_landed:
+        if ending is None or self.graceful_stop.has_stopped_on_step:
             return ""
         return None if ending.kind in ("interrupted", "secondary") else ending.summary

@@ -13,7 +13,7 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     """Each is applied when the user imports its module."""
 
     def begin_pipeline_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.landing.begin_iteration()  # a later stage would wait for its input before any forward pass
+        observer.graceful_stop.begin_iteration()  # a later stage would wait for its input before any forward pass
         frameworks.forget_losses(schedule)
         return original(schedule, *args, **kwargs)
 
@@ -31,16 +31,16 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     def deepspeed(module: Any) -> None:
         if switches.is_on("training"):
             patches.wrap(module.DeepSpeedZeroOptimizer, "step", zero_step)
-        observer.census.watch(module.DeepSpeedEngine, has("micro_steps"))
+        observer.registry.watch(module.DeepSpeedEngine, has("micro_steps"))
         observer.iterations.resets[module.DeepSpeedEngine] = frameworks.reset_deepspeed
 
     def begin_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.landing.begin_iteration()  # before it counts the batch
+        observer.graceful_stop.begin_iteration()  # before it counts the batch
         return original(*args, **kwargs)
 
     def accelerate(module: Any) -> None:
         patches.wrap(module.Accelerator, "accumulate", begin_batch)
-        observer.census.watch(module.Accelerator, has("step"))
+        observer.registry.watch(module.Accelerator, has("step"))
         observer.iterations.resets[module.Accelerator] = _forget_batches
 
     return {

@@ -14,23 +14,23 @@ from hpc_session.engine import faults, user_threads
 from hpc_session.engine.compat import groups
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.objects import object_registry
-from hpc_session.engine.training.objects.fingerprints import Fingerprint, Sampler
-from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.fingerprints import FingerprintSampler, PendingFingerprint
+from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.steps import Listener, Steps
 
 _KEPT = 3  # fingerprints: a rank that can be repaired is at most one step behind
 
 
 @dataclass
-class History:
+class StepRecord:
     """One optimizer's, in this cell."""
 
     models: list[weakref.ref[Any]]
     modules: list[weakref.ref[Any]]  # what they wrap. Lightning drops its DDP model when training ends
     weights: list[Any]  # those that DDP replicates
-    sampler: Sampler
+    sampler: FingerprintSampler
     is_on_all_ranks: bool
-    fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # after so many steps
+    fingerprints: dict[int, PendingFingerprint] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # this and the next are about its latest step
     backwards: int = 0  # how many had begun before it
     epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=2))  # its schedulers', by their ids
@@ -41,9 +41,9 @@ class History:
         return [model for reference in self.models if (model := reference()) is not None]
 
 
-class Evidence(Listener):
-    def __init__(self, group: Group, known: Census, steps: Steps) -> None:
-        self._group, self._census, self._steps = group, known, steps
+class StepHistory(Listener):
+    def __init__(self, group: Group, known: ObjectRegistry, steps: Steps) -> None:
+        self._group, self._registry, self._steps = group, known, steps
         self._histories = WeakIdKeyDictionary()
         self._communicating: weakref.WeakSet[Any] = weakref.WeakSet()
         self._calls = 0
@@ -51,22 +51,22 @@ class Evidence(Listener):
     def begin_cell(self) -> None:
         self._histories.clear()
 
-    def of(self, optimizer: Any) -> History:
+    def of(self, optimizer: Any) -> StepRecord:
         if optimizer not in self._histories:
-            replicas = self._census.replicas_in(optimizer)
+            replicas = self._registry.replicas_in(optimizer)
             models, weights = [weakref.ref(model) for model, _ in replicas], [p for _, own in replicas for p in own]
             modules = [weakref.ref(model.module) for model, _ in replicas]
             is_on_all_ranks = bool(replicas) and all(object_registry.is_on_all_ranks(model) for model, _ in replicas)
-            self._histories[optimizer] = History(
-                models, modules, weights, Sampler(weights), is_on_all_ranks, forwards=[0] * len(models)
+            self._histories[optimizer] = StepRecord(
+                models, modules, weights, FingerprintSampler(weights), is_on_all_ranks, forwards=[0] * len(models)
             )
-        history: History = self._histories[optimizer]
+        history: StepRecord = self._histories[optimizer]
         return history
 
     def before_backward(self) -> None:
         with _guarded():
-            for optimizer in () if self._steps.backwards else self._census.all(torch.optim.Optimizer):
-                if self._census.replicas_in(optimizer):  # a rank that fails before its step needs this too
+            for optimizer in () if self._steps.backwards else self._registry.all(torch.optim.Optimizer):
+                if self._registry.replicas_in(optimizer):  # a rank that fails before its step needs this too
                     self.of(optimizer)
 
     def is_replicated(self, optimizer: Any) -> bool:
@@ -90,7 +90,7 @@ class Evidence(Listener):
             if groups.count_calls() != self._calls and user_threads.activity() != "communicating":
                 self._communicating.add(optimizer)
             history.forwards, history.backwards = forwards, self._steps.backwards
-            schedulers = [item for item in self._census.all(LRScheduler) if object_registry.drives(item, optimizer)]
+            schedulers = [item for item in self._registry.all(LRScheduler) if object_registry.drives(item, optimizer)]
             history.epochs.append({id(item): epoch_of(item) for item in schedulers})
             self.take_fingerprint(optimizer)
 
@@ -99,7 +99,7 @@ class Evidence(Listener):
         epochs = self.of(optimizer).epochs
         if len(epochs) < 2 or self._steps.backwards != self._steps.backwards_at_step:
             return []
-        known = [item for item in self._census.all(LRScheduler) if id(item) in epochs[0] and id(item) in epochs[1]]
+        known = [item for item in self._registry.all(LRScheduler) if id(item) in epochs[0] and id(item) in epochs[1]]
         return [item for item in known if epochs[0][id(item)] != epochs[1][id(item)] == epoch_of(item)]
 
     def take_fingerprint(self, optimizer: Any) -> None:

@@ -1,8 +1,8 @@
 """Follows a cell's forward passes, backward passes and optimizer steps, as they happen on the main thread.
 
-Theory of operation. A *step* is the outermost of the calls that update weights: `GradScaler.step`, which may skip the
+A *step* is the outermost of the calls that update weights: `GradScaler.step`, which may skip the
 optimizer, or an optimizer's `step`, which may call others. A step first only prepares, which with a closure
-includes the whole forward and backward pass, and then *writes*. One that is left while it writes is *torn*.
+includes the whole forward and backward pass, and then *writes*. One that is left while it writes is *half updated*.
 
 Everything is counted from the cell's start, since only those counts are the same on all ranks, whatever some of them
 did alone before. Listeners decide what follows from a step; this file only notices it.
@@ -39,7 +39,7 @@ class Tally:
 
     first: int | None = None  # how many of the cell's steps came before its own first
     steps: int = 0
-    is_torn: bool = False
+    is_half_updated: bool = False
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Steps:
         self.forwards = Counter[int]()  # those that DDP will reduce, by the id of its reducer
         self.done = self.backwards = self.whole_backwards = 0
         self.backwards_at_step = 0  # how many had begun when the latest step ended
-        self.in_backward = self.is_torn = False
+        self.in_backward = self.is_half_updated = False
         self.number = 0  # the total of the optimizer that stepped last
         self._tell("begin_cell")
 
@@ -265,8 +265,8 @@ class Steps:
 
     def _abandon(self) -> None:
         if self._open:
-            self.tally(self._open.optimizer).is_torn |= self._open.is_writing
-            self.is_torn |= self._open.is_writing
+            self.tally(self._open.optimizer).is_half_updated |= self._open.is_writing
+            self.is_half_updated |= self._open.is_writing
         self._open = None
 
 
@@ -278,5 +278,5 @@ def prove() -> None:
     scaler.scale(model(torch.ones(1))).backward()
     scaler.step(optimizer)
     optimizer.step()
-    counts = steps.forwards.total(), steps.whole_backwards, steps.done, steps.is_torn
+    counts = steps.forwards.total(), steps.whole_backwards, steps.done, steps.is_half_updated
     require(counts == (1, 1, 2, False), "passes and steps were miscounted")

@@ -18,18 +18,18 @@ from hpc_session.engine import faults
 from hpc_session.engine.compat import ddp
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.objects import object_registry
-from hpc_session.engine.training.objects.fingerprints import Fingerprint, Sampler
-from hpc_session.engine.training.objects.object_registry import Census
+from hpc_session.engine.training.objects.fingerprints import FingerprintSampler, PendingFingerprint
+from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.objects.variables import Variables, is_module
 from hpc_session.engine.training.steps import Listener, Steps
 
 
-class Bystanders(Listener):
-    def __init__(self, group: Group, known: Census, steps: Steps, variables: Variables) -> None:
-        self._group, self._census, self._steps, self._variables = group, known, steps, variables
+class UserState(Listener):
+    def __init__(self, group: Group, known: ObjectRegistry, steps: Steps, variables: Variables) -> None:
+        self._group, self._registry, self._steps, self._variables = group, known, steps, variables
         self._integers: dict[str, float] = {}  # at the cell's start
         self._starts: dict[str, float] = {}  # at its first backward pass
-        self._prints: dict[str, Fingerprint] | None = None  # from the first backward pass on
+        self._prints: dict[str, PendingFingerprint] | None = None  # from the first backward pass on
         self.floats: dict[str, float] | None = None  # in the second step
 
     def begin_cell(self) -> None:
@@ -40,7 +40,9 @@ class Bystanders(Listener):
             self._starts, self._prints = self._variables.numbers(int), {}
             if self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
                 with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
-                    self._prints = {name: Sampler(weights).take(0) for name, weights in self.followers().items()}
+                    self._prints = {
+                        name: FingerprintSampler(weights).take(0) for name, weights in self.followers().items()
+                    }
         elif self.floats is None and self._steps.done:
             self.floats = self._variables.numbers(float)
 
@@ -55,15 +57,15 @@ class Bystanders(Listener):
         with _guarded():
             for name, weights in self.followers().items() if self._prints is not None else ():
                 earlier = (self._prints or {}).get(name)
-                if not earlier or earlier.read() != Sampler(weights).take(0, may_wait=True).read():
+                if not earlier or earlier.read() != FingerprintSampler(weights).take(0, may_wait=True).read():
                     found.add(name)
         return found
 
     def followers(self) -> dict[str, list[Any]]:
         """Those that may be: a model's parameters outside all optimizers, and collections that mirror a DDP model."""
-        models = self._census.all(DistributedDataParallel)
+        models = self._registry.all(DistributedDataParallel)
         trained = [
-            p for item in self._census.all(Optimizer) for p in object_registry.parameters_of(item) if p.requires_grad
+            p for item in self._registry.all(Optimizer) for p in object_registry.parameters_of(item) if p.requires_grad
         ]
         replicas = [ddp.reduced_parameters(model) for model in models]
         taken, found = set(map(id, trained)).union(*(map(id, weights) for weights in replicas)), {}

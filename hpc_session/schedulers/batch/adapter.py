@@ -4,13 +4,14 @@ A subclass builds commands and parses their replies, and runs nothing itself. Th
 the job that the notebook is in if that is large enough, and otherwise a new one.
 """
 
+import dataclasses
 import re
 import shlex
 import socket
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -21,17 +22,14 @@ from hpc_session.schedulers.base import OR_MARK_FAILURE, Scheduler, exported_bod
 from hpc_session.schedulers.batch import user_options
 from hpc_session.schedulers.placement import spread
 from hpc_session.schedulers.plan import NewJob, OwnJob, Plan
-from hpc_session.schedulers.replies import Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import EnclosingJob, Grant, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
+from hpc_session.util.templates import render
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import count
 
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
-
 DEFAULT_CPUS_PER_GPU = 4
-_WITHOUT_GRANT = (
-    '[ "$grant" ] || echo "The scheduler shows no count of GPUs, so all that are visible may be used." >&2\n'
-)
 
 
 class BatchScheduler(Scheduler):
@@ -58,14 +56,14 @@ class BatchScheduler(Scheduler):
     cpu_share_variable: ClassVar[str] = ""  # a task's own number of them
 
     @abstractmethod
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         """The arguments of each directive. The job must never be requeued."""
 
     def is_overridden(self, directive: Sequence[str], theirs: Sequence[str]) -> bool:
         """Whether the user's own words make one of our directives needless, or would conflict with it."""
         return directive[0].partition("=")[0] in {word.partition("=")[0] for word in theirs}
 
-    def shape(self, request: Request, nodes: Survey) -> Request:
+    def shape(self, request: Request, nodes: NodeSurvey) -> Request:
         """Fits a new job's request to the site's nodes."""
         return request
 
@@ -97,22 +95,22 @@ class BatchScheduler(Scheduler):
     def cancel(self, job_id: str, job_name: str) -> list[str]:
         """The command that ends a job, whether it is queued or running."""
 
-    def is_preempted(self, job_id: str, ask: Callable[[list[str]], Reply]) -> bool:
-        """Whether a job that still runs is in the grace period of a preemption. False where that can't be seen."""
+    def is_preempted(self, reply: Reply) -> bool:
+        """Reads the reply to `describe`: whether the job is in a preemption's grace period, where that shows."""
         return False
 
     def grants(self, reply: Reply, request: Request) -> dict[str, Grant]:
         """Reads the reply to `status` or `describe`. Nothing where the scheduler confines a job by itself."""
         return {}
 
-    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> Survey:
-        return Survey()
+    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> NodeSurvey:
+        return NodeSurvey()
 
     def nearness(self, env: Mapping[str, str]) -> int:
         """Of several schedulers that answer, the nearest is chosen."""
         return int(self.job_id_variable in env)
 
-    def own_job(self, site: "Site") -> str | None:
+    def own_job(self, site: Site) -> str | None:
         """The id of the job that this process is in."""
         return site.env.get(self.job_id_variable)
 
@@ -125,15 +123,15 @@ class BatchScheduler(Scheduler):
         return self.status(job_id)
 
     @abstractmethod
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
         """Reads the reply to `describe`. None means that the job doesn't run."""
 
     def compute_hosts(self, hosts: Sequence[str], request: Request) -> Sequence[str]:
         """Those of a job's hosts that get an agent."""
         return hosts
 
-    def imitate(self, request: Request, own: Mapping[str, str]) -> dict[str, str]:
-        """Its variables for a rank, if the request wants them even where another scheduler runs the job."""
+    def aliases(self, request: Request) -> dict[str, str]:
+        """Like `rank_variables`, if the request wants them even where another scheduler runs the job."""
         return {}
 
     def traps(self, directives: Sequence[str], body: str) -> list[tuple[str, str]]:
@@ -144,7 +142,7 @@ class BatchScheduler(Scheduler):
     def list_hosts(self, request: Request) -> str:
         """A shell command that prints the job's compute hosts, once each."""
 
-    def list_grants(self, request: Request, site: "Site") -> str:
+    def list_grants(self, request: Request, site: Site) -> str:
         """A shell command that prints HOST=GPUS for each part of the job, where others' GPUs may be visible too."""
         return ""
 
@@ -152,22 +150,42 @@ class BatchScheduler(Scheduler):
     def launcher(self, request: Request) -> str:
         """Shell text that starts a command once on each node. See `launch` for its placeholders."""
 
-    def launch(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
+    def launch(self, request: Request, command: str, allocation: EnclosingJob | None = None) -> str:
         """Shell text that runs `command` on each node and waits.
 
         In a launcher, {nodes} is the number of hosts and {hosts} their names; with {host} it runs once for each.
         """
         hosts = f"printf '%s\\n' {shlex.join(allocation.gpus)}" if allocation else self.list_hosts(request)
         line = f"{self.launcher(request)} {command}"
-        text = f"hosts=($({hosts}))\n"
         for name, value in (("{nodes}", '"${#hosts[@]}"'), ("{hosts}", '"${hosts[*]}"')):
             line = line.replace(name, value)
         if "{host}" not in line:
-            return f"{text}{line}\n"
-        line = line.replace("{host}", '"$host"')
-        return f'{text}for host in "${{hosts[@]}}"; do\n  {line} &\ndone\nwait\n'
+            return render("launch-once.sh", list_hosts=hosts, command=line)
+        return render("launch-on-each-host.sh", list_hosts=hosts, command=line.replace("{host}", '"$host"'))
 
-    def own_directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def answers(self, site: Site) -> bool:
+        for index, (argv, pattern) in enumerate(self.probes):
+            if not site.has_program(argv[0]):
+                return False
+            reply = site.ask(argv)
+            if not re.search(pattern, f"{reply.out}\n{reply.err}", re.MULTILINE):
+                if index == len(self.probes) - 1:  # earlier probes only tell dialects apart
+                    site.silent[self.title] = str(reply)
+                return False
+        return True
+
+    def enclosing_job(self, site: Site, request: Request) -> EnclosingJob | None:
+        if not (job_id := self.own_job(site)):
+            return None
+        hosts = re.findall(r"(?m)^\S+", site.read_file(self.host_file_variable))
+        reply, context = site.ask(self.describe(job_id), 30), JobContext(site.env, hosts, len(site.gpus), job_id)
+        found = self.allocation(reply, context, request, site.survey(self, request))
+        return dataclasses.replace(found, grants=self.grants(reply, request)) if found and found.is_counted else found
+
+    def seconds_left(self, site: Site, job_id: str) -> int | None:
+        return self.parse_status(site.ask(self.status(job_id), 30)).seconds_left
+
+    def own_directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         """Ours, without those that the user's replace. Schedulers differ in which of two would win."""
         theirs = user_options.users_words(request, self.prefix)
         ours = self.directives(request, site, job_name, log)
@@ -178,25 +196,27 @@ class BatchScheduler(Scheduler):
         lines = [*map(shlex.join, directives), *(text.removeprefix(self.prefix).strip() for text in request.directives)]
         return "#!/bin/bash\n" + "".join(f"{self.prefix} {line}\n" for line in lines) + f"\n{body}"
 
-    def export(self, request: Request, site: "Site", name: str, command: str, marker: str) -> str:
+    def export(self, request: Request, site: Site, name: str, command: str, marker: str) -> str:
         if extra := user_options.extra_arguments(request):
             request = replace(request, directives=(*request.directives, shlex.join(extra)), extra=())
         before, first, grant = "", "${hosts[0]}", ""
         if request.interface:  # the scheduler's name for a node may belong to another network
-            before += node_script.own_address(request.interface, self.list_hosts(request))
+            before += render(
+                "own-address.sh", interface=shlex.quote(request.interface), list_hosts=self.list_hosts(request)
+            )
             first = "${address:-${hosts[0]}}"
         if not request.cpu_ranks and (listing := self.list_grants(request, site)):
-            before, grant = f"{before}grant=$({listing} | paste -sd,)\n{_WITHOUT_GRANT}", ' "$grant"'
+            before, grant = before + render("export-grant.sh", list_grants=listing), ' "$grant"'
         launch = self.launch(request, f'{command} {{nodes}} "{first}:$port"{grant} {OR_MARK_FAILURE}')
         directives = self.own_directives(request, site, name, self.log_name(Path(marker).parent, f"{name}.log"))
         return self.script(request, directives, exported_body(before + launch, marker))
 
-    def plan(self, draft: Plan, site: "Site", folder: Path, job_name: str) -> Plan:
+    def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:
         request = draft.request
         command = node_script.run_script(request, folder / "agent.sh", draft.cwd)
         grace = site.survey(self, request).grace
-        own, draft.grace = site.allocation(self, request), self.grace if grace is None else grace
-        left = site.seconds_left(self, own.job_id) if own else None
+        own, draft.grace = self.enclosing_job(site, request), self.grace if grace is None else grace
+        left = self.seconds_left(site, own.job_id) if own else None
         if left is not None and (request.time or 0) > left:
             draft.notes = [
                 f"This notebook's own job ends in {format_duration(left)}, before --time is up, and takes the session "
@@ -214,13 +234,13 @@ class BatchScheduler(Scheduler):
         draft.grants = dict(own.grants)
         if _needs_launcher(own, request, site, self.node_name_variable):
             draft.hosts = list(own.gpus)
-            agent_script = node_script.agent_file(draft.agent, folder, self.node_name_variable)
+            agent_script = node_script.agent_file(draft, folder, self.node_name_variable)
             draft.launch = OwnJob(f"#!/bin/bash\n{self._launch_agents(request, command, own)}", agent_script)
         else:
-            draft.run_here()
+            node_script.run_here(draft)
         return draft
 
-    def _plan_new_job(self, draft: Plan, site: "Site", folder: Path, job_name: str, command: str) -> Plan:
+    def _plan_new_job(self, draft: Plan, site: Site, folder: Path, job_name: str, command: str) -> Plan:
         draft.request = request = self.shape(self._with_size(draft.request, site), site.survey(self, draft.request))
         draft.seconds_left, draft.awaits_grant = None, not self.hides_other_gpus
         directives = self.own_directives(request, site, job_name, self.log_name(folder, "job.log"))
@@ -235,7 +255,7 @@ class BatchScheduler(Scheduler):
         linger = node_script.await_nodes(folder, request.end_margin or END_MARGIN) * self.launcher_ends_at_signals
         script = self.script(request, directives, read + self._launch_agents(request, command) + linger)
         in_agent = "" if containers.uses_pyxis(request) else read  # that runs in the image, which has its own PATH
-        agent_script = node_script.agent_file(draft.agent, folder, self.node_name_variable, in_agent)
+        agent_script = node_script.agent_file(draft, folder, self.node_name_variable, in_agent)
         submit = self.submit(request, directives, job_name, "job.sh")
         draft.launch = NewJob(script, agent_script, submit, job_name, carries)
         return draft
@@ -244,31 +264,32 @@ class BatchScheduler(Scheduler):
         """How a directive names a file in the folder that the job is submitted from."""
         return name
 
-    def keeps_shape(self, request: Request, site: "Site") -> bool:
+    def keeps_shape(self, request: Request, site: Site) -> bool:
         return True
 
     def carries_variables(self, request: Request) -> bool:
         return request.inherit_variables
 
-    def remarks(self, request: Request, site: "Site") -> list[str]:
+    def remarks(self, request: Request, site: Site) -> list[str]:
         """On a new job that will differ from what the user may expect."""
         if request.whole_nodes and not request.nodes and (request.gpus or 1) > 1:
             return ["One whole node is asked for. If it has too few GPUs, add --gpus-per-node N."]
         return []
 
-    def _launch_agents(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
+    def _launch_agents(self, request: Request, command: str, allocation: EnclosingJob | None = None) -> str:
         text = node_script.OUTLAST_SIGNALS + self.launch(request, command, allocation)
         if allocation or not self.pass_signal_on:
             return text
-        return f"(\n{text}) &\n{node_script.await_child(self.pass_signal_on)}exit $status\n"
+        return render("forward-signals.sh", command=text, wait=node_script.await_child(self.pass_signal_on))
 
-    def _with_size(self, request: Request, site: "Site") -> Request:
+    def _with_size(self, request: Request, site: Site) -> Request:
         if request.devices or request.whole_nodes:
             return request
         if request.nodes or not site.gpus:
             raise HpcSessionError(
                 f"No GPU is visible here, so say how many {self.title} should allocate, as in --gpus 2. "
-                "To run without GPUs, use --cpu-ranks 2."
+                "To run without GPUs, use --cpu-ranks 2.",
+                "usage",
             )
         return replace(request, gpus=len(site.gpus))
 
@@ -280,10 +301,12 @@ class BatchScheduler(Scheduler):
     def refuse(self, request: Request, *keys: str) -> None:
         for key in keys:
             if getattr(request, key):
-                raise HpcSessionError(f"{self.title} has no equivalent of {flag(key)}. Pass the site's own by --extra.")
+                raise HpcSessionError(
+                    f"{self.title} has no equivalent of {flag(key)}. Pass the site's own by --extra.", "unsupported"
+                )
 
 
-def _suffices(allocation: Allocation, request: Request) -> bool:
+def _suffices(allocation: EnclosingJob, request: Request) -> bool:
     counts = sorted(allocation.gpus.values(), reverse=True)
     if (request.nodes or 1) > len(counts):
         return False
@@ -296,7 +319,7 @@ def _suffices(allocation: Allocation, request: Request) -> bool:
     return sum(counts[: request.nodes]) >= (request.gpus or 1) and counts[(request.nodes or 1) - 1] > 0
 
 
-def _needs_launcher(allocation: Allocation, request: Request, site: "Site", node_name_variable: str) -> bool:
+def _needs_launcher(allocation: EnclosingJob, request: Request, site: Site, node_name_variable: str) -> bool:
     if request.launch or containers.uses_pyxis(request):
         return True
     names = {name.partition(".")[0] for name in (socket.gethostname(), site.env.get(node_name_variable, ""))}

@@ -3,16 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.batch import adapter, user_options
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.batch.hostlist import expand_hosts
-from hpc_session.schedulers.replies import VANISHED, Allocation, Inside, JobEnd, JobStatus, Reply, Survey
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, EnclosingJob, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
 
 _FLUX = ("flux", "--parent")
 _COLUMNS = "{state}|{status}|{nodelist}|{t_remaining}|{contextual_info}|{exception.type}|{exception.note}"
@@ -35,10 +34,10 @@ class Flux(BatchScheduler):
     def nearness(self, env: Mapping[str, str]) -> int:
         return 2 * ("FLUX_URI" in env)  # it may run inside another scheduler's job
 
-    def own_job(self, site: "Site") -> str | None:
+    def own_job(self, site: Site) -> str | None:
         return _plain(site.ask_if_installed(["flux", "getattr", "jobid"]).strip()) if "FLUX_URI" in site.env else None
 
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         self.refuse(request, "mem", "qos", "reservation")
         sizes = adapter.layout(request)
         values: dict[str, object] = {"job-name": job_name, "output": log, "nodes": sizes and len(sizes)}
@@ -52,7 +51,7 @@ class Flux(BatchScheduler):
         lines = [[f"--{key}={value}"] for key, value in values.items() if value]
         return lines + [[f"--requires={text}"] for text in (request.gpu_type, request.constraint) if text]
 
-    def keeps_shape(self, request: Request, site: "Site") -> bool:
+    def keeps_shape(self, request: Request, site: Site) -> bool:
         """Slots are spread evenly over nodes."""
         return not request.gpus_per_node or len(set(adapter.layout(request) or [])) == 1
 
@@ -71,7 +70,7 @@ class Flux(BatchScheduler):
 
     def parse_status(self, reply: Reply) -> JobStatus:
         if re.search(r"JobID \S+ unknown", reply.err + reply.out):
-            return JobStatus("ended", VANISHED)
+            return VANISHED
         match = re.search(r"^([A-Z]+)\|([A-Z]*)\|(.*?)\|(\d+)[\d.]*\|(.*?)\|(.*?)\|(.*)$", reply.out, re.MULTILINE)
         if reply.code or not match:
             return JobStatus("unknown", str(reply))
@@ -95,7 +94,7 @@ class Flux(BatchScheduler):
     def describe(self, job_id: str) -> list[str]:
         return [*_FLUX, "job", "info", job_id, "R"]
 
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
         """The grant is in the form of Flux's RFC 20, whose hosts are in the order of their ranks."""
         try:
             granted = json.loads(reply.out)["execution"]
@@ -105,7 +104,9 @@ class Flux(BatchScheduler):
                 for part in granted["R_lite"]
                 for rank in _ids(part["rank"])
             }
-            return Allocation(inside.job_id, {host: gpus[rank] for host, rank in zip(hosts, sorted(gpus), strict=True)})
+            return EnclosingJob(
+                inside.job_id, {host: gpus[rank] for host, rank in zip(hosts, sorted(gpus), strict=True)}
+            )
         except (ValueError, LookupError, TypeError):  # as for a job that doesn't run
             return None
 
@@ -117,7 +118,7 @@ class Flux(BatchScheduler):
         options = "--exclusive -o cpu-affinity=off -o pmi=off -o exit-timeout=none"
         return request.launch or f"flux run -N{{nodes}} -n{{nodes}} {options}"
 
-    def launch(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
+    def launch(self, request: Request, command: str, allocation: EnclosingJob | None = None) -> str:
         return "trap '' ALRM  # the time limit's signal\n" + super().launch(request, command, allocation)
 
 

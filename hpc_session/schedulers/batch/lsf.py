@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -13,10 +12,9 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.batch import adapter, user_options
 from hpc_session.schedulers.batch.adapter import DEFAULT_CPUS_PER_GPU, BatchScheduler
-from hpc_session.schedulers.replies import VANISHED, Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, EnclosingJob, Grant, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
 
 _CAUSES = {
     "TERM_RUNLIMIT": JobEnd.TIME_LIMIT,
@@ -52,7 +50,7 @@ class Lsf(BatchScheduler):
     host_file_variable = "LSB_DJOB_RANKFILE"
     probes = ((("lsid",), r"^My cluster name is"),)
 
-    def resolve_tools(self, request: Request, site: "Site") -> Request:
+    def resolve_tools(self, request: Request, site: Site) -> Request:
         if not request.launch and site.has_program("jsrun"):
             request = replace(request, launch="jsrun")
         return super().resolve_tools(request, site)
@@ -60,7 +58,7 @@ class Lsf(BatchScheduler):
     def compute_hosts(self, hosts: Sequence[str], request: Request) -> Sequence[str]:
         return hosts[1:] if has_launch_node(request) else hosts
 
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         self.refuse(request, "qos")
         optional = {
             "-W": request.time and "{}:{:02}".format(*divmod(-(-request.time // 60), 60)),
@@ -76,7 +74,7 @@ class Lsf(BatchScheduler):
         sizes = adapter.layout(request)
         if has_launch_node(request):
             if not sizes:
-                raise HpcSessionError("This LSF allocates whole nodes. Add --gpus-per-node N, or --nodes N.")
+                raise HpcSessionError("This LSF allocates whole nodes. Add --gpus-per-node N, or --nodes N.", "usage")
             self.refuse(request, "mem", "constraint", "gpu_type")
             return [["-nnodes", str(len(sizes))]]
         self.refuse(request, "whole_nodes")
@@ -97,7 +95,7 @@ class Lsf(BatchScheduler):
     def is_overridden(self, directive: Sequence[str], theirs: Sequence[str]) -> bool:
         return directive[0] not in ("-J", "-o", "-R") and directive[0] in theirs  # several -R are joined
 
-    def remarks(self, request: Request, site: "Site") -> list[str]:
+    def remarks(self, request: Request, site: Site) -> list[str]:
         sizes = adapter.layout(request) or []
         if request.cpus_per_gpu or request.cpu_ranks or has_launch_node(request) or len(set(sizes)) == 1:
             return []
@@ -130,7 +128,7 @@ class Lsf(BatchScheduler):
         job = _record(reply)
         state = job.get("STAT")
         if re.search(r"Job <\d+> is not found", job.get("ERROR", "") + reply.err):
-            return JobStatus("ended", VANISHED)
+            return VANISHED
         if state in ("PEND", "PROV", "PSUSP", "WAIT"):
             return JobStatus("queued", job.get("PEND_REASON", "").strip("; "))
         if state in ("USUSP", "SSUSP"):
@@ -150,7 +148,7 @@ class Lsf(BatchScheduler):
     def cancel(self, job_id: str, job_name: str) -> list[str]:
         return ["bkill", job_id]
 
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
         # LSB_HOSTS is never used: LSF leaves it out beyond 4,096 bytes.
         slots = list(inside.host_file) or inside.env.get("LSB_MCPU_HOSTS", "").split()[::2]
         hosts = list(dict.fromkeys(self.compute_hosts(slots, request)))
@@ -158,7 +156,7 @@ class Lsf(BatchScheduler):
             return None
         # A launch node has no GPUs to count, so the request is taken at its word, and the agents check it.
         each = self._each(request, len(hosts)) if has_launch_node(request) else inside.gpus_here
-        return Allocation(inside.job_id, dict.fromkeys(hosts, each), is_counted=not has_launch_node(request))
+        return EnclosingJob(inside.job_id, dict.fromkeys(hosts, each), is_counted=not has_launch_node(request))
 
     def _each(self, request: Request, nodes: int) -> int:
         return request.gpus_per_node or -(-(request.gpus or 1) // nodes)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from msgspec.structs import replace
 
@@ -12,16 +12,11 @@ from hpc_session.protocol.request import Request
 from hpc_session.schedulers.batch import adapter, user_options
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.placement import spread
-from hpc_session.schedulers.replies import VANISHED, Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, EnclosingJob, Grant, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
+from hpc_session.util.templates import render
 from hpc_session.util.units import format_clock
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
-
-_LIST_GRANTS = (
-    """qstat -f "$PBS_JOBID" | tr -d '\\n\\t' | grep -o 'exec_vnode = [^ ]*' | tr ' +(' '\\n' | """
-    r"sed -nE 's/^([^:[]+).*:ngpus=([0-9]+).*/\1=\2/p'"
-)
 
 
 def attributes(text: str) -> dict[str, str]:
@@ -52,25 +47,25 @@ class Pbs(BatchScheduler):
     probes = ((("qstat", "--version"), r"^pbs_version = "), (("qstat", "-B"), r"^Server\s"))
     exit_causes: ClassVar[Mapping[str, JobEnd]] = {"-29": JobEnd.TIME_LIMIT, "-27": JobEnd.OUT_OF_MEMORY}
 
-    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> Survey:
+    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> NodeSurvey:
         if request.cpu_ranks or not (nodes := [*filter(None, map(attributes, ask(["pbsnodes", "-a"]).split("\n\n")))]):
-            return Survey()
+            return NodeSurvey()
         counts: Counter[str] = Counter()  # a host may be split into several vnodes
         for index, node in enumerate(nodes):
             gpus = node.get("resources_available.ngpus", "")
             counts[node.get("resources_available.host", str(index))] += int(gpus) if gpus.isdecimal() else 0
         sizes = set(counts.values()) - {0}
         is_exclusive = all(node.get("sharing", "").startswith("force_excl") for node in nodes)
-        return Survey(bool(sizes), is_exclusive, min(sizes) if len(sizes) == 1 else None)
+        return NodeSurvey(bool(sizes), is_exclusive, min(sizes) if len(sizes) == 1 else None)
 
-    def resolve_tools(self, request: Request, site: "Site") -> Request:
+    def resolve_tools(self, request: Request, site: Site) -> Request:
         if user_options.resource_names(user_options.users_words(request, self.prefix)) & {"ncpus", "ngpus", "mem"}:
             request = replace(request, job_wide=True)  # such resources can't stand beside chunks
         if request.whole_nodes is None and not request.job_wide and site.survey(self, request).counts_gpus is False:
             request = replace(request, whole_nodes=True)
         return super().resolve_tools(request, site)
 
-    def shape(self, request: Request, nodes: Survey) -> Request:
+    def shape(self, request: Request, nodes: NodeSurvey) -> Request:
         return adapter.fill_nodes(request, nodes.gpus_each)  # a queue's limit on nodes counts chunks
 
     def is_overridden(self, directive: Sequence[str], theirs: Sequence[str]) -> bool:
@@ -84,7 +79,8 @@ class Pbs(BatchScheduler):
         sizes = adapter.layout(request)
         if not sizes and request.mem and (request.gpus or 1) > 1:
             raise HpcSessionError(
-                f"--mem is for each node, so {self.title} must know the nodes. Add --nodes N or --gpus-per-node N."
+                f"--mem is for each node, so {self.title} must know the nodes. Add --nodes N or --gpus-per-node N.",
+                "usage",
             )
         return sizes or [1] * (request.gpus or 1)
 
@@ -113,7 +109,7 @@ class Pbs(BatchScheduler):
     def queue(self, request: Request) -> str | None:
         return request.reservation or request.partition  # a PBS reservation is a queue
 
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         lines = [["-N", job_name], ["-o", log], ["-j", "oe"], ["-r", "n"], ["-S", "/bin/bash"]]
         lines += [["-V"]] * request.inherit_variables
         lines += [["-l", resource] for resource in self.resources(request)]
@@ -134,14 +130,13 @@ class Pbs(BatchScheduler):
     def status(self, job_id: str) -> list[str]:
         # -x is refused where the server keeps no history, so it is asked for only once the job has finished.
         # NCAR's caching qstat says that on standard output, with no status.
-        ask = 'said=$(qstat -f "$0"); s=$?; case $s$said in 35*|*"Job has finished"*) qstat -f -x "$0";; esac'
-        return ["sh", "-c", f'{ask}; printf "%s\\n" "$said"; exit $s', job_id]
+        return ["sh", "-c", render("pbs-status.sh"), job_id]
 
     def parse_status(self, reply: Reply) -> JobStatus:
         job = attributes(reply.out)
         state, comment = job.get("job_state", ""), job.get("comment", "")
         if not state and ("Unknown Job Id" in reply.err or "Job has finished" in reply.err + reply.out):
-            return JobStatus("ended", VANISHED)
+            return VANISHED
         if state in ("Q", "H", "W", "T", "M"):
             if comment.startswith("Can Never Run"):
                 return JobStatus("never", f"{comment}. Compare the request with `pbsnodes -a`")
@@ -189,18 +184,18 @@ class Pbs(BatchScheduler):
             gpus.update(dict(zip(cpus, spread(int(total), [int(total)] * len(cpus)), strict=True)))
         return {host: Grant(gpus[host], cpus[host] or None) for host in {**cpus, **gpus}}
 
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
         if self.parse_status(reply).state != "running" or not inside.host_file:
             return None
         job = attributes(reply.out)
         gpus = self.held(job, "gpus")
         holds_nodes = nodes.only_whole_nodes or "excl" in job.get("resource_list.place", "")
         if not gpus.total() and (holds_nodes or request.whole_nodes or nodes.counts_gpus is False):
-            return Allocation(inside.job_id, dict.fromkeys(inside.host_file, inside.gpus_here), is_counted=False)
-        return Allocation(inside.job_id, {host: gpus[host.partition(".")[0]] for host in inside.host_file})
+            return EnclosingJob(inside.job_id, dict.fromkeys(inside.host_file, inside.gpus_here), is_counted=False)
+        return EnclosingJob(inside.job_id, {host: gpus[host.partition(".")[0]] for host in inside.host_file})
 
-    def list_grants(self, request: Request, site: "Site") -> str:
-        return "" if request.whole_nodes else _LIST_GRANTS
+    def list_grants(self, request: Request, site: Site) -> str:
+        return "" if request.whole_nodes else render("pbs-grants.sh").strip()
 
     def list_hosts(self, request: Request) -> str:
         return "awk '!seen[$1]++' \"$PBS_NODEFILE\""

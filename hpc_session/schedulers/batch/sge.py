@@ -9,34 +9,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 from xml.etree import ElementTree
 
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.batch import adapter, user_options
 from hpc_session.schedulers.batch.adapter import BatchScheduler
-from hpc_session.schedulers.replies import VANISHED, Allocation, Grant, Inside, JobEnd, JobStatus, Reply, Survey
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, EnclosingJob, Grant, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
+from hpc_session.util.templates import render
 from hpc_session.util.units import format_clock
 from hpc_session.util.wording import some
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
 
 _USUAL_NAMES = ("gpu", "gpus", "ngpus", "gpu_card", "num_gpus", "cuda")
 _ROUNDING = 0.05  # of a slot's part of a GPU, over a node's slots
 _MOST_ENVIRONMENTS = 40  # each takes a command to look at
-# `qstat -j` has no state, and the list has no reasons. Times are the site's own, so its clock is asked too.
-_STATUS = """qstat -g t -r -xml -u "$(id -un)" || exit
-echo "asked about $0 at $(date +%FT%T)"
-qstat -j "$0" 2>&1 | sed -n '/^error reason/p; /^scheduling info/,$p'; qconf -sc"""
-# A job's own node needs no qrsh, which a parallel environment for one node may not allow.
-_ON_HOST = """on_host() {
-  here=$(uname -n)
-  if [ ${#hosts[@]} = 1 ] || [ "${1%%.*}" = "${here%%.*}" ]; then "${@:2}"; return; fi
-  "$SGE_BINARY_PATH/qrsh" -inherit -nostdin -V "$1" "$(printf '%q ' "${@:2}")"
-}
-"""
 
 
 @dataclass(frozen=True)
@@ -77,17 +66,18 @@ class GridEngine(BatchScheduler):
     }
     probes = ((("qstat", "-help"), r"^(SGE|UGE|AGE|GE|OGS/GE|OCS|GCS) \d"), (("qconf", "-sc"), r"^slots\s"))
 
-    def own_job(self, site: "Site") -> str | None:
+    def own_job(self, site: Site) -> str | None:
         return site.env.get("JOB_ID") if self.job_id_variable in site.env else None
 
-    def _resource(self, request: Request, site: "Site") -> Resource:
+    def _resource(self, request: Request, site: Site) -> Resource:
         table = site.ask_if_installed(["qconf", "-sc"])
         if found := gpu_resource(table, request.gpu_resource):
             return found
         if table:
             raise HpcSessionError(
                 f"Grid Engine has no resource named {request.gpu_resource or 'gpu'} that counts GPUs. Set "
-                "gpu_resource in the configuration to the site's name; `qconf -sc` lists them."
+                "gpu_resource in the configuration to the site's name; `qconf -sc` lists them.",
+                "scheduler",
             )
         return Resource(request.gpu_resource or "gpu")
 
@@ -95,14 +85,16 @@ class GridEngine(BatchScheduler):
         if not resource or resource.counted != "YES" or not resource.is_whole:
             return adapter.cpus_per_rank(request)
         if (request.cpus_per_gpu or 1) > 1:
-            raise HpcSessionError("This Grid Engine counts GPUs by slot, so each gets one CPU. Drop --cpus-per-gpu.")
+            raise HpcSessionError(
+                "This Grid Engine counts GPUs by slot, so each gets one CPU. Drop --cpus-per-gpu.", "scheduler"
+            )
         return 1
 
-    def resolve_tools(self, request: Request, site: "Site") -> Request:
+    def resolve_tools(self, request: Request, site: Site) -> Request:
         self.refuse(request, "whole_nodes")
         return super().resolve_tools(request, site)
 
-    def _environment(self, request: Request, site: "Site", rules: Sequence[str]) -> tuple[str, str]:
+    def _environment(self, request: Request, site: Site, rules: Sequence[str]) -> tuple[str, str]:
         """The name and the rule of the parallel environment that comes nearest to `rules`, which are best first."""
         names = (
             [request.parallel_environment]
@@ -120,10 +112,11 @@ class GridEngine(BatchScheduler):
             return request.parallel_environment or "mpi", next(iter(usable), "")
         raise HpcSessionError(
             f"None of Grid Engine's parallel environments ({some(names) or 'there are none'}) fits. Set "
-            "parallel_environment in the configuration to one that the site's guide names."
+            "parallel_environment in the configuration to one that the site's guide names.",
+            "scheduler",
         )
 
-    def _job(self, request: Request, site: "Site") -> tuple[list[list[str]], bool]:
+    def _job(self, request: Request, site: Site) -> tuple[list[list[str]], bool]:
         """The directives for its size, and whether its shape is the one that was asked for."""
         resource = None if request.cpu_ranks else self._resource(request, site)
         ranks, sizes, slots = request.devices or 1, adapter.layout(request), self._slots_per_rank(request, resource)
@@ -131,7 +124,9 @@ class GridEngine(BatchScheduler):
             sizes = sizes or [ranks]
             if len(set(sizes)) > 1 or (resource.counted == "JOB" and len(sizes) > 1):
                 fits = "one node" if resource.counted == "JOB" else "equal nodes"
-                raise HpcSessionError(f"This Grid Engine can give GPUs only on {fits}. Change the request to fit.")
+                raise HpcSessionError(
+                    f"This Grid Engine can give GPUs only on {fits}. Change the request to fit.", "scheduler"
+                )
         exact = [str(sizes[0] * slots)] if sizes and len(set(sizes)) == 1 else []
         exact = ["$pe_slots", *exact] if sizes and len(sizes) == 1 else exact
         loose = (
@@ -149,7 +144,7 @@ class GridEngine(BatchScheduler):
             lines.append(["-l", f"{resource.name}={amount}"])
         return lines, not sizes or not rule or rule in exact
 
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         self.refuse(request, "qos", "mem", "gpu_type")
         name = job_name if job_name[:1].isalpha() else f"job-{job_name}"
         lines = [["-N", name], ["-o", log], ["-j", "y"], ["-r", "n"], ["-S", "/bin/bash"], ["-cwd"]]
@@ -162,10 +157,12 @@ class GridEngine(BatchScheduler):
 
     def log_name(self, folder: Path, name: str) -> str:
         if found := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", str(folder)):
-            raise HpcSessionError(f"Grid Engine would replace {found[0]} in {folder}. Use a folder without it.")
+            raise HpcSessionError(
+                f"Grid Engine would replace {found[0]} in {folder}. Use a folder without it.", "scheduler"
+            )
         return name
 
-    def keeps_shape(self, request: Request, site: "Site") -> bool:
+    def keeps_shape(self, request: Request, site: Site) -> bool:
         return self._job(request, site)[1]
 
     def is_overridden(self, directive: Sequence[str], theirs: Sequence[str]) -> bool:
@@ -193,14 +190,14 @@ class GridEngine(BatchScheduler):
         return next(iter(re.findall(r"(?m)^job_number: +(\d+)", reply.out)), None)
 
     def status(self, job_id: str) -> list[str]:
-        return ["sh", "-c", _STATUS, job_id]
+        return ["sh", "-c", render("sge-status.sh"), job_id]
 
     def parse_status(self, reply: Reply) -> JobStatus:
         if (found := _read(reply)) is None:
             return JobStatus("unknown", str(reply))
         rows, now = found
         if not rows:
-            return JobStatus("ended", VANISHED)
+            return VANISHED
         state = rows[0].findtext("state", "")
         if "E" in state:
             reason = re.search(r"(?m)^error reason.*?\]: (.*)", reply.out)
@@ -234,15 +231,15 @@ class GridEngine(BatchScheduler):
     def cancel(self, job_id: str, job_name: str) -> list[str]:
         return ["qdel", job_id]
 
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
         """It goes by the slots, since a job is still listed as "t" for a while after its script has begun."""
         gpus = {host: grant.gpus or 0 for host, grant in self.grants(reply, request).items()}
-        return Allocation(inside.job_id, gpus) if gpus and self.parse_status(reply).state != "ending" else None
+        return EnclosingJob(inside.job_id, gpus) if gpus and self.parse_status(reply).state != "ending" else None
 
     def list_hosts(self, request: Request) -> str:
         return """{ [ "$PE_HOSTFILE" ] && awk '!seen[$1]++ {print $1}' "$PE_HOSTFILE" || uname -n; }"""
 
-    def list_grants(self, request: Request, site: "Site") -> str:
+    def list_grants(self, request: Request, site: Site) -> str:
         resource, words = self._resource(request, site), user_options.users_words(request, self.prefix)
         asked = ",".join([self._job(request, site)[0][-1][1], *user_options.values_after("-l", words)])
         amount = re.findall(rf"(?:^|,){re.escape(resource.name)}=([\d.]+)", asked)[-1]
@@ -253,8 +250,8 @@ class GridEngine(BatchScheduler):
     def launcher(self, request: Request) -> str:
         return request.launch or "on_host {host}"
 
-    def launch(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
-        return ("" if request.launch else _ON_HOST) + super().launch(request, command, allocation)
+    def launch(self, request: Request, command: str, allocation: EnclosingJob | None = None) -> str:
+        return ("" if request.launch else render("sge-on-host.sh")) + super().launch(request, command, allocation)
 
 
 def _read(reply: Reply) -> tuple[list[ElementTree.Element], str] | None:

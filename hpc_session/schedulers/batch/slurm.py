@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -13,11 +13,11 @@ from hpc_session.schedulers import containers
 from hpc_session.schedulers.batch import adapter, slurm_traps, user_options
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.batch.hostlist import expand_hosts
-from hpc_session.schedulers.replies import VANISHED, Allocation, Inside, JobEnd, JobStatus, Reply, Survey
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import VANISHED, EnclosingJob, JobContext, JobEnd, JobStatus, NodeSurvey
+from hpc_session.util.commands import Reply
+from hpc_session.util.templates import render
 from hpc_session.util.units import format_clock
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 _RUNNING = ("RUNNING", "RESIZING", "SIGNALING")
@@ -56,15 +56,6 @@ _REPLACED_BY = {
     "--cpus-per-gpu": ("--cpus-per-gpu", "--cpus-per-task", "-c", "--ntasks-per-gpu", "--tres-per-task"),
     "--mem": ("--mem", "--mem-per-cpu", "--mem-per-gpu"),
 }
-# srun would take these from the job, and give the agent one task's share of its node.
-_WHOLE_SHARE = (
-    "unset SLURM_{CPUS,NTASKS}_PER_GPU SLURM_{CPUS,GPUS,TRES}_PER_TASK SLURM_NTASKS_PER_TRES SLURM_{GPU,TRES}_BIND\n"
-)
-# enroot mounts the driver only for an image, or a job, that sets these.
-_WITH_DRIVER = (
-    "export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES:-all}\n"
-    "export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}\n"
-)
 _STEP = "--ntasks-per-node=1 --whole --cpu-bind=none --export=ALL --kill-on-bad-exit=1 --mpi=none"
 
 
@@ -100,7 +91,7 @@ class Slurm(BatchScheduler):
     }
     probes = ((("scontrol", "ping"), r"\bUP\b"),)
 
-    def resolve_tools(self, request: Request, site: "Site") -> Request:
+    def resolve_tools(self, request: Request, site: Site) -> Request:
         nodes = site.survey(self, request)
         if (
             request.whole_nodes is None
@@ -113,19 +104,19 @@ class Slurm(BatchScheduler):
         has_pyxis = not request.container.endswith(".sif") and _has_pyxis(site)
         return replace(request, container_runtime="pyxis" if has_pyxis else "apptainer")
 
-    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> Survey:
+    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> NodeSurvey:
         partition = [f"--partition={request.partition}"] if request.partition else []
         lines = ask(["sinfo", "--noheader", "--exact", "--format=%G", *_on(_cluster(request)), *partition]).split()
         if not lines:
-            return Survey()
+            return NodeSurvey()
         counts = {sum(int(number) for _, number in _gpus_in(line)) for line in lines} - {0}
         config = ask(["scontrol", *_on(_cluster(request)), "show", "config"])
         is_linear = re.search(r"(?m)^SelectType += select/linear", config)
         wait = re.search(r"(?m)^KillWait += (\d+) sec", config)
         each = min(counts) if len(counts) == 1 else None
-        return Survey(bool(counts), bool(is_linear), each, int(wait[1]) if wait else None)
+        return NodeSurvey(bool(counts), bool(is_linear), each, int(wait[1]) if wait else None)
 
-    def shape(self, request: Request, nodes: Survey) -> Request:
+    def shape(self, request: Request, nodes: NodeSurvey) -> Request:
         return adapter.fill_nodes(request, nodes.gpus_each) if request.whole_nodes else request
 
     def log_name(self, folder: Path, name: str) -> str:
@@ -148,14 +139,13 @@ class Slurm(BatchScheduler):
             return True
         return any(user_options.values_after(option, theirs) for option in _REPLACED_BY.get(name, ()))
 
-    def imitate(self, request: Request, own: Mapping[str, str]) -> dict[str, str]:
-        names = {"SLURM_NNODES": "GROUP_WORLD_SIZE", **self.rank_variables} if request.slurm_variables else {}
-        return {theirs: own[ours] for theirs, ours in names.items()}
+    def aliases(self, request: Request) -> dict[str, str]:
+        return {"SLURM_NNODES": "GROUP_WORLD_SIZE", **self.rank_variables} if request.slurm_variables else {}
 
     def traps(self, directives: Sequence[str], body: str) -> list[tuple[str, str]]:
         return slurm_traps.find(directives, body)
 
-    def directives(self, request: Request, site: "Site", job_name: str, log: str) -> list[list[str]]:
+    def directives(self, request: Request, site: Site, job_name: str, log: str) -> list[list[str]]:
         sizes = adapter.layout(request)
         kind = f"{request.gpu_type}:" if request.gpu_type else ""
         values: dict[str, object] = {"job-name": job_name, "output": log, "nodes": sizes and len(sizes)}
@@ -214,7 +204,7 @@ class Slurm(BatchScheduler):
         if "Invalid job id" in reply.err or (
             reply.code == 0 and not re.sub(r"(?m)^CLUSTER: .*", "", reply.out).strip()
         ):
-            return JobStatus("ended", VANISHED)
+            return VANISHED
         match = re.search(r"^([A-Z_]+)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", reply.out, re.MULTILINE)
         if reply.code or not match:
             return JobStatus("unknown", str(reply))
@@ -239,15 +229,15 @@ class Slurm(BatchScheduler):
         number, _, cluster = job_id.partition(";")
         return ["scancel", *_on(cluster), f"--name={job_name}", number]  # ids are reused; the name proves it is ours
 
-    def is_preempted(self, job_id: str, ask: Callable[[list[str]], Reply]) -> bool:
-        return bool(re.search(r"\bPreemptTime=\d", ask(self.describe(job_id)).out))
+    def is_preempted(self, reply: Reply) -> bool:
+        return bool(re.search(r"\bPreemptTime=\d", reply.out))
 
     def describe(self, job_id: str) -> list[str]:
         number, _, cluster = job_id.partition(";")
         return ["scontrol", *_on(cluster), "--details", "show", "job", number]
 
-    def allocation(self, reply: Reply, inside: Inside, request: Request, nodes: Survey) -> Allocation | None:
-        found = Allocation(inside.job_id, {})
+    def allocation(self, reply: Reply, inside: JobContext, request: Request, nodes: NodeSurvey) -> EnclosingJob | None:
+        found = EnclosingJob(inside.job_id, {})
         for hosts, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.*?GRES=(\S*)", reply.out, re.MULTILINE):
             kinds = _gpus_in(gres)
             found.gpus.update(dict.fromkeys(expand_hosts(hosts), sum(int(number) for _, number in kinds)))
@@ -256,7 +246,7 @@ class Slurm(BatchScheduler):
             r"\bOverSubscribe=(NO|EXCLUSIVE)\b|\bExclusive=NODE", reply.out
         )
         if not any(found.gpus.values()) and holds_nodes and (nodes.only_whole_nodes or not nodes.counts_gpus):
-            found = Allocation(inside.job_id, dict.fromkeys(found.gpus, inside.gpus_here), is_counted=False)
+            found = EnclosingJob(inside.job_id, dict.fromkeys(found.gpus, inside.gpus_here), is_counted=False)
         return found if found.gpus and "JobState=RUNNING" in reply.out else None
 
     def list_hosts(self, request: Request) -> str:
@@ -268,10 +258,10 @@ class Slurm(BatchScheduler):
         gres = " --gres=gpu:$SLURM_GPUS_ON_NODE" if is_by_task else ""
         return request.launch or f"srun --nodes={{nodes}} --ntasks={{nodes}} {_STEP}{gres}"
 
-    def launch(self, request: Request, command: str, allocation: Allocation | None = None) -> str:
-        first = _WITH_DRIVER if containers.uses_pyxis(request) and not request.cpu_ranks else ""
+    def launch(self, request: Request, command: str, allocation: EnclosingJob | None = None) -> str:
+        first = render("slurm-pyxis-driver.sh") if containers.uses_pyxis(request) and not request.cpu_ranks else ""
         if allocation is None or request.launch:
-            return first + _WHOLE_SHARE + super().launch(request, command, allocation)
+            return first + render("slurm-whole-share.sh") + super().launch(request, command, allocation)
         srun, counts = f"srun --jobid={shlex.quote(allocation.job_id)} --overlap --mem=0", set(allocation.gpus.values())
         if len(counts) == 1:  # on Slingshot, only the tasks of one step share a network
             size, each = len(allocation.gpus), min(counts) * allocation.is_counted
@@ -310,6 +300,6 @@ def _pending(reason: str, start: str) -> JobStatus:
     return JobStatus("queued", text, estimated_start=start.replace("T", " ") if start[:1].isdigit() else "")
 
 
-def _has_pyxis(site: "Site") -> bool:
+def _has_pyxis(site: Site) -> bool:
     # A dry run may have no srun to ask.
     return not site.has_program("srun") or "--container-image" in site.ask(["srun", "--help"]).out

@@ -30,13 +30,13 @@ class _Shape:
 
 def _options(words: Sequence[str]) -> dict[str, str]:
     options = {}
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+    for word, env_update in zip(words, [*words[1:], ""], strict=False):
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             name = name.replace("_", "-")
-            options[_SPELLINGS.get(name, name)] = value or following
+            options[_SPELLINGS.get(name, name)] = value or env_update
         elif word[:2] in _SHORT:
-            options[_SHORT[word[:2]]] = following if word == "-np" else word[2:].lstrip("=") or following
+            options[_SHORT[word[:2]]] = env_update if word == "-np" else word[2:].lstrip("=") or env_update
     return options
 
 

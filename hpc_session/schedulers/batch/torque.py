@@ -3,15 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.batch import adapter
 from hpc_session.schedulers.batch.pbs import Pbs
-from hpc_session.schedulers.replies import JobEnd, Survey
-
-if TYPE_CHECKING:
-    from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.status import JobEnd, NodeSurvey
 
 
 class Torque(Pbs):
@@ -21,11 +19,11 @@ class Torque(Pbs):
     probes = ((("qstat", "--version"), r"^[Vv]ersion: \d"), (("qstat", "-B"), r"^Server\s"))
     exit_causes: ClassVar[Mapping[str, JobEnd]] = {"-11": JobEnd.TIME_LIMIT, "-10": JobEnd.OUT_OF_MEMORY}
 
-    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> Survey:
+    def survey(self, request: Request, ask: Callable[[list[str]], str]) -> NodeSurvey:
         nodes = ask(["pbsnodes", "-a"])
-        return Survey(bool(re.search(r"(?m)^ +gpus = [1-9]", nodes)) if nodes else None)
+        return NodeSurvey(bool(re.search(r"(?m)^ +gpus = [1-9]", nodes)) if nodes else None)
 
-    def resolve_tools(self, request: Request, site: "Site") -> Request:
+    def resolve_tools(self, request: Request, site: Site) -> Request:
         return adapter.BatchScheduler.resolve_tools(self, request, site)
 
     def resources(self, request: Request) -> list[str]:
@@ -60,7 +58,7 @@ class Torque(Pbs):
             held[host.partition(".")[0]] += sum(int(high or low) - int(low) + 1 for low, high in runs)
         return held
 
-    def list_grants(self, request: Request, site: "Site") -> str:
+    def list_grants(self, request: Request, site: Site) -> str:
         return ""  # each task gets its own CUDA_VISIBLE_DEVICES
 
     def launcher(self, request: Request) -> str:

@@ -16,10 +16,10 @@ def extra_arguments(request: Request) -> list[str]:
         try:
             words = [text] if re.match(r"--[\w-]+=(?!.*\s-)[^'\"]", text) else shlex.split(text)
         except ValueError as error:
-            raise HpcSessionError(f"--extra {text}: {error}. Check its quotes.") from None
+            raise HpcSessionError(f"--extra {text}: {error}. Check its quotes.", "usage") from None
         arguments += words
     if arguments and not arguments[0].startswith("-"):
-        raise HpcSessionError(f"--extra {arguments[0]} is not an option. Write it as in --extra=--exclusive.")
+        raise HpcSessionError(f"--extra {arguments[0]} is not an option. Write it as in --extra=--exclusive.", "usage")
     return arguments
 
 

@@ -12,7 +12,7 @@ _TO_SAY_WHERE = 30
 
 class Gateway:
     def __init__(self, coordinator_port: int) -> None:
-        self.background = relay.Background()
+        self.background = relay.LoopThread()
         self.ports = {coordinator_port}  # nothing else on this host can be reached through it
         self._coordinator_port = coordinator_port
 
@@ -26,7 +26,7 @@ class Gateway:
             header = await asyncio.wait_for(reader.readexactly(relay.HEADER.size), _TO_SAY_WHERE)
             await self.lead((reader, writer), header)
 
-    async def lead(self, link: relay.Link, header: bytes) -> None:
+    async def lead(self, link: relay.StreamPair, header: bytes) -> None:
         """What names no port is for the coordinator: an agent's own connection, in any version."""
         mark, port = relay.HEADER.unpack(header)
         port, begun = (port, b"") if mark == relay.MARK else (self._coordinator_port, header)

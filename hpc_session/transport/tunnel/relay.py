@@ -1,8 +1,8 @@
 """Carries all of a session's connections between a node and the notebook's host through one port.
 
 A connection begins with a byte and the number of the port that it is for, and is then passed on untouched, so
-ZeroMQ's encryption stays from end to end. Where a node can't connect to the notebook's host, it opens a door, and the
-coordinator keeps spare connections waiting at that. Both ends of a door prove that they have the session's key.
+ZeroMQ's encryption stays from end to end. Where a node can't connect to the notebook's host, it listens, and the
+coordinator keeps spare connections open to it. Both ends of those prove that they have the session's key.
 """
 
 import asyncio
@@ -15,24 +15,23 @@ import struct
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
-Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 HEADER = struct.Struct("!cH")
 MARK = b"P"  # ZeroMQ's own greeting begins with another byte
 BUFFER = 1 << 18
 BROKEN = (OSError, EOFError)  # a timeout is an OSError
-NOTICE = "hpc_session waits at a door: "  # in a node's log
+NOTICE = "hpc_session listens at: "  # in a node's log
 ENGINE_PORTS = ("registration", "mux", "iopub")  # in the controller's info
 _NONCE, _PROOF = 16, 32
 _TO_PROVE = 10
 
 
-class Door(msgspec.Struct):
+class Endpoint(msgspec.Struct):
     host: str
     addresses: list[str]
     port: int
@@ -40,7 +39,7 @@ class Door(msgspec.Struct):
     token: str  # part of its proof, since nodes can share an address such as docker0's, and a port
 
 
-class Background:
+class LoopThread:
     """An event loop in a thread of its own."""
 
     def __init__(self) -> None:
@@ -53,7 +52,7 @@ class Background:
         return task
 
 
-async def splice(one: Link, other: Link) -> None:
+async def splice(one: StreamPair, other: StreamPair) -> None:
     """Until either closes."""
 
     async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -65,21 +64,21 @@ async def splice(one: Link, other: Link) -> None:
     await asyncio.gather(copy(one[0], other[1]), copy(other[0], one[1]))
 
 
-async def prove(link: Link, key: str, is_door: bool) -> None:
+async def prove(link: StreamPair, key: str, is_listener: bool) -> None:
     """Raises an OSError unless the other end has the key."""
     (reader, writer), ours = link, secrets.token_bytes(_NONCE)
 
-    def proof(of_door: bool, nonce: bytes) -> bytes:
-        return hmac.digest(key.encode(), bytes([of_door]) + nonce, "sha256")
+    def proof(of_listener: bool, nonce: bytes) -> bytes:
+        return hmac.digest(key.encode(), bytes([of_listener]) + nonce, "sha256")
 
     async with asyncio.timeout(_TO_PROVE):
         writer.write(ours)
-        writer.write(proof(is_door, await reader.readexactly(_NONCE)))
-        if not hmac.compare_digest(await reader.readexactly(_PROOF), proof(not is_door, ours)):
+        writer.write(proof(is_listener, await reader.readexactly(_NONCE)))
+        if not hmac.compare_digest(await reader.readexactly(_PROOF), proof(not is_listener, ours)):
             raise ConnectionError("something else answers")
 
 
-def keep_alive(link: Link) -> None:
+def keep_alive(link: StreamPair) -> None:
     """A firewall forgets a connection that is silent for long."""
     connection = link[1].get_extra_info("socket")
     if connection.family == socket.AF_INET and hasattr(socket, "TCP_KEEPIDLE"):
@@ -94,7 +93,7 @@ def why(error: BaseException) -> str:
     return os.strerror(number) if number else "closed at once" if isinstance(error, EOFError) else str(error)
 
 
-def announced(log: Path, notice: str, kind: type[T]) -> list[T]:
+def announced(log: str, notice: str, kind: type[T]) -> list[T]:
     """What a node has said in its log, on the lines that have this notice and are whole."""
-    lines = [line for line in log.read_text(errors="replace").splitlines() if notice in line and line.endswith("}")]
+    lines = [line for line in log.splitlines() if notice in line and line.endswith("}")]
     return [msgspec.json.decode(line.partition(notice)[2], type=kind) for line in lines]

@@ -11,66 +11,64 @@ import time
 from typing import Any
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.node import host
-from hpc_session.protocol import messages, timeouts
+from hpc_session.protocol import agent_link, messages, timeouts
 from hpc_session.transport import addresses
 from hpc_session.transport.tunnel import relay
 
-AT_THE_DOOR = timeouts.long(75)  # a network file system may take a minute to show the log
+AWAIT_DIAL = timeouts.long(75)  # a network file system may take a minute to show the log
 _FOR_A_SPARE = 30
 
 
 class Uplink:
-    def __init__(self, ticket: messages.Ticket) -> None:
+    def __init__(self, ticket: agent_link.Ticket) -> None:
         self._ticket = ticket
-        self.address: str | None = None  # of the notebook's host. None where it calls at our door
+        self.address: str | None = None  # of the notebook's host. None where it dials this node
         self.via = self.peer = addresses.LOOPBACK  # this node's address on the way, and the other end's
-        self._background: relay.Background | None = None
-        self._spares: asyncio.Queue[relay.Link] = asyncio.Queue()
+        self._background: relay.LoopThread | None = None
+        self._spares: asyncio.Queue[relay.StreamPair] = asyncio.Queue()
         self._was_called, self._token = threading.Event(), secrets.token_hex(8)
         self._servers: dict[int | None, asyncio.Server] = {}
 
     @property
-    def background(self) -> relay.Background:
-        self._background = self._background or relay.Background()
+    def background(self) -> relay.LoopThread:
+        self._background = self._background or relay.LoopThread()
         return self._background
 
-    def open_door(self, tried: str) -> None:
+    def listen(self, tried: str) -> None:
         """Says in the node's log where it is."""
         listener = addresses.reserve("0.0.0.0", self._ticket.port_range)
-        self._door = self.background.start(
+        self._listener = self.background.start(
             asyncio.start_server(self._admit, sock=listener, limit=relay.BUFFER)
         ).result()
         own = [item.address for item in addresses.interfaces() if not item.address.startswith("127.")]
-        door = relay.Door(
+        endpoint = relay.Endpoint(
             socket.gethostname(), own or [addresses.LOOPBACK], listener.getsockname()[1], tried, self._token
         )
-        print(relay.NOTICE + messages.encode(door).decode(), flush=True)
+        print(relay.NOTICE + messages.encode(endpoint).decode(), flush=True)
         with contextlib.suppress(OSError):  # a pipe needs none
             os.fsync(sys.stdout.fileno())
 
-    def await_call(self, tried: str) -> str:
-        """Returns the coordinator's address, as ZeroMQ takes it."""
+    def await_call(self, tried: str, may_retry: bool) -> str:
+        """Returns the coordinator's address, as ZeroMQ takes it. `may_retry`: no stranger has answered in its place."""
         self.address = None
-        self.open_door(tried)
-        deadline = time.monotonic() + AT_THE_DOOR
+        self.listen(tried)
+        deadline = time.monotonic() + AWAIT_DIAL
         while not self._was_called.wait(3) and time.monotonic() < deadline:
-            if "something else" not in tried and (
-                reachable := host.routes(self._ticket.addresses, self._ticket.port)[0]
-            ):
+            if may_retry and (reachable := addresses.routes(self._ticket.addresses, self._ticket.port)[0]):
                 self.address, self.via = reachable[0]  # the network had only paused
                 self.peer = self.address
                 return f"tcp://{self.address}:{self._ticket.port}"
         if not self._was_called.is_set():
             raise HpcSessionError(
                 f"Cannot reach the session's coordinator, and it has not called. Tried {tried}. If the session was not "
-                "stopped, `hpc-ddp doctor --probe` shows what is in the way."
+                "stopped, `hpc-ddp doctor --probe` shows what is in the way.",
+                "no_answer",
             )
         return f"tcp://{addresses.LOOPBACK}:{self._local_port(None)}"
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            await relay.prove((reader, writer), self._ticket.key + self._token, is_door=True)
+            await relay.prove((reader, writer), self._ticket.key + self._token, is_listener=True)
         except relay.BROKEN:
             return writer.close()
         self.via, self.peer = (writer.get_extra_info(end)[0] for end in ("sockname", "peername"))
@@ -99,7 +97,7 @@ class Uplink:
             self._servers[port] = self.background.start(serving).result()
         return int(self._servers[port].sockets[0].getsockname()[1])
 
-    async def _link(self) -> relay.Link:
+    async def _link(self) -> relay.StreamPair:
         if self.address:
             return await asyncio.open_connection(self.address, self._ticket.port, limit=relay.BUFFER)
         while True:

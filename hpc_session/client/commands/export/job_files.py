@@ -1,31 +1,35 @@
 """Writes an export's files: the script, the job, what the job runs on each node, and the private values."""
 
 import shlex
-import sys
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from hpc_session.client.commands.export import script
+from hpc_session.client.commands.export.program import Program
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers import containers, node_script
 from hpc_session.schedulers.base import Scheduler
 from hpc_session.schedulers.batch.adapter import BatchScheduler, layout
-from hpc_session.schedulers.site import Site
+from hpc_session.schedulers.choice import this_site
+from hpc_session.util.templates import render
 from hpc_session.util.wording import some
 
+_COUNT_VISIBLE = """$(awk -F, '{print NF ? NF : 1}' <<<"$CUDA_VISIBLE_DEVICES")"""
 
-def write(program: script.Program, request: Request, scheduler: Scheduler, cwd: str, target: Path, force: bool) -> str:
+
+def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, target: Path, force: bool) -> str:
     """Returns what to tell the user."""
     if target.suffix != ".py":
-        raise HpcSessionError(f"Name a Python file to write, such as train.py, not {target}.")
+        raise HpcSessionError(f"Name a Python file to write, such as train.py, not {target}.", "usage")
     batch, node, values = (target.with_suffix(suffix) for suffix in (".sh", ".node.sh", ".env"))
     if not force and (taken := [str(path) for path in (target, batch, node) if path.exists()]):
         raise HpcSessionError(
-            f"{', '.join(taken)} exists, and export overwrites nothing by itself. Choose another name, or add --force."
+            f"{', '.join(taken)} exists, and export overwrites nothing by itself. Choose another name, or add --force.",
+            "file",
         )
-    site = Site()
+    site = this_site()
     request = containers.resolve(scheduler.resolve_tools(request, site), cwd)
     if isinstance(scheduler, BatchScheduler):
         request = scheduler.shape(request, site.survey(scheduler, request))
@@ -41,7 +45,9 @@ def write(program: script.Program, request: Request, scheduler: Scheduler, cwd: 
     }
     if program.private.names:
         if values.exists() and not (force and values.read_bytes().startswith(b"HPC_DDP_")):
-            raise HpcSessionError(f"{values} exists, and may be your own. Choose another name, or move that file.")
+            raise HpcSessionError(
+                f"{values} exists, and may be your own. Choose another name, or move that file.", "file"
+            )
         files[values] = program.private.text()
     # The user's own words for the scheduler can set variables too, and must stand in the job's script.
     modes = {values: 0o600, batch: 0o700 if request.extra or request.directives else 0o777}
@@ -51,7 +57,9 @@ def write(program: script.Program, request: Request, scheduler: Scheduler, cwd: 
             path.touch(modes.get(path, 0o666), exist_ok=False)
             path.write_text(content, encoding="utf-8", errors="surrogateescape")
     except OSError as error:
-        raise HpcSessionError(f"Cannot write {error.filename}: {error.strerror}. Choose another folder.") from None
+        raise HpcSessionError(
+            f"Cannot write {error.filename}: {error.strerror}. Choose another folder.", "file"
+        ) from None
     lines = [f"Wrote {target}, {batch} and {node}. Run it with: {scheduler.submit_command} {shlex.quote(str(batch))}"]
     if names := ["--setup" if name == "SETUP" else name for name in program.private.names]:
         lines.append(f"{values}, which only you can read, holds {some(names, 40)}. Keep it out of git.")
@@ -72,9 +80,9 @@ def _ranks_per_node(request: Request, scheduler: Scheduler) -> tuple[str, bool]:
     return str(max(sizes)), len(set(sizes)) == 1
 
 
-def _node_script(request: Request, program: script.Program, cwd: str, target: Path, each: str, marker: str) -> str:
+def _node_script(request: Request, program: Program, cwd: str, target: Path, each: str, marker: str) -> str:
     private, values = program.private, shlex.quote(str(target.with_suffix(".env")))
-    python = node_script.python(request, cwd, sys.executable)
+    python = node_script.python(request, cwd)
     interface = [f"{name}_SOCKET_IFNAME={request.interface}" for name in ("NCCL", "GLOO") if request.interface]
     variables = "".join(private.in_shell(name, value) for name, value in program.env.items())
     variables += node_script.prepare(replace(request, setup=tuple(map(private.command, request.setup))), cwd)
@@ -85,42 +93,13 @@ def _node_script(request: Request, program: script.Program, cwd: str, target: Pa
     if request.ranks_per_gpu > 1:  # torchrun's own word for the number of GPUs can't be multiplied
         gpus = ranks.replace("gpu", f"$({python} -c 'import torch; print(torch.cuda.device_count())')")
         ranks = f"$(({request.ranks_per_gpu} * {gpus}))"
-
-    return (
-        "#!/bin/bash\n# Runs on each node. Arguments: the number of nodes, where they meet, and the grant.\n"
-        "# A node that fails leaves this file, and the others end when they see it.\n"
-        f'nodes=$1 meeting=$2 grant=$3 here=$(uname -n) failed={shlex.quote(marker)}-"${{2##*:}}"\n'
-        "set --  # or a script that --setup sources would get these arguments\n"
-        "trap '[ $? = 0 ] || [ $nodes = 1 ] || : >\"$failed\"' EXIT\n"
-        f"{variables}"
-        f"{_TAKE_GRANT.replace('PYTHON', python)}{_FIND_ROLE}"
-        f'{python} -m torch.distributed.run --nnodes "$nodes" $role \\\n'
-        f"  --nproc-per-node {ranks} \\\n"
-        f'  --rdzv-backend c10d --rdzv-endpoint "$meeting" {shlex.quote(str(target))} &\n'
-        f"{node_script.await_child('kill -s $name $child', _WATCH)}exit $status\n"
+    wait = node_script.await_child("kill -s $name $child", render("export-watch-others.sh"))
+    return render(
+        "export-node.sh",
+        marker=shlex.quote(marker),
+        variables=variables,
+        python=python,
+        ranks=ranks,
+        script=shlex.quote(str(target)),
+        wait=wait,
     )
-
-
-_COUNT_VISIBLE = """$(awk -F, '{print NF ? NF : 1}' <<<"$CUDA_VISIBLE_DEVICES")"""
-# A node that the grant doesn't name takes the least of any.
-_TAKE_GRANT = """if [ "$grant" ]; then  # other jobs' GPUs may be visible too
-  granted=$(tr , '\\n' <<<"$grant" | awk -F= -v here="${here%%.*}" '{sub(/[.].*/, "", $1); held[$1] += $2} END {
-    for (host in held) if (!least || held[host] < least) least = held[host]; print here in held ? held[here] : least}')
-  free=$(PYTHON -P -m hpc_session.node.gpus "$granted") && [ "$free" ] &&
-    export CUDA_VISIBLE_DEVICES=$free CUDA_DEVICE_ORDER=PCI_BUS_ID ||
-    echo "Free GPUs could not be told from busy ones, so the first $granted are used." >&2
-fi
-"""
-# torchrun finds the first node by resolving names, which fails where a node has several.
-_FIND_ROLE = f"""first=${{meeting%:*}} role=
-if {node_script.SHOW_ADDRESSES} 2>/dev/null | grep -qF " $first/"; then role="--rdzv-conf is_host=1 --local-addr $first"
-elif [ "${{first%%.*}}" = "${{here%%.*}}" ]; then role="--rdzv-conf is_host=1"; fi
-"""
-# Listing the folder makes a network file system look again.
-_WATCH = """(
-  while sleep 1 && kill -0 $child 2>/dev/null; do
-    : "$failed"*
-    if [ -e "$failed" ]; then kill $child; break; fi
-  done
-) &
-"""

@@ -4,20 +4,6 @@ import itertools
 import shlex
 
 LOADER = "_hpc_session_value"
-LOAD_IN_PYTHON = '''
-
-def _hpc_session_value(name, key, _os=os):
-    """From the private file beside this script, or else from the job's environment."""
-    import pathlib
-    import shlex
-
-    file = pathlib.Path(__file__).with_suffix(".env")
-    words = shlex.split(file.read_text(errors="surrogateescape")) if file.exists() else []
-    value = dict(word.split("=", 1) for word in words).get(key, _os.environ.get(name))
-    if value is None:
-        raise SystemExit(f"{name} has no value. Set it where you submit the job, or put {file} back.")
-    return value
-'''
 
 
 class PrivateValues:

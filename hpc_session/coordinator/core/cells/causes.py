@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from hpc_session.coordinator.core.cells.deadlock import Wait
 from hpc_session.coordinator.core.membership.roster import Rank
-from hpc_session.protocol import messages
+from hpc_session.errors import CellErrorKind
+from hpc_session.protocol import traces
 
 # Why a cell failed, besides its ranks' own errors and deaths
 
@@ -58,7 +59,7 @@ class LateCudaError:
 
 @dataclass
 class TransportError:
-    kind: messages.Failure
+    kind: traces.Failure
     ranks: Sequence[Rank]
 
 
@@ -75,12 +76,22 @@ class NoGroup:
 Diagnosis = (
     Deadlock | LeftOut | OutOfStep | Stall | NoProgress | LateCudaError | TransportError | NeverArrived | NoGroup
 )
+KINDS: Mapping[type, CellErrorKind] = {
+    Deadlock: "deadlock",
+    LeftOut: "left_out",
+    OutOfStep: "out_of_step",
+    Stall: "stalled",
+    NoProgress: "stalled",
+    LateCudaError: "cuda_error",
+    NeverArrived: "never_arrived",
+    NoGroup: "recovery_failed",
+}
 
 # Why a session is broken, besides its lost and stuck ranks
 
 
 @dataclass
-class GroupIsCut:
+class GroupAborted:
     """The only one that a later recovery can end."""
 
 
@@ -105,4 +116,4 @@ class RestartFailed:
     problem: str
 
 
-Breakage = GroupIsCut | RecoveryRaised | RegroupTimedOut | RepairTimedOut | RestartFailed
+Breakage = GroupAborted | RecoveryRaised | RegroupTimedOut | RepairTimedOut | RestartFailed

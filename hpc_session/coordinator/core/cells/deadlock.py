@@ -1,4 +1,4 @@
-"""Who waits for whom, and whether that can ever end. Pure.
+"""Who waits for whom, and whether that can ever end.
 
 A rank is waiting when its group's oldest pending collective has not changed for a while. That alone is no fault.
 A deadlock needs proof: a member finished or died without enqueuing that collective, or enqueued a different one.
@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from hpc_session.protocol.messages import UNSEEN, GroupTrace, Op, PeerWait, Trace
+from hpc_session.protocol.traces import UNSEEN, GroupTrace, Op, PeerWait, Trace
 from hpc_session.util.wording import name_ranks, ranks_do
 
 WAITING_AFTER = 2.0
-STILL = 0.25  # cutting gloo in mid-transfer strands ranks, so they must have stood still this long
+STILL = 0.25  # aborting gloo in mid-transfer strands ranks, so they must have stood still this long
 LONGEST_TRANSFER = 10.0  # after this, a collective that all have started is no longer trusted to finish
 
 

@@ -4,32 +4,30 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from hpc_session.coordinator.core.cells import causes, deadlock
+from hpc_session.coordinator.core.membership.layout import NETWORK_REMEDIES
 from hpc_session.coordinator.core.membership.roster import Rank, Roster
 from hpc_session.coordinator.core.states import RankState
-from hpc_session.protocol import messages, timeouts
+from hpc_session.protocol import outcomes, rank_link, timeouts, traces
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.util.units import format_bytes, format_duration
 from hpc_session.util.wording import name_ranks, ranks_do, some, span
 
-RENEWED = "The ranks are connected again and ready for the next cell. Your variables are kept."
-REPLACED = "The cell destroyed or replaced the process group, so the session has made a new one."
+RENEWED = Remark("regrouped", "The ranks are connected again and ready for the next cell. Your variables are kept.")
+REPLACED = Remark(
+    "group_replaced", "The cell destroyed or replaced the process group, so the session has made a new one."
+)
 RESTART = "`%hpc_ddp restart` gives fresh ranks in the same allocation."
-NETWORK_REMEDIES = (
-    "Try `--interface NAME` with the network that connects the nodes, or `--env NCCL_P2P_DISABLE=1`; "
-    "`--env NCCL_DEBUG=INFO` shows NCCL's own log."
-)
-MEMLOCK = (
-    "InfiniBand needs more, so NCCL may fail in ibv_reg_mr or ibv_create_qp. Ask the site's administrators for an "
-    "unlimited memlock, or use the slower `--env NCCL_IB_DISABLE=1`."
-)
-MISPAIRED = (
+MISPAIRED = Remark(
+    "mispaired",
     "Collectives that did not match have completed, with wrong results. If an optimizer has stepped since, load a "
-    "checkpoint."
+    "checkpoint.",
 )
-BACKGROUND_CUT = (
+BACKGROUND_ABORTED = Remark(
+    "background_aborted",
     "A background thread was using the old process group. Its collectives have failed, so a checkpoint that it was "
-    "saving may be incomplete."
+    "saving may be incomplete.",
 )
-DRAINING = "The GPUs are finishing work that was already queued. Press stop again to abort it."
+DRAINING = Remark("draining", "The GPUs are finishing work that was already queued. Press stop again to abort it.")
 _EVERY_RANK = "Every rank must call the same collectives, in the same order."
 _CAUSES = {
     "SIGKILL": " That usually means that the node or the job ran out of memory.",
@@ -39,39 +37,58 @@ _CAUSES = {
 _GLOO_ABORTS = " gloo does so when ranks pass tensors of different sizes."
 
 
-def aborted(is_guarded: bool) -> str:
+def aborted(is_guarded: bool) -> Remark:
     text = "Pending NCCL work was aborted, so tensors and files written since it began may be corrupt."
     if is_guarded:
-        return f"{text} No call of an optimizer's step() has used them."
-    return (
-        f"{text} The step guard is off or can't see the steps, so if an optimizer stepped meanwhile, load a checkpoint."
+        return Remark("work_aborted", f"{text} No call of an optimizer's step() has used them.")
+    return Remark(
+        "work_aborted_unguarded",
+        (
+            f"{text} The step guard is off or can't see the steps, so if an optimizer stepped meanwhile, "
+            "load a checkpoint."
+        ),
     )
 
 
-def finishing(step: int) -> str:
-    return f"Finishing step {step}; press again to stop now."
+def finishing(step: int) -> Remark:
+    return Remark("finishing_step", f"Finishing step {step}; press again to stop now.", step=step)
 
 
-def landed(step: int, ranks: int) -> str:
-    return f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there."
-
-
-def not_landed(step: int) -> str:
-    return f"The last step that every rank finished is {step}. The interrupt came in the middle of the code after it."
-
-
-def killed(ranks: Iterable[int]) -> str:
-    return (
-        f"The threads and exit handlers of {name_ranks(ranks)} did not finish within the "
-        f"{format_duration(timeouts.TO_EXIT)} for exiting, so files that were being written there may be incomplete."
+def stopped_on_step(step: int, ranks: int) -> Remark:
+    return Remark(
+        "stopped_on_step",
+        f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there.",
+        step=step,
     )
 
 
-def torn_save(ranks: Iterable[int]) -> str:
-    return f"A checkpoint was still being written on {name_ranks(ranks)}, and may be incomplete. Raise --end-margin."
+def stopped_midway(step: int) -> Remark:
+    return Remark(
+        "stopped_midway",
+        f"The last step that every rank finished is {step}. The interrupt came in the middle of the code after it.",
+        step=step,
+    )
 
 
-def headline(outcome: messages.Outcome) -> str:
+def killed(ranks: Iterable[int]) -> Remark:
+    return Remark(
+        "killed",
+        (
+            f"The threads and exit handlers of {name_ranks(ranks)} did not finish within the "
+            f"{format_duration(timeouts.TO_EXIT)} for exiting, so files that were being written there may be "
+            "incomplete."
+        ),
+    )
+
+
+def incomplete_save(ranks: Iterable[int]) -> Remark:
+    return Remark(
+        "incomplete_save",
+        f"A checkpoint was still being written on {name_ranks(ranks)}, and may be incomplete. Raise --end-margin.",
+    )
+
+
+def headline(outcome: outcomes.Outcome) -> str:
     first = outcome.text.partition("\n")[0].rstrip(".") or "it was interrupted"
     return first if len(first) <= 200 else f"{first[:200]}..."
 
@@ -109,7 +126,7 @@ def diagnosis(cause: causes.Diagnosis) -> str:
 
 def breakage(cause: causes.Breakage) -> str:
     match cause:
-        case causes.GroupIsCut():
+        case causes.GroupAborted():
             return "the ranks' connections were closed to free those that waited"
         case causes.RecoveryRaised(rank, error):
             return f"the process group could not be rebuilt: {rank.label}: {error}"
@@ -139,7 +156,7 @@ def death(rank: Rank) -> str:
     return f"{_loss(rank)}.{cause}{f' Its last output:{output}' if output else ''}"
 
 
-def errors(finished: Mapping[int, messages.Finished]) -> str:
+def errors(finished: Mapping[int, rank_link.Finished]) -> str:
     """Equal tracebacks are shown once, the earliest first."""
     ranks_by_error = defaultdict(list)
     for rank, event in finished.items():
@@ -157,11 +174,11 @@ def errors(finished: Mapping[int, messages.Finished]) -> str:
 def stall(cause: causes.Stall | causes.SilentRanks) -> tuple[str, str]:
     """What is seen, and what to do."""
     if isinstance(cause, causes.SilentRanks):
-        evidence = [deadlock.describe(cause.others)] if cause.others else []
-        evidence += [f"{ranks_do(cause.finished, 'has', 'have')} left the cell"] if cause.finished else []
+        view = [deadlock.describe(cause.others)] if cause.others else []
+        view += [f"{ranks_do(cause.finished, 'has', 'have')} left the cell"] if cause.finished else []
         who = ranks_do(cause.stacks, "holds", "hold")
         return (
-            "; ".join([f"{who} Python's lock and can't be asked, while the GPU is busy", *evidence]),
+            "; ".join([f"{who} Python's lock and can't be asked, while the GPU is busy", *view]),
             "That line probably waits behind a collective that another rank never joined, and nothing can free it "
             "there. Put `torch.cuda.synchronize()` before it.",
         )
@@ -174,7 +191,7 @@ def stall(cause: causes.Stall | causes.SilentRanks) -> tuple[str, str]:
     )
 
 
-def _transport_error(kind: messages.Failure, failed: Sequence[Rank]) -> str:
+def _transport_error(kind: traces.Failure, failed: Sequence[Rank]) -> str:
     who, log = some(rank.label for rank in failed), f"`%hpc_ddp logs --rank {failed[0].rank}` has NCCL's own words."
     if kind == "timeout":
         return f"A collective on {who} outlasted the timeout that its group was made with. Raise that timeout. {log}"
@@ -188,15 +205,20 @@ def silent(cause: causes.SilentRanks) -> str:
     return f"{'. '.join(stall(cause))}\n{next(iter(cause.stacks.values()))}"
 
 
-def undelivered(ranks: Iterable[int]) -> str:
-    return (
-        f"{ranks_do(ranks, 'has', 'have')} not begun the cell. A widget's callback may still be running there: "
-        "`hpc-ddp stacks` shows it."
+def undelivered(ranks: Iterable[int]) -> Remark:
+    return Remark(
+        "undelivered",
+        (
+            f"{ranks_do(ranks, 'has', 'have')} not begun the cell. A widget's callback may still be running there: "
+            "`hpc-ddp stacks` shows it."
+        ),
     )
 
 
-def cleaning_up(ranks: Iterable[int]) -> str:
-    return f"{ranks_do(ranks, 'is', 'are')} handling the interrupt. Press stop again to break that off."
+def cleaning_up(ranks: Iterable[int]) -> Remark:
+    return Remark(
+        "cleaning_up", f"{ranks_do(ranks, 'is', 'are')} handling the interrupt. Press stop again to break that off."
+    )
 
 
 def stall_deadline(timeout: float | None) -> str:
@@ -209,42 +231,48 @@ def still_running(ranks: Collection[int]) -> str:
     return f"The cell ends when {ranks_do(ranks, 'has', 'have')} finished; the stop button ends it now."
 
 
-def stuck(ranks: Sequence[Rank]) -> str:
+def stuck(ranks: Sequence[Rank]) -> Remark:
     where = some(dict.fromkeys(rank.trace.place for rank in ranks if rank.trace and rank.trace.place), 3)
-    return (
-        f"{some(rank.label for rank in ranks)} could not be freed{f', at {where}' if where else ''}. "
-        f"If that ends by itself, the session recovers. Otherwise {RESTART}"
+    return Remark(
+        "stuck",
+        (
+            f"{some(rank.label for rank in ranks)} could not be freed{f', at {where}' if where else ''}. "
+            f"If that ends by itself, the session recovers. Otherwise {RESTART}"
+        ),
     )
 
 
-def survivors(ranks: Roster, is_guarded: bool) -> str:
+def survivors(ranks: Roster, is_guarded: bool) -> Remark:
     unusable = ranks.within(RankState.STUCK) | ranks.within(RankState.DEAD) | ranks.lost
     alive = [rank.rank for rank in ranks if rank.rank not in unusable]
     if not alive:
-        return RESTART
+        return Remark("survivors", RESTART)
     is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
     kept = (
         f"{ranks_do(alive, 'keeps its', 'keep their')} variables: save them in a `%%ddp --ranks {span(alive)}` cell, "
         f"or use `%hpc_ddp pull NAME --rank {alive[0]}`. Then {RESTART}"
     )
-    return "\n".join([kept, *_holdings(ranks.pick(alive)), *([aborted(is_guarded)] if is_spoilt else [])])
+    return Remark(
+        "survivors",
+        "\n".join([kept, *_optimizer_states(ranks.pick(alive)), *([aborted(is_guarded).text] if is_spoilt else [])]),
+    )
 
 
-def _holdings(alive: Sequence[Rank]) -> list[str]:
+def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
     """What the survivors' training state is worth."""
     by_name: dict[str, dict[tuple[int, bool], list[int]]] = defaultdict(lambda: defaultdict(list))
     partial = set()
     for rank in alive:
-        for holding in rank.holdings:
-            by_name[holding.name][holding.steps, holding.is_torn].append(rank.rank)
-            partial |= set() if holding.is_whole else {holding.name}
+        for held in rank.optimizers:
+            by_name[held.name][held.steps, held.is_half_updated].append(rank.rank)
+            partial |= set() if held.is_whole else {held.name}
     texts = []
     for name, positions in by_name.items():
         where = "; ".join(
             f"{ranks_do(those, 'was', 'were')} broken off in step {steps + 1}, and may be half updated"
-            if is_torn
+            if is_half_updated
             else f"{name_ranks(those)} finished step {steps}"
-            for (steps, is_torn), those in list(positions.items())[:4]
+            for (steps, is_half_updated), those in list(positions.items())[:4]
         )
         if name in partial:
             texts.append(

@@ -1,17 +1,17 @@
-"""Follows the job and the agents until there is all that ranks need, and starts them. Pure.
+"""Follows the job and the agents until there is all that ranks need, and starts them.
 
 Ranks need three things, which come in any order: every node's report, the rendezvous store, and the controller.
 """
 
 from collections.abc import Mapping
 
-from hpc_session.coordinator.core.events import Ending
+from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.coordinator.core.membership.nodes import Nodes
 from hpc_session.coordinator.core.membership.roster import Rank, Roster
-from hpc_session.protocol import messages, timeouts
+from hpc_session.protocol import agent_link, environment, timeouts
 from hpc_session.schedulers.plan import Plan
-from hpc_session.schedulers.replies import Grant
+from hpc_session.schedulers.status import Grant
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import some
 
@@ -23,7 +23,7 @@ class Launcher:
         self.controller: dict[str, object] | None = None
         self.store_port: int | None = None
         self.epoch = 0  # counts the start and the restarts
-        self.env: dict[str, messages.Variable] = {}  # what has changed in the notebook
+        self.env: dict[str, environment.Variable] = {}  # what has changed in the notebook
         self.is_reloading = False  # a node imports torch again
         self._plan, self._nodes, self._secret = plan, nodes, secret
         self._layout: layout.Layout | None = None
@@ -41,7 +41,7 @@ class Launcher:
         if self._layout or not layout.is_complete(self._plan, list(self._nodes.reports.values()), self.hosts):
             return []
         self._layout = layout.Layout(self._plan, self._nodes.reports, self.grants)
-        self._nodes.send(self._layout.agents[0], messages.OpenStore(self._layout.store_address))
+        self._nodes.send(self._layout.agents[0], agent_link.OpenStore(self._layout.store_address))
         return self._layout.notes()
 
     def spawn(self) -> list[Rank]:
@@ -59,7 +59,7 @@ class Launcher:
 
     def end_ranks(self) -> None:
         for agent in self._layout.agents if self._layout else ():
-            self._nodes.send(agent, messages.Spawn(self.epoch, [], {}))
+            self._nodes.send(agent, agent_link.Spawn(self.epoch, [], {}))
 
     def patience(self, ranks: int) -> float | None:
         """For ranks to become ready. The default timeout allows for pulling images, which ranks don't need."""
@@ -73,9 +73,13 @@ class Launcher:
             return None
         missing = self.unreported or [node.host for node in self._nodes.by_peer.values() if not node.report]
         if not missing and not self.hosts and self._nodes.reports:
-            return Ending("The scheduler did not say which nodes and GPUs the job holds. Try again later.", True)
+            return Ending(
+                "start_timeout",
+                "The scheduler did not say which nodes and GPUs the job holds. Try again later.",
+                is_failure=True,
+            )
         reason = (
             f"{some(missing) or 'The nodes'} did not report within {format_duration(limit)}. Check the log, "
             "or raise --start-timeout if loading the environment is that slow."
         )
-        return Ending(reason, True, missing)
+        return Ending("start_timeout", reason, is_failure=True, blamed=missing)

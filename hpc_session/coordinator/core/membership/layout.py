@@ -1,19 +1,17 @@
-"""From the agents' reports to ranks that can be started, and what to say when that goes wrong. Pure."""
+"""From the agents' reports to ranks that can be started, and what to say when that goes wrong."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hpc_session.coordinator.core.cells.explain import MEMLOCK, NETWORK_REMEDIES
+from hpc_session.coordinator.core.membership import networks
 from hpc_session.coordinator.core.membership.roster import Rank, Roster
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import capabilities, messages
-from hpc_session.schedulers import job_variables, placement
+from hpc_session.protocol import agent_link, capabilities, messages, rank_link
+from hpc_session.schedulers import placement
 from hpc_session.schedulers.plan import Plan
-from hpc_session.schedulers.replies import Grant
-from hpc_session.transport import addresses
+from hpc_session.schedulers.status import Grant
 from hpc_session.util import versions
 from hpc_session.util.units import format_bytes, format_duration
 from hpc_session.util.wording import count, name_ranks, some
@@ -21,6 +19,14 @@ from hpc_session.util.wording import count, name_ranks, some
 SMALL_SHM = 1 << 30
 # NVIDIA asks for this wherever communicators are aborted: a rank can hang while it binds NVLink SHARP's memory.
 _NCCL_DEFAULTS = {"NCCL_NVLS_ENABLE": "0"}
+NETWORK_REMEDIES = (
+    "Try `--interface NAME` with the network that connects the nodes, or `--env NCCL_P2P_DISABLE=1`; "
+    "`--env NCCL_DEBUG=INFO` shows NCCL's own log."
+)
+MEMLOCK = (
+    "InfiniBand needs more, so NCCL may fail in ibv_reg_mr or ibv_create_qp. Ask the site's administrators for an "
+    "unlimited memlock, or use the slower `--env NCCL_IB_DISABLE=1`."
+)
 _STAGES = {
     "spawn": "did not get as far as its GPU",
     "device": "could not reach the first node, where the ranks meet",
@@ -29,7 +35,7 @@ _STAGES = {
 }
 
 
-def is_complete(plan: Plan, reports: Sequence[messages.NodeReport], hosts: Sequence[str]) -> bool:
+def is_complete(plan: Plan, reports: Sequence[agent_link.NodeReport], hosts: Sequence[str]) -> bool:
     request = plan.request
     if plan.here or (hosts and len(reports) >= len(hosts)):
         return bool(reports)
@@ -39,7 +45,7 @@ def is_complete(plan: Plan, reports: Sequence[messages.NodeReport], hosts: Seque
     return bool(plan.submits and enough) and len(reports) >= (request.nodes or 1)
 
 
-def missing_hosts(reports: Sequence[messages.NodeReport], hosts: Sequence[str]) -> list[str]:
+def missing_hosts(reports: Sequence[agent_link.NodeReport], hosts: Sequence[str]) -> list[str]:
     names = {name.partition(".")[0] for report in reports for name in (report.host, report.alias) if name}
     return [host for host in hosts if host.partition(".")[0] not in names]
 
@@ -47,7 +53,7 @@ def missing_hosts(reports: Sequence[messages.NodeReport], hosts: Sequence[str]) 
 class Layout:
     """Where each rank runs. It stays the same through restarts."""
 
-    def __init__(self, plan: Plan, reports: Mapping[bytes, messages.NodeReport], grants: Mapping[str, Grant]) -> None:
+    def __init__(self, plan: Plan, reports: Mapping[bytes, agent_link.NodeReport], grants: Mapping[str, Grant]) -> None:
         self.plan, request = plan, plan.request
         self._grants = {host.partition(".")[0]: grant for host, grant in grants.items()}
         self._packed = plan.submits and len(reports) < (request.nodes or 1)
@@ -61,19 +67,20 @@ class Layout:
             raise HpcSessionError(
                 f"torch {lacking[0].versions.get('torch')} on {some(node.host for node in lacking)} was built without "
                 "CUDA or NCCL. Install a CUDA build (see pytorch.org), choose another Python with --python, "
-                "or rehearse with --device cpu."
+                "or rehearse with --device cpu.",
+                "devices",
             )
-        self.interfaces = addresses.choose(nodes, request.interface)
-        self._fabric = addresses.shared_fabric(nodes)
+        self.interfaces = networks.choose(nodes, request.interface)
+        self._fabric = networks.shared_fabric(nodes)
         self.store_address = self.interfaces[0].address
 
-    def _grant(self, node: messages.NodeReport) -> Grant:
+    def _grant(self, node: agent_link.NodeReport) -> Grant:
         """The smallest, for a node that the scheduler knows by another name."""
         named = [self._grants.get(name.partition(".")[0]) for name in (node.alias or "", node.host)]
         least = min(self._grants.values(), key=lambda grant: grant.gpus or 0, default=Grant())
         return next(filter(None, named), least)
 
-    def _cpus(self, node: messages.NodeReport) -> int:
+    def _cpus(self, node: agent_link.NodeReport) -> int:
         return min(node.cpus, self._grant(node).cpus or node.cpus)
 
     def notes(self) -> list[str]:
@@ -132,21 +139,21 @@ class Layout:
 
     def spawn(
         self, epoch: int, store_port: int, secret: str, controller: dict[str, object]
-    ) -> tuple[list[Rank], dict[bytes, messages.Spawn]]:
+    ) -> tuple[list[Rank], dict[bytes, agent_link.Spawn]]:
         request, roster, orders = self.plan.request, [], {}
         store, world_size = (self.store_address, store_port), self.placements[-1].ranks.stop
         for place, agent, interface in zip(self.placements, self.agents, self.interfaces, strict=True):
             sockets = {"GLOO_SOCKET_IFNAME": interface.name, "NCCL_SOCKET_IFNAME": f"={interface.name}"}
             fabric = {"NCCL_SOCKET_IFNAME": self._fabric} if self._fabric else {}
-            orders[agent] = messages.Spawn(epoch, [], controller, _NCCL_DEFAULTS | sockets | fabric)
+            orders[agent] = agent_link.Spawn(epoch, [], controller, _NCCL_DEFAULTS | sockets | fabric)
             for rank in place.ranks:
                 local_rank = place.local_rank(rank)
                 uuid = place.gpus[local_rank].uuid if place.gpus else None
                 env = placement.variables(place, rank, self.placements, store)
-                env |= job_variables.asked_for(request, env)
+                env |= {alias: env[name] for alias, name in self.plan.rank_aliases.items()}
                 if place.ranks_per_gpu > 1 and request.backend == "nccl":
                     env |= placement.for_shared_gpus(place.node.versions["NCCL"], place.group_rank(rank))
-                spec = messages.EngineSpec(
+                spec = agent_link.EngineSpec(
                     rank=rank,
                     local_rank=local_rank,
                     world_size=world_size,
@@ -168,7 +175,7 @@ class Layout:
         return roster, orders
 
 
-def _nccl_notes(nodes: Sequence[messages.NodeReport]) -> list[str]:
+def _nccl_notes(nodes: Sequence[agent_link.NodeReport]) -> list[str]:
     notes = []
     if flawed := [node for node in nodes if not node.amd and versions.nccl_flaw(node.versions.get("NCCL", "9"))]:
         version = flawed[0].versions["NCCL"]
@@ -179,7 +186,7 @@ def _nccl_notes(nodes: Sequence[messages.NodeReport]) -> list[str]:
     return notes
 
 
-def _version_notes(nodes: Sequence[messages.NodeReport], notebook_python: str) -> list[str]:
+def _version_notes(nodes: Sequence[agent_link.NodeReport], notebook_python: str) -> list[str]:
     hosts: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     hosts["Python"][notebook_python].append("the notebook")
     for node in nodes:
@@ -193,14 +200,15 @@ def _version_notes(nodes: Sequence[messages.NodeReport], notebook_python: str) -
     ]
 
 
-def failed(rank: Rank, text: str) -> str:
+def failed(rank: Rank, failure: rank_link.Failed) -> str:
+    text = failure.text
     on_device = "`hpc-ddp doctor` on that node checks its driver, and whether torch's CUDA fits it."
-    if re.search("start new thread|Resource temporarily unavailable", text):
+    if failure.kind == "process_limit":
         return (
             f"{rank.label} could not start: {text}\nYou have reached your limit of processes and threads there. End "
             "other kernels and sessions, or ask for fewer ranks. `ulimit -u` or the administrators know the limit."
         )
-    if rank.pid is None or text.startswith(HpcSessionError.__name__):  # these say what to do themselves
+    if rank.pid is None or failure.kind == "explained":  # these say what to do themselves
         return f"{rank.label} could not start: {text}"
     return f"{rank.label} could not start: {text}\n{on_device if rank.stage == 'spawn' else NETWORK_REMEDIES}"
 

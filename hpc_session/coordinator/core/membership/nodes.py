@@ -1,14 +1,13 @@
-"""The coordinator's end of the agents. Pure."""
+"""The coordinator's end of the agents."""
 
 from dataclasses import dataclass, field
 
 from hpc_session.coordinator.core import exit_reasons
-from hpc_session.coordinator.core.events import Ending, NodeAppeared
-from hpc_session.coordinator.core.outbox import Outbox
-from hpc_session.protocol import messages, timeouts
-from hpc_session.schedulers.replies import JobEnd
+from hpc_session.coordinator.core.event_log import Observed
+from hpc_session.coordinator.core.events import NodeAppeared, Outbox
+from hpc_session.coordinator.core.exit_reasons import Ending
+from hpc_session.protocol import agent_link, messages, timeouts
 from hpc_session.transport.stream import Stream
-from hpc_session.util.wording import some
 
 SILENCE = timeouts.long(40)  # outlasts a network pause of 20 s and TCP's back-off after it
 QUIET = 3.0  # long enough to ask the scheduler why
@@ -19,10 +18,10 @@ UNREACHABLE = 2.5  # for a closed connection, once there is other evidence of th
 class Node:
     heard: float
     host: str = "a node"  # until its greeting has come
-    report: messages.NodeReport | None = None
+    report: agent_link.NodeReport | None = None
     unreachable_since: float | None = None
     is_lost: bool = False
-    stream: Stream[messages.ToAgent, messages.FromAgent] = field(default_factory=Stream)
+    stream: Stream[agent_link.ToAgent, agent_link.FromAgent] = field(default_factory=Stream)
 
 
 class Nodes:
@@ -31,7 +30,7 @@ class Nodes:
         self._outbox = outbox
 
     @property
-    def reports(self) -> dict[bytes, messages.NodeReport]:
+    def reports(self) -> dict[bytes, agent_link.NodeReport]:
         return {peer: node.report for peer, node in self.by_peer.items() if node.report}
 
     @property
@@ -42,8 +41,8 @@ class Nodes:
         return [peer for peer, node in self.by_peer.items() if now - node.heard > QUIET and not node.is_lost]
 
     def receive(
-        self, peer: bytes, packet: messages.Packet[messages.FromAgent], now: float
-    ) -> messages.FromAgent | None:
+        self, peer: bytes, packet: messages.Packet[agent_link.FromAgent], now: float
+    ) -> agent_link.FromAgent | None:
         if peer not in self.by_peer:
             if not self.by_peer:
                 self._outbox.add(NodeAppeared())
@@ -51,19 +50,19 @@ class Nodes:
         node = self.by_peer[peer]
         node.heard, node.unreachable_since = now, None
         message, replies = node.stream.receive(packet, now)
-        if isinstance(message, messages.Hello):
+        if isinstance(message, agent_link.Hello):
             node.host, replies = message.host, [*replies, node.stream.heartbeat()]  # it waits for a sign of life
-        elif isinstance(message, messages.NodeReport):
+        elif isinstance(message, agent_link.NodeReport):
             node.report, node.host = message, message.alias or message.host
-            self._outbox.events.add(f"{node.host} has reported")
+            self._outbox.events.add(Observed(node.host, "reported"))
         for reply in replies:
             self._outbox.send(peer, reply)
         return message
 
-    def send(self, peer: bytes, message: messages.ToAgent) -> None:
+    def send(self, peer: bytes, message: agent_link.ToAgent) -> None:
         self._outbox.send(peer, self.by_peer[peer].stream.send(message))
 
-    def send_all(self, message: messages.ToAgent) -> None:
+    def send_all(self, message: agent_link.ToAgent) -> None:
         for peer in self.by_peer:
             self.send(peer, message)
 
@@ -74,7 +73,7 @@ class Nodes:
     def on_unreachable(self, peer: bytes, now: float) -> None:
         if (node := self.by_peer.get(peer)) and node.unreachable_since is None:
             node.unreachable_since = now
-            self._outbox.events.add(f"{node.host} has disconnected")
+            self._outbox.events.add(Observed(node.host, "disconnected"))
 
     def all_answer(self, now: float) -> bool:
         is_closed = any(node.unreachable_since is not None or node.is_lost for node in self.by_peer.values())
@@ -90,6 +89,5 @@ class Nodes:
             node.is_lost = True
         hosts = [node.host for node in lost]
         if gone:
-            return Ending(exit_reasons.agents_lost(hosts), True, hosts)
-        reason = f"{JobEnd.NODE_LOST.value}: {some(hosts)} has not answered for {SILENCE:.0f} s"
-        return Ending(reason, True, hosts, cause=JobEnd.NODE_LOST) if lost else None
+            return exit_reasons.agents_lost(hosts)
+        return exit_reasons.nodes_silent(hosts, SILENCE) if lost else None

@@ -1,13 +1,14 @@
 """What the coordinator knows of each rank, with running summaries of its readings."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
-from hpc_session.coordinator.core.event_log import EventLog
-from hpc_session.coordinator.core.states import RankState, describe_move
-from hpc_session.coordinator.core.step_metrics import Window
-from hpc_session.protocol import messages
+from hpc_session.coordinator.core.event_log import EventLog, Ordered
+from hpc_session.coordinator.core.membership.nodes import Nodes
+from hpc_session.coordinator.core.states import RankState, Trigger, next_state
+from hpc_session.coordinator.core.step_metrics import MetricsWindow
+from hpc_session.protocol import agent_link, rank_link, traces
 from hpc_session.snapshot import GpuStatus
 
 STALE_AFTER = 5.0
@@ -36,19 +37,19 @@ class Rank:
     stage: str = "spawn"
     state: RankState = RankState.STARTING  # only the roster changes it
     cell: int = 0  # the latest that it was given
-    death: messages.Died | None = None
-    trace: messages.Trace | None = None
+    death: rank_link.Died | None = None
+    trace: traces.Trace | None = None
     traced_at: float = 0
-    holdings: list[messages.Holding] = field(default_factory=list)
-    heeds: dict[str, float | None] = field(default_factory=dict)  # since when it handles each signal of this cell
-    reading: messages.Reading | None = None
+    optimizers: list[traces.OptimizerStatus] = field(default_factory=list)
+    signal_acks: dict[str, float | None] = field(default_factory=dict)  # since when it handles each signal of this cell
+    reading: agent_link.Reading | None = None
     read_at: float = 0
     active_at: float = float("-inf")
     compiled_at: float = float("-inf")  # when it was last seen in torch.compile
     mean_load: float | None = None  # these three follow the last few seconds
     mean_cpu: float | None = None
     mean_pending: float | None = None  # how often it is found inside a collective
-    pace: Window = field(default_factory=Window)
+    metrics: MetricsWindow = field(default_factory=MetricsWindow)
     history: deque[int | None] = field(default_factory=lambda: deque(maxlen=30))
     cell_loads: tuple[float, int] = (0, 0)  # sum and count
     cell_peak: int | None = None
@@ -81,17 +82,17 @@ class Rank:
         return None if not self.reading or self.is_stale(now) or self.is_dead else self.reading.cpu_percent
 
     def reset_summaries(self) -> None:
-        self.cell_loads, self.cell_peak, self.mean_pending, self.heeds = (0, 0), None, None, {}
-        self.pace = Window()
+        self.cell_loads, self.cell_peak, self.mean_pending, self.signal_acks = (0, 0), None, None, {}
+        self.metrics = MetricsWindow()
 
-    def note_trace(self, trace: messages.Trace, now: float) -> None:
+    def note_trace(self, trace: traces.Trace, now: float) -> None:
         self.trace, self.traced_at = trace, now
         self.compiled_at = now if trace.is_compiling else self.compiled_at
-        if trace.pace and trace.cell == self.cell and self.state is RankState.RUNNING:
-            self.pace.add(trace.pace)
+        if trace.metrics and trace.cell == self.cell and self.state is RankState.RUNNING:
+            self.metrics.add(trace.metrics)
         self.mean_pending = _blend(self.mean_pending or 0, trace.in_collective, 0.1)
 
-    def note_reading(self, reading: messages.Reading, now: float) -> None:
+    def note_reading(self, reading: agent_link.Reading, now: float) -> None:
         self.reading, self.read_at = reading, now
         if reading.cpu_percent is not None:
             self.mean_cpu = _blend(self.mean_cpu, reading.cpu_percent, 0.2)
@@ -106,7 +107,7 @@ class Rank:
             # The load of a shared GPU may be another rank's.
             if load >= GPU_ACTIVE and (uses_cpu or not self.shares_gpu) if self.has_gpu else uses_cpu:
                 self.active_at = now
-        steps = self.pace.latest.steps if self.pace.latest else 0
+        steps = self.metrics.latest.steps if self.metrics.latest else 0
         # It trains, however little CPU a busy machine leaves it.
         if steps > self._steps_seen and (not self.has_gpu or (self.shares_gpu and (load or 0) >= GPU_ACTIVE)):
             self.active_at = now
@@ -119,14 +120,15 @@ class Rank:
 class Roster:
     """The ranks of one start or restart."""
 
-    def __init__(self, ranks: list[Rank], events: EventLog, send: Callable[[bytes, messages.Orders], None]) -> None:
-        self._ranks, self._events, self._send = ranks, events, send
+    def __init__(self, ranks: list[Rank], events: EventLog, nodes: Nodes) -> None:
+        self._ranks, self._events, self._nodes = ranks, events, nodes
         self._agents = list(dict.fromkeys(rank.agent for rank in ranks))
         self._by_state: defaultdict[RankState, set[int]] = defaultdict(set)
         self._by_state[RankState.STARTING] = set(range(len(ranks)))
         self.lost: set[int] = set()  # dead, or with a broken CUDA context, which completes no collective either
         self.off: dict[str, str] = {}  # the capabilities that any of them lacks, and what the user is told of each
-        self.generation = 0  # of the process group
+        self.used_cpu_side = False  # of an NCCL group
+        self._generation = 0  # of the process group
         self.on_nccl = any(rank.on_nccl for rank in ranks)
         self.slack = 0.03 * len(ranks)  # seconds more for everything: large rehearsals share few cores
 
@@ -146,19 +148,62 @@ class Roster:
         """A view, which follows later moves."""
         return self._by_state[state]
 
-    def move(self, numbers: Iterable[int], new: RankState) -> None:
+    def fire(self, numbers: Iterable[int], trigger: Trigger) -> None:
         for rank in self.pick(numbers):
-            self._events.add(describe_move(rank.state, new), [rank.rank])
             self._by_state[rank.state].remove(rank.rank)
-            self._by_state[new].add(rank.rank)
-            rank.state = new
+            rank.state = next_state(rank.state, trigger, self._events, ranks=[rank.rank])
+            self._by_state[rank.state].add(rank.rank)
 
-    def order(self, targets: Iterable[int] | None, order: messages.Order) -> None:
+    def begin_cell(self, cell: int, targets: Set[int]) -> None:
+        self.fire(targets, Trigger.BEGIN)
+        for rank in self:
+            rank.reset_summaries()
+            rank.cell = cell if rank.rank in targets else rank.cell
+
+    def begin_recovery(self, regroup: bool) -> int | None:
+        """Returns the generation of the new process group, if there is to be one."""
+        self.fire(range(len(self)), Trigger.RECOVER)
+        self._generation += regroup
+        return self._generation if regroup else None
+
+    def give_up(self) -> None:
+        """After a failed restart, whose problem says more than the deaths."""
+        self.fire((rank.rank for rank in self if not rank.is_dead), Trigger.END)
+        self.lost.clear()
+
+    def update(self, rank: Rank, event: rank_link.RankEvent, now: float) -> None:
+        match event:
+            case rank_link.Spawned(pid):
+                rank.pid, rank.read_at = pid, now
+            case rank_link.Progress(stage, uuid, cpus):
+                rank.stage, rank.uuid, rank.cpus = stage, uuid or rank.uuid, cpus
+                if stage == "ready":
+                    self.fire([rank.rank], Trigger.DONE)
+            case rank_link.Traced(trace) | rank_link.Recovered(trace) | rank_link.Finished(_, trace):
+                # A quick look that was under way when the cell ended must not replace the close one taken then.
+                if trace.groups is not None or rank.state is RankState.RUNNING:
+                    rank.note_trace(trace, now)
+                if trace.cuda_error:
+                    self.lost.add(rank.rank)
+            case rank_link.SignalAck(name, is_handling):
+                rank.signal_acks[name] = now if is_handling else None
+            case rank_link.Died():
+                rank.death = event
+                self.lost.add(rank.rank)
+                self.fire([rank.rank], Trigger.END)
+        if isinstance(event, rank_link.Finished):
+            rank.optimizers = rank.optimizers if event.optimizers is None else event.optimizers
+            self.used_cpu_side |= event.used_cpu_side
+            self.lost |= {rank.rank} if event.kind == "fatal" else set()
+            if rank.state is RankState.STUCK and event.cell == rank.cell:
+                self.fire([rank.rank], Trigger.DONE)
+
+    def order(self, targets: Iterable[int] | None, order: rank_link.Order) -> None:
         """None stands for all ranks."""
         by_agent: dict[bytes, list[int]] = {}
         for rank in self.pick(targets or ()):
             by_agent.setdefault(rank.agent, []).append(rank.rank)
         for agent in self._agents if targets is None else by_agent:
-            self._send(agent, messages.Orders(by_agent.get(agent), order))
-        if not isinstance(order, messages.Probe) and (targets is None or by_agent):
-            self._events.add(f"ordered to {type(order).__name__.lower()}", targets or range(len(self)))
+            self._nodes.send(agent, agent_link.Orders(by_agent.get(agent), order))
+        if not isinstance(order, rank_link.Probe) and (targets is None or by_agent):
+            self._events.add(Ordered(type(order).__name__), targets or range(len(self)))

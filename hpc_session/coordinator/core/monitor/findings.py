@@ -1,4 +1,4 @@
-"""The findings under the monitor's verdict, each with a hint that fits its cause. Pure."""
+"""The findings under the monitor's verdict, each with a hint that fits its cause."""
 
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
@@ -70,23 +70,24 @@ def _waiting(ranks: Roster, cell: Cell, now: float) -> Finding:
     waiting, absent = sorted(waiting_ranks(cell)), {number for wait in cell.waits for number in wait.absent}
     busy = any(ranks[number].has_gpu and (ranks[number].load(now) or 0) > 50 for number in waiting)
     hint = "A waiting GPU reads as busy, but does no work. " if busy else ""
-    has_trained = any((pace := ranks[number].pace.latest) and pace.steps for number in waiting)
+    text = _sentence(deadlock.describe(cell.waits))
+    has_trained = any((metrics := ranks[number].metrics.latest) and metrics.steps for number in waiting)
     if compiling := compiling_ranks(ranks, absent, now):
         hint += f"{_sentence(ranks_do(compiling, 'is', 'are'))} compiling, which can take minutes the first time."
-    elif not has_trained and any(ranks[number].pace.is_stepping for number in absent):
+    elif not has_trained and any(ranks[number].metrics.is_stepping for number in absent):
         hint += slowness.UNDER_RANK_0
     else:
-        hint += "`hpc-ddp stacks` shows what the others are doing."
-    return Finding("waiting", waiting, _sentence(deadlock.describe(cell.waits)), hint)
+        return Finding("waiting", waiting, text, hint.strip(), "stacks")
+    return Finding("waiting", waiting, text, hint)
 
 
 def _why_idle(rank: Rank, cell: Cell) -> str:
-    if rank.rank not in cell.running and rank.pace.latest and rank.pace.latest.steps:
+    if rank.rank not in cell.running and rank.metrics.latest and rank.metrics.latest.steps:
         return f"has trained, and finished the cell. {slowness.ALONE_AT_THE_END}"
     if rank.rank not in cell.running:
         return f"has finished the cell. {slowness.UNDER_RANK_0}"
-    place, pace = f" at {rank.trace.place}" if rank.trace and rank.trace.place else "", rank.pace.latest
-    if pace and pace.is_loading:
+    place, metrics = f" at {rank.trace.place}" if rank.trace and rank.trace.place else "", rank.metrics.latest
+    if metrics and metrics.is_loading:
         return f"waits for its data loader{place}."
     if rank.has_gpu and (rank.mean_cpu or 0) > 50:
         return f"works on the CPU{place}. That is fine for preparing data; a model and its batches need `.to(device)`."
@@ -96,10 +97,10 @@ def _why_idle(rank: Rank, cell: Cell) -> str:
 def _slowness(ranks: Roster, cell: Cell) -> list[Finding]:
     runners = {}
     for rank in ranks.pick(cell.running):
-        if (shares := rank.pace.shares()) and shares.seconds >= _LEAST_WINDOW and rank.pace.latest:
+        if (shares := rank.metrics.shares()) and shares.seconds >= _LEAST_WINDOW and rank.metrics.latest:
             load = rank.mean_load if rank.has_gpu else None
             runners[rank.rank] = slowness.Runner(
-                shares.data, shares.wait, rank.pace.latest, rank.mean_cpu, rank.cpu_share, load
+                shares.data, shares.wait, rank.metrics.latest, rank.mean_cpu, rank.cpu_share, load
             )
     if found := slowness.find(runners, len(ranks)) if len(runners) == len(cell.targets) else []:
         return found
@@ -115,16 +116,18 @@ def _slowness(ranks: Roster, cell: Cell) -> list[Finding]:
     is_starved = all(
         r.has_gpu and 0 < (r.mean_load or 0) < 50 and (r.mean_cpu or 0) > 0.85 * r.cpu_share for r in ranks
     )
-    is_measured = all(rank.rank in runners or not rank.pace.latest for rank in ranks)
-    if is_starved and is_measured and not any(each.data or each.pace.trains_on_cpu for each in runners.values()):
-        hint = "Preparing the batches is probably the limit. `hpc-ddp profile` shows which lines take the time."
-        return [Finding("input", [], "All GPUs are underused while the CPUs are full", hint)]
+    is_measured = all(rank.rank in runners or not rank.metrics.latest for rank in ranks)
+    if is_starved and is_measured and not any(each.data or each.metrics.trains_on_cpu for each in runners.values()):
+        hint = "Preparing the batches is probably the limit."
+        return [Finding("input", [], "All GPUs are underused while the CPUs are full", hint, "profile")]
     return []
 
 
 def _growth(ranks: Roster, cell: Cell) -> list[Finding]:
     growing = {
-        rank.rank: found for rank in ranks.pick(cell.running) if rank.pace.is_stepping and (found := rank.pace.growth())
+        rank.rank: found
+        for rank in ranks.pick(cell.running)
+        if rank.metrics.is_stepping and (found := rank.metrics.growth())
     }
     if not growing:
         return []
@@ -189,9 +192,9 @@ class Findings:
         found = _of_the_devices(ranks, now)
         if (number := cell.number if cell and not cell.pauses else 0) != self._cell:
             self._cell, self._seen = number, {kind: seen for kind, seen in self._seen.items() if not is_of_a_cell(kind)}
-        is_compiling = cell and compiling_ranks(ranks, cell.running, now)  # which says nothing of the training's pace
+        is_compiling = cell and compiling_ranks(ranks, cell.running, now)  # which says nothing of the training's speed
         for rank in ranks if cell and (cell.pauses or cell.waits or is_compiling) else ():
-            rank.pace.begin_anew()
+            rank.metrics.begin_anew()
         if cell and cell.running and not cell.pauses:
             found += _of_the_cell(ranks, cell, now)
         for finding in found:

@@ -1,4 +1,4 @@
-"""Follows what the monitor says during a cell, and sums it up at the cell's end. Pure."""
+"""Follows what the monitor says during a cell, and sums it up at the cell's end."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from hpc_session.coordinator.core.cells import explain
 from hpc_session.coordinator.core.cells.cell import Cell
 from hpc_session.coordinator.core.membership.roster import Roster
 from hpc_session.coordinator.core.monitor import findings
-from hpc_session.protocol import messages
+from hpc_session.protocol import outcomes
 from hpc_session.snapshot import Finding, Level, blamed_ranks
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import count
@@ -20,7 +20,7 @@ _UNSEEN = {"waiting": 2, "growth": 40}  # looks for which a finding has held bef
 _ENDINGS = {"ok": "Finished in", "error": "Failed after", "interrupted": "Stopped after"}
 
 
-class Summary:
+class SummaryBuilder:
     def __init__(self, roster: Roster, cell: Cell) -> None:
         self._roster, self._cell = roster, cell
         self._looks = 0
@@ -38,8 +38,8 @@ class Summary:
         self._shown.update(finding.kind for finding in found)
         self._findings |= {finding.kind: finding for finding in found}
 
-    def glance(self, status: str, now: float) -> messages.Glance | None:
-        if (seconds := now - self._cell.began) <= messages.SHORT_CELL:
+    def summary(self, status: str, now: float) -> outcomes.CellSummary | None:
+        if (seconds := now - self._cell.began) <= outcomes.SHORT_CELL:
             return None
         ranks, lasting = self._roster.pick(self._cell.targets), self._lasting()
         means = {rank.rank: rank.cell_loads[0] / rank.cell_loads[1] for rank in ranks if rank.cell_loads[1]}
@@ -57,11 +57,11 @@ class Summary:
         level = "bad" if status == "error" else "warning" if lasting else level
         blamed = blamed_ranks(lasting, len(self._roster))
         states = {rank.rank: "working" if rank.rank in worked else "idle" for rank in ranks}
-        bars = [messages.Bar(number, means.get(number), state, number in blamed) for number, state in states.items()]
-        rates = [rate for rank in ranks if (rate := rank.pace.mean_steps_per_second())]
+        bars = [outcomes.Bar(number, means.get(number), state, number in blamed) for number, state in states.items()]
+        rates = [rate for rank in ranks if (rate := rank.metrics.mean_steps_per_second())]
         is_long = status == "ok" and seconds > LONG_CELL and self._cell.is_measured
         usage = explain.usage(self._roster, seconds) if is_long else ""
-        return messages.Glance(verdict, level, bars, median(rates) if rates else None, lasting, usage)
+        return outcomes.CellSummary(verdict, level, bars, median(rates) if rates else None, lasting, usage)
 
     def _lasting(self) -> list[Finding]:
         """A passing one, such as the wait for a checkpoint, is no diagnosis of the cell."""
@@ -71,4 +71,4 @@ class Summary:
             if self._shown[kind] + _UNSEEN.get(kind, 10) >= self._looks / 5
         ]
         # Stacks and profiles are of a running cell.
-        return [replace(each, hint=each.hint.partition("`hpc-ddp")[0].strip()) for each in kept]
+        return [replace(each, command="") for each in kept]

@@ -1,59 +1,71 @@
-"""The monitor's headline while a cell runs. Pure."""
+"""The monitor's headline while a cell runs."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from hpc_session.coordinator.core.cells.cell import Cell
 from hpc_session.coordinator.core.membership.roster import Roster
 from hpc_session.coordinator.core.monitor.findings import CAUSES, compiling_ranks, idle_ranks, is_active, who
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 from hpc_session.snapshot import Finding, Level
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import count, name_ranks, ranks_do
 
 
-def paused_verdict(pauses: Mapping[int, messages.Pause]) -> str:
+class Headline(NamedTuple):
+    text: str
+    level: Level
+    problem: str = ""  # the text without its tally
+
+
+def paused_verdict(pauses: Mapping[int, traces.Pause]) -> str:
     first = pauses[min(pauses)]
     subject = ranks_do([rank for rank, pause in pauses.items() if pause == first], "is", "are")
     where = {"breakpoint": "at a breakpoint", "post-mortem": "in the debugger"}.get(first.kind, "waiting for input")
     return f"Paused: {subject} {where}" + (f", {first.place}" if first.place else "")
 
 
-def running_verdict(ranks: Roster, cell: Cell, found: Sequence[Finding], unit: str, now: float) -> tuple[str, Level]:
+def running_verdict(ranks: Roster, cell: Cell, found: Sequence[Finding], unit: str, now: float) -> Headline:
     """A known cause goes into the headline, which must not reassure above it."""
-    text, level = _by_activity(ranks, cell, unit, now)
+    plain = _by_activity(ranks, cell, unit, now)
     if cell.waits or not (cause := next((finding.text for finding in found if finding.kind in CAUSES), "")):
-        return text, level
-    return (f"{text}, but {cause[0].lower()}{cause[1:]}" if level == "good" else cause), "warning"
+        return plain
+    problem = cause[0].lower() + cause[1:]
+    return (
+        Headline(f"{plain.text}, but {problem}", "warning", problem)
+        if plain.level == "good"
+        else Headline(cause, "warning")
+    )
 
 
-def _by_activity(ranks: Roster, cell: Cell, unit: str, now: float) -> tuple[str, Level]:
+def _by_activity(ranks: Roster, cell: Cell, unit: str, now: float) -> Headline:
     if cell.waits:
         wait = max(cell.waits, key=lambda wait: len(wait.ranks))
         subject = f"{len(wait.ranks)} ranks wait" if len(wait.ranks) > 1 else f"Rank {wait.ranks[0]} waits"
         whom = f" for {name_ranks(wait.absent + wait.finished)}" if wait.absent or wait.finished else ""
         text = f"{subject}{whom} in {wait.op.name}{f', {wait.place}' if wait.place else ''}"
-        return (f"Stalled: {text}", "bad") if cell.stall else (text, "warning")
+        return Headline(f"Stalled: {text}", "bad") if cell.stall else Headline(text, "warning")
     total = len(cell.targets)
     active = [number for number in cell.targets if is_active(ranks[number], set(), now)]
     unknown = [number for number in cell.targets if ranks[number].load(now) is None]
     idle = idle_ranks(ranks, cell, now)
     if total < len(ranks):
-        return f"Running on {name_ranks(cell.targets)} only: {len(active)} of {count(total, unit)} active", "neutral"
+        return Headline(
+            f"Running on {name_ranks(cell.targets)} only: {len(active)} of {count(total, unit)} active", "neutral"
+        )
     if compiling := compiling_ranks(ranks, cell.running, now):
-        return f"{ranks_do(compiling, 'is', 'are').capitalize()} compiling", "neutral"
+        return Headline(f"{ranks_do(compiling, 'is', 'are').capitalize()} compiling", "neutral")
     if len(active) == total:
-        return f"All {total} {unit}s active" if total > 1 else f"The {unit} is active", "good"
+        return Headline(f"All {total} {unit}s active" if total > 1 else f"The {unit} is active", "good")
     if len(unknown) == total:
-        return f"Running on {count(total, unit)}; utilization is unavailable", "neutral"
+        return Headline(f"Running on {count(total, unit)}; utilization is unavailable", "neutral")
     tally = f"{len(active)} of {count(total, unit)} active"
     if not idle:
-        return tally + (f": no reading from {name_ranks(unknown)}" if unknown else ""), "neutral"
+        return Headline(tally + (f": no reading from {name_ranks(unknown)}" if unknown else ""), "neutral")
     since = format_duration(min(idle.values()))
     if len(active) == 1 and len(idle) == total - 1:
-        return f"Only rank {active[0]} is working: {count(len(idle), unit)} idle for {since}", "warning"
+        return Headline(f"Only rank {active[0]} is working: {count(len(idle), unit)} idle for {since}", "warning")
     if len(idle) == total:
-        return f"A cell is running, but no {unit} has been active for {since}", "warning"
-    return (
-        f"{tally}: {who(ranks, sorted(idle))} {'has' if len(idle) == 1 else 'have'} been idle for {since}",
-        "warning",
-    )
+        return Headline(f"A cell is running, but no {unit} has been active for {since}", "warning")
+    problem = f"{who(ranks, sorted(idle))} {'has' if len(idle) == 1 else 'have'} been idle for {since}"
+    return Headline(f"{tally}: {problem}", "warning", problem)

@@ -12,24 +12,24 @@ import torch
 
 from hpc_session.engine import faults, frames, switches
 from hpc_session.engine.compat import gil, require
+from hpc_session.engine.groups import group_memory
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.groups.tracing.tracer import Tracer
 from hpc_session.engine.threads import is_main_thread
-from hpc_session.engine.training import gpu_memory
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
 _FROM_STACKS = "torch's flight recorder is off, so deadlocks are explained less well."
 
 
 class FailSafeTracer:
-    def __init__(self, group: Group, cache: gpu_memory.Cache) -> None:
+    def __init__(self, group: Group, cache: group_memory.Cache) -> None:
         self._group, self._failures = group, 0
         self._place: object = None
         self._moved = self._looked = time.monotonic()
         self._sound_calls = 0  # NCCL's, at the latest close look that found all work over
         switches.install("tracing", lambda: self._install(cache))
 
-    def _install(self, cache: gpu_memory.Cache) -> None:
+    def _install(self, cache: group_memory.Cache) -> None:
         self._tracer = tracer = Tracer(self._group, cache)
         self._group.before_forming = lambda: self._guarded(tracer.forget)
         self._group.before_destroying = lambda: self._guarded(tracer.remember)
@@ -53,25 +53,25 @@ class FailSafeTracer:
     def begin_cell(self) -> None:
         self._guarded(lambda: self._tracer.begin_cell())
 
-    def trace(self, closely: bool) -> messages.Trace:
+    def trace(self, closely: bool) -> traces.Trace:
         calls = self._group.count_calls() if closely and self._group.on_gpu else 0
         trace = self._trace(closely) if switches.is_on("tracing") else self._blind_trace()
         if closely and not trace.unfinished:
             self._sound_calls = calls
         return trace
 
-    def _trace(self, closely: bool) -> messages.Trace:
+    def _trace(self, closely: bool) -> traces.Trace:
         try:
             trace, self._failures = self._tracer.trace(closely), 0
             return trace
         except Exception:
-            self._failures += 1  # a side thread can catch torch in the middle of a change, once
+            self._failures += 1  # a control thread can catch torch in the middle of a change, once
             if not self._group.cuda_error() and (self._failures > 1 or is_main_thread()):
                 with switches.guard("tracing"):
                     raise
         return self._blind_trace()
 
-    def trace_without_cuda(self, seconds: float) -> messages.Trace:
+    def trace_without_cuda(self, seconds: float) -> traces.Trace:
         if switches.is_on("tracing"):
             return self._tracer.trace_without_cuda(seconds)
         return self._waiting_blindly(seconds)
@@ -81,7 +81,7 @@ class FailSafeTracer:
         """Asks nothing of CUDA."""
         return not switches.is_on("tracing") or self._sound_calls != self._group.count_calls()
 
-    def _blind_trace(self) -> messages.Trace:
+    def _blind_trace(self) -> traces.Trace:
         now, place = time.monotonic(), [(id(frame), frame.f_lasti) for frame in frames.main_stack()]
         if place != self._place or now - self._looked > 1.5 or not self._may_wait():
             self._moved = now
@@ -90,14 +90,14 @@ class FailSafeTracer:
         trace.cuda_error = self._group.cuda_error()
         return trace
 
-    def _waiting_blindly(self, seconds: float) -> messages.Trace:
-        trace = messages.Trace([messages.GroupTrace("unknown", enqueued=None)], still=seconds, place=frames.place())
+    def _waiting_blindly(self, seconds: float) -> traces.Trace:
+        trace = traces.Trace([traces.GroupTrace("unknown", enqueued=None)], still=seconds, place=frames.place())
         trace.intact = self._group.intact
-        trace.peer_wait = messages.PeerWait("a call of torch's", None, seconds) if seconds else None
+        trace.peer_wait = traces.PeerWait("a call of torch's", None, seconds) if seconds else None
         return trace
 
     def _may_wait(self) -> bool:
-        if self._group.on_gpu and not self._group.is_aborted:
+        if self._group.on_gpu and not self._group.is_nccl_aborted:
             with self._group.graphs.lock, contextlib.suppress(RuntimeError):  # a broken context has its own report
                 if not (self._group.graphs.is_capturing or gil.is_idle(torch.cuda.default_stream(self._group.device))):
                     return bool(frames.place())

@@ -8,8 +8,8 @@ from hpc_session.engine import frames
 from hpc_session.engine.compat import tracing
 from hpc_session.engine.compat.groups import KnownGroup
 from hpc_session.engine.groups.tracing import flight_recorder
-from hpc_session.engine.groups.tracing.flight_recorder import Glance, Summary
-from hpc_session.protocol.messages import Op
+from hpc_session.engine.groups.tracing.flight_recorder import GroupCounters, GroupSummary
+from hpc_session.protocol.traces import Op
 
 
 class FlightReader:
@@ -27,7 +27,7 @@ class FlightReader:
             self._floor[backend] = max((entry["record_id"] for entry in dump.get("entries", [])), default=-1)
             self._retired[backend] = set(dump.get("pg_status", {}))
 
-    def glance(self) -> Glance:
+    def counters(self) -> GroupCounters:
         statuses = [
             (status, backend == "nccl")
             for backend in self._backends
@@ -38,13 +38,13 @@ class FlightReader:
         progress = [
             (each["last_completed_collective"], gpu and each["last_started_collective"]) for each, gpu in statuses
         ]
-        return Glance(progress, any(flight_recorder.is_in_collective(*each) for each in statuses), statuses)
+        return GroupCounters(progress, any(flight_recorder.is_in_collective(*each) for each in statuses), statuses)
 
     def recent(self, group: KnownGroup) -> list[Op]:
         """None can be read without asking CUDA."""
         return []
 
-    def summarize(self, known: list[KnownGroup]) -> dict[str, Summary]:
+    def summarize(self, known: list[KnownGroup]) -> dict[str, GroupSummary]:
         summaries, in_torch = {}, frames.is_in_torch()
         for backend in self._backends:
             dump, entries = tracing.dump(backend, entries=True), defaultdict(list)

@@ -15,26 +15,16 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from hpc_session.protocol.messages import Op
+from hpc_session.engine.compat.names import COLLECTIVES
+from hpc_session.protocol.traces import Op
 
 Entry = Mapping[str, Any]
 Status = Mapping[str, int]
 RECENT = 16
 SAME_SIZE = ("all_reduce", "broadcast")
-_NAMES = {
-    "all_reduce_barrier": "barrier",
-    "_all_gather_base": "all_gather",
-    "_reduce_scatter_base": "reduce_scatter",
-    "coalesced": "batch_isend_irecv",
-    # With uneven sizes, these two are batches.
-    "_broadcast_oop": "all_gather",
-    "ALLGATHER_coalesced": "all_gather",
-    "_reduce_oop": "reduce_scatter",
-    "REDUCE_SCATTER_coalesced": "reduce_scatter",
-}
 
 
-class Glance(NamedTuple):
+class GroupCounters(NamedTuple):
     """What a recorder can say cheaply."""
 
     progress: object  # changes when a collective begins or ends
@@ -50,7 +40,7 @@ class Pending:
 
 
 @dataclass
-class Summary:
+class GroupSummary:
     """One group's entries."""
 
     enqueued: int | None = None  # None: it has no collective on record
@@ -62,9 +52,9 @@ class Summary:
     thread: str = ""  # the one that made the pending collective, or else the latest
 
 
-def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_torch: bool = False) -> Summary:
+def summarize(entries: Sequence[Entry], status: Status | None, on_gpu: bool, in_torch: bool = False) -> GroupSummary:
     """`in_torch`: whether the rank's main thread is inside one of torch's calls."""
-    summary = Summary()
+    summary = GroupSummary()
     # Some versions count a batch of sends as a collective, on the ranks that take part only.
     summary.comparable = not any(
         _is_peer_op(after) and after["collective_seq_id"] != before["collective_seq_id"]
@@ -112,6 +102,6 @@ def _is_peer_op(entry: Entry) -> bool:
 
 def _op(entry: Entry) -> Op:
     name = entry["profiling_name"].partition(":")[2].partition(" ")[0]
-    name = _NAMES.get(name, name)
+    name = COLLECTIVES.get(name, name)
     size = sum(map(math.prod, entry["input_sizes"])) if name in SAME_SIZE else None
     return Op(entry["collective_seq_id"], name, size)

@@ -8,11 +8,11 @@ import torch
 
 from hpc_session.engine import frames
 from hpc_session.engine.compat import groups
+from hpc_session.engine.compat.names import IN_DDP
 from hpc_session.engine.groups.point_to_point import Peers
 from hpc_session.engine.groups.tracing import flight_recorder
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
-_IN_DDP = ("_engine_run_backward", "_distributed_broadcast_coalesced", "_pre_forward")
 _COMMUNICATING = (*torch.distributed.__path__, *torch.nn.parallel.__path__)
 
 
@@ -22,12 +22,12 @@ class Unrecorded:
         self._spent, self._is_asleep = 0.0, False
         self._codes: list[CodeType] = []
 
-    def summarize(self, group: groups.KnownGroup) -> flight_recorder.Summary:
+    def summarize(self, group: groups.KnownGroup) -> flight_recorder.GroupSummary:
         if self._peers.calls:  # sequence numbers count sends and receives too, and then prove nothing
-            return flight_recorder.Summary(comparable=False)
-        summary = flight_recorder.Summary(enqueued=group.sequence)
+            return flight_recorder.GroupSummary(comparable=False)
+        summary = flight_recorder.GroupSummary(enqueued=group.sequence)
         if len(groups.known()) == 1 and (name := self._blocked_in()):  # a stack doesn't say in which group
-            summary.pending = flight_recorder.Pending(messages.Op(group.sequence, name), since=0, queued=False)
+            summary.pending = flight_recorder.Pending(traces.Op(group.sequence, name), since=0, queued=False)
         return summary
 
     def look(self) -> None:
@@ -42,11 +42,11 @@ class Unrecorded:
     def is_blocked(self) -> bool:
         """In any call that may communicate, such as DDP's constructor."""
         inner = self._codes[-1]
-        may_communicate = inner.co_name in _IN_DDP or inner.co_filename.startswith(_COMMUNICATING)
+        may_communicate = inner.co_name in IN_DDP or inner.co_filename.startswith(_COMMUNICATING)
         return inner.co_name == "wait_for_work" or (may_communicate and self._is_asleep)
 
     def _blocked_in(self) -> str | None:
         caller, inner = self._codes
         if inner.co_name == "wait_for_work":
             return caller.co_name if caller.co_filename == groups.c10d.__file__ else None
-        return "all_reduce" if inner.co_name in _IN_DDP and self._is_asleep else None
+        return "all_reduce" if inner.co_name in IN_DDP and self._is_asleep else None

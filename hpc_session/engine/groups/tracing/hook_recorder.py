@@ -24,9 +24,9 @@ import torch.distributed as dist
 from hpc_session.engine import frames, switches
 from hpc_session.engine.compat import gil, groups, tracing
 from hpc_session.engine.compat.groups import KnownGroup
-from hpc_session.engine.groups.tracing.flight_recorder import RECENT, SAME_SIZE, Glance, Pending, Summary
+from hpc_session.engine.groups.tracing.flight_recorder import RECENT, SAME_SIZE, GroupCounters, GroupSummary, Pending
 from hpc_session.engine.threads import stacks_of
-from hpc_session.protocol.messages import Op
+from hpc_session.protocol.traces import Op
 
 _HOOK = 0x485043  # an id that no other hook is likely to have
 _MOST_UNFINISHED = 4096  # more than a GPU's queue holds
@@ -97,8 +97,8 @@ class _Side:
 
 
 class HookRecorder:
-    def __init__(self, device: torch.device, is_cut: Callable[[], bool]) -> None:
-        self._device, self._is_cut = device, is_cut
+    def __init__(self, device: torch.device, is_aborted: Callable[[], bool]) -> None:
+        self._device, self._is_aborted = device, is_aborted
         self._sides: dict[str, _Side] = {}  # by a group's key
         self._calls = 0
         self._batch: list[tuple[_Side, _Call]] | None = None  # while calls are being coalesced
@@ -127,7 +127,7 @@ class HookRecorder:
             size = sum(tensor.numel() for tensor in tensors) if name in SAME_SIZE else None
             frame = sys._getframe(1).f_back  # beyond the wrapper that keeps torch.compile out
             call = _Call(name, size, time.time(), threading.get_ident(), frame and (id(frame), frame.f_lasti))
-            if side.on_gpu and self._is_cut():  # torch could let it in while the communicator is being freed
+            if side.on_gpu and self._is_aborted():  # torch could let it in while the communicator is being freed
                 raise dist.DistBackendError("NCCL communicator was aborted")
             if side.on_gpu:
                 with torch.cuda.device(self._device):  # a thread of the user's begins on GPU 0
@@ -174,26 +174,26 @@ class HookRecorder:
 
     # On the thread that traces
 
-    def glance(self) -> Glance:
+    def counters(self) -> GroupCounters:
         progress, in_collective = [], False
         for side in self._sides.values():
             side.drop_finished()
             has_begun = any(not is_queued for _, is_queued in side.waiting()[:1])
             progress.append((side.issued - len(side.unfinished), has_begun and side.on_gpu))
             in_collective |= has_begun
-        return Glance(progress, in_collective, self._calls)
+        return GroupCounters(progress, in_collective, self._calls)
 
     def recent(self, group: KnownGroup) -> list[Op]:
         """Its latest collectives, without asking CUDA."""
         return list(side.recent) if (side := self._sides.get(group.key)) else []
 
-    def summarize(self, known: list[KnownGroup]) -> dict[str, Summary]:
+    def summarize(self, known: list[KnownGroup]) -> dict[str, GroupSummary]:
         return {group.key: _summarize(side) for group in known if (side := self._sides.get(group.key))}
 
 
-def _summarize(side: _Side) -> Summary:
+def _summarize(side: _Side) -> GroupSummary:
     entering, issued = side.entering, side.issued
-    summary = Summary(side.collectives, recent=list(side.recent), thread=str(side.thread))
+    summary = GroupSummary(side.collectives, recent=list(side.recent), thread=str(side.thread))
     waiting = [(call, call.number, is_queued) for call, is_queued in side.waiting()]
     if entering and side.on_gpu and _is_still_inside(entering) and side.issued == issued:
         summary.enqueued = side.collectives + (entering.name not in _PEER_CALLS)

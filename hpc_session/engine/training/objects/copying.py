@@ -30,7 +30,7 @@ class _Slot:
     content: Any = None
 
 
-class Refused(HpcSessionError):
+class CopyRefused(HpcSessionError):
     """Raised on every rank, with the same words."""
 
 
@@ -129,7 +129,7 @@ def _agree(problem: str, group: Group) -> None:
     if first := group.reduce((size - group.spec.rank) * bool(problem), 0, dist.ReduceOp.MAX)[0]:
         box = [problem]
         dist.broadcast_object_list(box, size - first)
-        raise Refused(f"on rank {size - first}, {box[0]}")
+        raise CopyRefused(f"on rank {size - first}, {box[0]}")
 
 
 def _fill(tensor: Any, slot: _Slot, source: int, group: Group) -> None:

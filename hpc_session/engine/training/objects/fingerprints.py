@@ -13,7 +13,7 @@ _MOST_PARAMETERS = 256  # of more, each turn takes another share
 _STRIDE = 1_000_003  # a prime, so that the turns wander over the whole of a parameter
 
 
-class Fingerprint:
+class PendingFingerprint:
     def __init__(self, samples: list[Any]) -> None:
         self._copies = [sample.to("cpu", non_blocking=True) for sample in samples]
         gpus = {sample.device for sample in samples if sample.is_cuda}
@@ -30,21 +30,21 @@ class Fingerprint:
         return zlib.crc32(b"".join(copy.view(torch.uint8).numpy().tobytes() for copy in self._copies))
 
 
-class Sampler:
+class FingerprintSampler:
     """Takes the fingerprints of some parameters. Equal parameters give equal ones in the same turn."""
 
     def __init__(self, parameters: list[Any]) -> None:
         count = len(parameters) // _MOST_PARAMETERS + 1
         self._shares = [_alike(parameters[first::count]) for first in range(count)]
 
-    def take(self, turn: int, may_wait: bool = False) -> Fingerprint:
+    def take(self, turn: int, may_wait: bool = False) -> PendingFingerprint:
         """One that may wait needs no GPU memory."""
         samples, place = [], turn * _STRIDE
         with torch.no_grad():
             for alike in self._shares[turn % len(self._shares)]:
                 pieces = [p.as_strided(shape, (1,), p.storage_offset() + place % span) for p, shape, span in alike]
                 samples.append(torch.cat([piece.cpu() for piece in pieces] if may_wait else pieces))
-        return Fingerprint(samples)
+        return PendingFingerprint(samples)
 
 
 def _alike(parameters: list[Any]) -> list[list[tuple[Any, tuple[int], int]]]:

@@ -22,7 +22,7 @@ from hpc_session.engine.compat import ddp, fsdp, groups, scaler
 Key = str  # names one object on all ranks
 
 
-class Census:
+class ObjectRegistry:
     def __init__(self, cell: Callable[[], int]) -> None:
         self._cell, self._serial = cell, itertools.count()
         self._made: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
+from hpc_session.engine.compat.names import CHAINED_SCHEDULERS, COMPILED_MODULE, STATE_HOOKS
 from hpc_session.engine.training.objects.object_registry import parameters_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.Tensor)
-_SAVERS = ("get_extra_state", "_save_to_state_dict")
 Path = tuple[Any, ...]
 
 
@@ -56,7 +56,7 @@ def hidden_in(value: Any) -> list[str]:
         return [
             name or type(module).__name__
             for name, module in value.named_modules()
-            if any(getattr(type(module), method, None) is not getattr(plain, method, None) for method in _SAVERS)
+            if any(getattr(type(module), method, None) is not getattr(plain, method, None) for method in STATE_HOOKS)
         ]
     if not isinstance(value, Optimizer):
         return []
@@ -72,8 +72,8 @@ def hidden_in(value: Any) -> list[str]:
 
 
 def unwrapped(module: Any) -> Any:
-    while isinstance(module, DistributedDataParallel) or hasattr(module, "_orig_mod"):  # or compiled
-        module = module.module if isinstance(module, DistributedDataParallel) else module._orig_mod
+    while isinstance(module, DistributedDataParallel) or hasattr(module, COMPILED_MODULE):  # or compiled
+        module = module.module if isinstance(module, DistributedDataParallel) else getattr(module, COMPILED_MODULE)
     return module
 
 
@@ -121,7 +121,7 @@ def of_scheduler(scheduler: Any) -> State:
 
 
 def chain(scheduler: Any) -> list[Any]:
-    return [scheduler, *(link for part in getattr(scheduler, "_schedulers", ()) for link in chain(part))]
+    return [scheduler, *(link for part in getattr(scheduler, CHAINED_SCHEDULERS, ()) for link in chain(part))]
 
 
 def of_scheduler_with_rates(scheduler: Any) -> State:

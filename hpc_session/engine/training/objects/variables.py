@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from hpc_session.engine.compat.names import COMPILED_MODULE
 from hpc_session.errors import HpcSessionError, nearest
 
 TRAINING_KINDS = (torch.nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -40,7 +41,7 @@ class Variables:
         for candidate in (wanted, wanted.module) if isinstance(wanted, DistributedDataParallel) else (wanted,):
             for name, value in reachable:
                 children = dict(torch.nn.Module.named_children(value)) if is_module(value) else {}
-                if value is candidate or children.get("_orig_mod") is candidate:
+                if value is candidate or children.get(COMPILED_MODULE) is candidate:
                     return name
         return None
 
@@ -53,7 +54,7 @@ class Variables:
             return holder[last]
         if holder is not self.namespace and hasattr(holder, last):
             return getattr(holder, last)
-        raise HpcSessionError(f"There is no variable {name}.{nearest(name, dict(self._reachable()))}")
+        raise HpcSessionError(f"There is no variable {name}.{nearest(name, dict(self._reachable()))}", "no_variable")
 
     def assign(self, name: str, value: Any) -> None:
         holder, last = self._holder(name)

@@ -1,10 +1,10 @@
 """Lets training go on after a failed cell, from a step that really completed.
 
-Theory of operation. A repair is collective, and has three rounds. In each, every rank reports, one pure function
+A repair is collective, and has three rounds. In each, every rank reports, one pure function
 decides on all the reports, and every rank acts on that decision.
 
 1. `damage` finds what is half done, and `iterations` drops it. If the ranks have got equally far, that is all.
-2. `provenance` judges each optimizer that has stepped: its state is equal, or is copied from a rank that is known to
+2. `replica_sync` judges each optimizer that has stepped: its state is equal, or is copied from a rank that is known to
    be right, or is left alone and named.
 3. The user's own variables that move along with the training are compared. They are only ever named.
 """
@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Iterator
 
 import torch
+from msgspec.structs import replace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -28,41 +29,51 @@ from hpc_session.engine.training.objects import checksums, copying
 from hpc_session.engine.training.objects.object_registry import Key
 from hpc_session.engine.training.observer import Observer
 from hpc_session.engine.training.repair import replica_sync, user_state_diff
-from hpc_session.engine.training.repair.replica_sync import Report, Verdict
+from hpc_session.engine.training.repair.replica_sync import ReplicaReport, Verdict
 from hpc_session.engine.training.repair.reports import Reporter
-from hpc_session.protocol import messages
+from hpc_session.protocol import messages, rank_link
 from hpc_session.protocol.capabilities import CAPABILITIES
+from hpc_session.protocol.outcomes import Remark
 
-_CLEARED = "The gradients of the unfinished step were cleared."
-_UNCHECKED = (
+_CLEARED = Remark("gradients_cleared", "The gradients of the unfinished step were cleared.")
+_UNCHECKED = Remark(
+    "unchecked",
     "The training is not watched, so nothing has checked that the ranks finished the same step. If this cell trained, "
-    "`%hpc_ddp compare` shows what differs."
+    "`%hpc_ddp compare` shows what differs.",
 )
-_DROPPED = "Any step that was under way is lost, also if an earlier cell began it. Begin it again with zero_grad()."
-_KEPT = "The unfinished step has left gradients, as it would in a plain kernel. Call zero_grad() before you train on."
+_DROPPED = Remark(
+    "step_dropped",
+    "Any step that was under way is lost, also if an earlier cell began it. Begin it again with zero_grad().",
+)
+_KEPT = Remark(
+    "gradients_kept",
+    "The unfinished step has left gradients, as it would in a plain kernel. Call zero_grad() before you train on.",
+)
 
 
 class Repair:
-    def __init__(self, order: messages.Recover, group: Group, observer: Observer, exchange: Exchange) -> None:
+    def __init__(self, order: rank_link.Recover, group: Group, observer: Observer, exchange: Exchange) -> None:
         self._order, self._group, self._observer, self._exchange = order, group, observer, exchange
-        self._census, self._steps, self._variables = observer.census, observer.steps, observer.variables
+        self._registry, self._steps, self._variables = observer.registry, observer.steps, observer.variables
         self._reporter = Reporter(observer)
-        self._notes: list[str] = []
+        self._notes: list[Remark] = []
 
-    def run(self, ending: messages.Finished | None, has_aborted_work: bool) -> list[str]:
+    def run(self, ending: rank_link.Finished | None, has_aborted_work: bool) -> list[Remark]:
         """`ending` is None on a rank that did not run the cell. Returns what the user must know."""
-        was_cut = self._order.generation is not None
+        was_aborted = self._order.generation is not None
         if ending is None:
             self._observer.begin_counting()
         position = self._position(ending, has_aborted_work)
-        found = self._exchange.decide(position, functools.partial(damage.assess, was_cut=was_cut), (Position, Damage))
-        self._notes += self._observer.iterations.drop(found, was_cut)
-        if found.is_broken_off or was_cut:
-            self._notes += [each.after_failure for name, each in CAPABILITIES.items() if not switches.is_on(name)]
-            self._notes = list(filter(None, self._notes))
+        found = self._exchange.decide(
+            position, functools.partial(damage.assess, was_aborted=was_aborted), (Position, Damage)
+        )
+        self._notes += self._observer.iterations.drop(found, was_aborted)
+        if found.is_broken_off or was_aborted:
+            costs = [each.after_failure for name, each in CAPABILITIES.items() if not switches.is_on(name)]
+            self._notes += [Remark("unchecked", cost) for cost in costs if cost]
         if not found.is_watched:
             return self._notes + [_DROPPED] * found.is_broken_off + [_UNCHECKED]
-        known = self._census.keyed(Optimizer)
+        known = self._registry.keyed(Optimizer)
         optimizers = {key: known[key] for key in found.optimizers if key in known}
         if found.is_uneven or found.aborted:
             verdicts = self._level(optimizers, found, position.has_raised)
@@ -77,17 +88,17 @@ class Repair:
             self._notes.append(_KEPT)
         return self._notes
 
-    def _position(self, ending: messages.Finished | None, has_aborted_work: bool) -> Position:
+    def _position(self, ending: rank_link.Finished | None, has_aborted_work: bool) -> Position:
         steps, iterations = self._steps, self._observer.iterations
         gc.collect()  # so that all ranks have dropped the same dead models
-        optimizers, scalers = self._census.keyed(Optimizer), self._census.keyed(torch.amp.GradScaler)
-        models = self._census.keyed(DistributedDataParallel)
+        optimizers, scalers = self._registry.keyed(Optimizer), self._registry.keyed(torch.amp.GradScaler)
+        models = self._registry.keyed(DistributedDataParallel)
         return Position(
             counts=(steps.done, steps.backwards, steps.forwards.total()),
             ending=self._observer.describe_ending(ending),
             has_raised=ending is None or ending.kind == "error",
             is_midway=iterations.is_midway(),
-            is_torn=steps.is_torn,
+            is_half_updated=steps.is_half_updated,
             is_accumulating=steps.backwards > steps.backwards_at_step,
             has_aborted_work=has_aborted_work,
             is_watched=switches.is_on("training"),
@@ -100,8 +111,8 @@ class Repair:
                 if steps.scalers.get(optimizer) is scaler
             },
             written=[key for key, owner in iterations.owners().items() if iterations.has_written(owner)],
-            changed=self._observer.bystanders.changed() if switches.is_on("training") else set(),
-            floats=self._observer.bystanders.floats or {},
+            changed=self._observer.user_state.changed() if switches.is_on("training") else set(),
+            floats=self._observer.user_state.floats or {},
             models={key: iterations.describe(model) for key, model in models.items()},
         )
 
@@ -116,7 +127,7 @@ class Repair:
         may_copy = self._order.may_copy and (found.is_guarded or not found.aborted)
         rule = functools.partial(_judge, found=found, may_copy=may_copy)
         verdicts, untracked = self._exchange.decide(
-            reports, rule, (dict[Key, Report], tuple[dict[Key, Verdict], list[str]])
+            reports, rule, (dict[Key, ReplicaReport], tuple[dict[Key, Verdict], list[Remark]])
         )
         for key, verdict in verdicts.items():
             try:
@@ -124,8 +135,11 @@ class Repair:
                     copying.copy(
                         {part: pieces[key][part].content for part in verdict.parts}, verdict.source, self._group
                     )
-            except copying.Refused as refusal:
-                self._notes.append(verdict.if_refused.replace("{}", str(refusal)))
+            except copying.CopyRefused as refusal:
+                assert verdict.if_refused
+                self._notes.append(
+                    replace(verdict.if_refused, text=verdict.if_refused.text.replace("{}", str(refusal)))
+                )
                 continue
             if verdict.total:
                 self._steps.totals[optimizers[key]] = verdict.total
@@ -148,14 +162,14 @@ class Repair:
         }
         with self._checking("Your other models"):
             models = self._reporter.other_replicas(judged)
-            if all(map(self._observer.evidence.is_replicated, judged)):  # shards belong to models in their own ways
-                followers = self._observer.bystanders.followers()
+            if all(map(self._observer.history.is_replicated, judged)):  # shards belong to models in their own ways
+                followers = self._observer.user_state.followers()
                 models |= {name: weights for name, weights in followers.items() if name in found.variables}
             values |= {name: str(checksums.of_tree(weights)) for name, weights in models.items()}
         self._notes += self._exchange.decide(
             values,
             functools.partial(user_state_diff.describe, sources=sources),
-            (dict[str, int | float | str], list[str]),
+            (dict[str, int | float | str], list[Remark]),
         )
 
     @contextlib.contextmanager
@@ -166,7 +180,7 @@ class Repair:
         except Exception as error:
             faults.log(traceback.format_exc())
             note = f"{what} could not be checked ({error!r:.200}), and may differ among the ranks."
-            self._notes.append(messages.printable(f"{note} Use `%hpc_ddp compare`."))
+            self._notes.append(Remark("unchecked", messages.printable(f"{note} Use `%hpc_ddp compare`.")))
 
 
 def _sendable(number: float) -> float | str:
@@ -174,7 +188,9 @@ def _sendable(number: float) -> float | str:
     return str(checksums.of_text(hex(number))) if isinstance(number, int) and number.bit_length() > 63 else number
 
 
-def _judge(everyone: list[dict[Key, Report]], found: Damage, may_copy: bool) -> tuple[dict[Key, Verdict], list[str]]:
+def _judge(
+    everyone: list[dict[Key, ReplicaReport]], found: Damage, may_copy: bool
+) -> tuple[dict[Key, Verdict], list[Remark]]:
     """Also returns what to say of the steps that no verdict accounts for."""
     verdicts = {}
     for key in found.optimizers:
@@ -183,8 +199,11 @@ def _judge(everyone: list[dict[Key, Report]], found: Damage, may_copy: bool) -> 
         if len(reports) == len(everyone) and len({each.first for each in reports.values()} - {None}) <= 1:
             verdicts[key] = replica_sync.judge(reports, may_copy)
     others = {
-        (steps - sum(own[key].steps for key in verdicts), is_torn and not any(own[key].is_torn for key in verdicts))
-        for own, (steps, is_torn) in zip(everyone, found.progress, strict=True)
+        (
+            steps - sum(own[key].steps for key in verdicts),
+            is_half_updated and not any(own[key].is_half_updated for key in verdicts),
+        )
+        for own, (steps, is_half_updated) in zip(everyone, found.progress, strict=True)
     }
-    is_accounted_for = len(others) == 1 and not any(is_torn for _, is_torn in others)
+    is_accounted_for = len(others) == 1 and not any(is_half_updated for _, is_half_updated in others)
     return verdicts, [] if is_accounted_for else replica_sync.untracked(found.progress)

@@ -1,6 +1,6 @@
 """Decides what becomes of one optimizer's state after a failure. Pure.
 
-Theory of operation. Equal checksums show that ranks agree, but never who is right, so there is no vote. State is
+Equal checksums show that ranks agree, but never who is right, so there is no vote. State is
 copied only where its history says which rank is right:
 
 - It is replicated by construction: DDP on all ranks reduces its gradients, and the optimizer keeps no shard.
@@ -15,9 +15,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.util.wording import join, name_ranks, ranks_do
 
-WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the keys of two parts; a helper's is its key in the census
+WEIGHTS, OPTIMIZER = "weights", "optimizer"  # the keys of two parts; a helper's is its key in the registry
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,13 @@ class Part:
 
 
 @dataclass
-class Report:
+class ReplicaReport:
     """One rank's, of one optimizer."""
 
     parts: dict[str, Part]
     steps: int  # in this cell
     total: int
-    is_torn: bool
+    is_half_updated: bool
     has_raised: bool
     first: int | None = None  # how many of the cell's steps came before its first
     is_replicated: bool = False
@@ -59,31 +60,31 @@ class Report:
 
     @property
     def doubts(self) -> tuple[bool, int, bool]:
-        return self.may_hold_garbage, self.non_finite, self.is_torn
+        return self.may_hold_garbage, self.non_finite, self.is_half_updated
 
     @property
     def progress(self) -> tuple[int, bool, int]:
-        return self.steps, not self.is_torn, sum(part.ticks for part in self.parts.values())
+        return self.steps, not self.is_half_updated, sum(part.ticks for part in self.parts.values())
 
 
 @dataclass
 class Verdict:
-    notes: list[str] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
     source: int | None = None
     parts: list[str] = field(default_factory=list)  # to copy
     total: int = 0
-    if_refused: str = ""  # what to say if the copy fails
+    if_refused: Remark | None = None  # what to say if the copy fails
     advised: int | None = None  # the rank to go on from, where that need not be the furthest
 
 
-def leaders(reports: Mapping[int, Report]) -> list[int]:
+def leaders(reports: Mapping[int, ReplicaReport]) -> list[int]:
     """The ranks that got furthest. One that raised may have done so in the middle of a helper's update."""
     furthest = max(report.progress for report in reports.values())
     ranks = [rank for rank, report in reports.items() if report.progress == furthest]
     return [rank for rank in ranks if not reports[rank].has_raised] or ranks
 
 
-def judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
+def judge(reports: Mapping[int, ReplicaReport], may_copy: bool) -> Verdict:
     reports = _without_own_averages(reports)
     source = leaders(reports)[0]
     lead = reports[source]
@@ -95,8 +96,8 @@ def judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
         for key in common
         if (ranks := [rank for rank, each in reports.items() if each.parts[key].checksum != lead.parts[key].checksum])
     }
-    if lead.is_torn:
-        return Verdict([_torn(reports)])
+    if lead.is_half_updated:
+        return Verdict([_half_updated(reports)])
     if not differing:
         return Verdict(missed_steps(lead), total=lead.total)
     names = [lead.parts[key] for key in differing]
@@ -108,20 +109,27 @@ def judge(reports: Mapping[int, Report], may_copy: bool) -> Verdict:
         return Verdict([_left_alone(reports, names, obstacle, cleanest)], advised=cleanest)
     behind = {rank for ranks in differing.values() for rank in ranks}
     notes = [
-        f"{join(_names(names))} {'were' if len(_names(names)) > 1 else 'was'} copied from rank {source}, which had "
-        f"finished step {lead.total}, to {name_ranks(behind)}."
+        Remark(
+            "state_copied",
+            f"{join(_names(names))} {'were' if len(_names(names)) > 1 else 'was'} copied from rank {source}, which had "
+            f"finished step {lead.total}, to {name_ranks(behind)}.",
+            step=lead.total,
+        )
     ]
     if missed := [rank for rank, each in reports.items() if each.has_own_weights and each.steps < lead.steps]:
         notes.append(
-            f"{lead.parts[OPTIMIZER].name} also trains parameters outside DDP. Those were left alone, so on "
-            f"{name_ranks(missed)} they have missed step {lead.total}."
+            Remark(
+                "own_weights_behind",
+                f"{lead.parts[OPTIMIZER].name} also trains parameters outside DDP. Those were left alone, so on "
+                f"{name_ranks(missed)} they have missed step {lead.total}.",
+            )
         )
     return Verdict(
         notes + missed_steps(lead), source, list(differing), lead.total, _left_alone(reports, names, "{}", source)
     )
 
 
-def _without_own_averages(reports: Mapping[int, Report]) -> dict[int, Report]:
+def _without_own_averages(reports: Mapping[int, ReplicaReport]) -> dict[int, ReplicaReport]:
     """An average is shared if no rank has updated it more often than its steps explain."""
     most_steps, own = max(report.steps for report in reports.values()), set()
     for key in {key for report in reports.values() for key, part in report.parts.items() if part.is_optional}:
@@ -135,7 +143,7 @@ def _without_own_averages(reports: Mapping[int, Report]) -> dict[int, Report]:
     }
 
 
-def _obstacle(reports: Mapping[int, Report], differing: Mapping[str, list[int]], may_copy: bool) -> str:
+def _obstacle(reports: Mapping[int, ReplicaReport], differing: Mapping[str, list[int]], may_copy: bool) -> str:
     """Why no rank is known to be right, or nothing."""
     lead, base = reports[leaders(reports)[0]], min(report.steps for report in reports.values())
     known = {report.fingerprints.get(base) for report in reports.values()}
@@ -153,66 +161,80 @@ def _obstacle(reports: Mapping[int, Report], differing: Mapping[str, list[int]],
     return ""
 
 
-def _left_alone(reports: Mapping[int, Report], parts: Sequence[Part], reason: str, source: int) -> str:
+def _left_alone(reports: Mapping[int, ReplicaReport], parts: Sequence[Part], reason: str, source: int) -> Remark:
     names = _names(parts)
     text = f"{join(names)} {'differ' if len(names) > 1 else 'differs'} among the ranks"
     text += f": {_positions(reports)}" if len({each.progress[:2] for each in reports.values()}) > 1 else ""
-    return f"{text}. Nothing was copied, since {reason}. {_advice(parts, source)}"
+    return _with_advice(f"{text}. Nothing was copied, since {reason}.", parts, source)
 
 
-def _advice(parts: Sequence[Part], source: int) -> str:
+def _with_advice(text: str, parts: Sequence[Part], source: int) -> Remark:
     if not all(part.variable for part in parts):
-        return "Load a checkpoint."
+        return Remark("state_differs", f"{text} Load a checkpoint.")
     command = f"%hpc_ddp sync {' '.join(_names(parts))} --from {source}"
-    return f"To go on from rank {source}, run `{command}`, or load a checkpoint."
+    return Remark(
+        "state_differs", f"{text} To go on from rank {source}, run `{command}`, or load a checkpoint.", command
+    )
 
 
-def _of_unshared(reports: Mapping[int, Report], source: int) -> list[str]:
+def _of_unshared(reports: Mapping[int, ReplicaReport], source: int) -> list[Remark]:
     """Shards, a pipeline's stages, or a model for each rank."""
     lead = reports[source]
     if len({each.progress[:2] for each in reports.values()}) > 1:
         return [
-            f"The ranks are not on the same step of {lead.parts[OPTIMIZER].name}: {_positions(reports)}. Its state is "
-            "sharded, or each rank's own, so nothing was copied. If the ranks train one model, load a checkpoint."
+            Remark(
+                "steps_differ",
+                f"The ranks are not on the same step of {lead.parts[OPTIMIZER].name}: {_positions(reports)}. Its state "
+                "is sharded, or each rank's own, so nothing was copied. If the ranks train one model, load a "
+                "checkpoint.",
+            )
         ]
-    if lead.is_torn:
-        return [_torn(reports)]
+    if lead.is_half_updated:
+        return [_half_updated(reports)]
     lagging = [
         part
         for key, part in lead.parts.items()
         if any(key in each.parts and each.parts[key].ticks != part.ticks for each in reports.values())
     ]
     if lagging:
-        return [f"{join(_names(lagging))} has not got equally far on all ranks. {_advice(lagging, source)}"]
+        return [_with_advice(f"{join(_names(lagging))} has not got equally far on all ranks.", lagging, source)]
     return missed_steps(lead)
 
 
-def _torn(reports: Mapping[int, Report]) -> str:
+def _half_updated(reports: Mapping[int, ReplicaReport]) -> Remark:
     name = next(iter(reports.values())).parts[OPTIMIZER].name
-    return (
-        f"{name} was broken off while it updated the weights: {_positions(reports)}. Some of them may have been "
-        "updated and others not. Load a checkpoint, or make the model and the optimizer again."
+    return Remark(
+        "half_updated",
+        (
+            f"{name} was broken off while it updated the weights: {_positions(reports)}. Some of them may have been "
+            "updated and others not. Load a checkpoint, or make the model and the optimizer again."
+        ),
     )
 
 
-def missed_steps(report: Report) -> list[str]:
+def missed_steps(report: ReplicaReport) -> list[Remark]:
     if names := _names([part for part in report.parts.values() if part.has_missed_step]):
-        return [f"{join(names)} has not yet followed step {report.total}. Call its step() once before you train on."]
+        text = f"{join(names)} has not yet followed step {report.total}. Call its step() once before you train on."
+        return [Remark("scheduler_behind", text, step=report.total)]
     return []
 
 
-def untracked(progress: Sequence[tuple[int, bool]]) -> list[str]:
-    """For steps of an optimizer that some ranks no longer have. It takes each rank's steps, and whether it is torn."""
+def untracked(progress: Sequence[tuple[int, bool]]) -> list[Remark]:
+    """For steps of an optimizer that some ranks no longer have. It takes each rank's steps, and if one is half done."""
     if len(set(progress)) == 1 and not progress[0][1]:
         return []
     return [
-        f"The ranks are not on the same step. Counted from the cell's start, {_describe(dict(enumerate(progress)))}. "
-        "Not all have the same optimizer, so nothing was copied. If they train one sharded model, load a checkpoint."
+        Remark(
+            "steps_differ",
+            f"The ranks are not on the same step. Counted from the cell's start, "
+            f"{_describe(dict(enumerate(progress)))}. Not all have the same optimizer, so nothing was copied. If they "
+            "train one sharded model, load a checkpoint.",
+        )
     ]
 
 
-def _positions(reports: Mapping[int, Report]) -> str:
-    return _describe({rank: (report.total, report.is_torn) for rank, report in reports.items()})
+def _positions(reports: Mapping[int, ReplicaReport]) -> str:
+    return _describe({rank: (report.total, report.is_half_updated) for rank, report in reports.items()})
 
 
 def _describe(positions: Mapping[int, tuple[int, bool]]) -> str:
@@ -221,9 +243,9 @@ def _describe(positions: Mapping[int, tuple[int, bool]]) -> str:
         ranks[position].append(rank)
     return "; ".join(
         f"{ranks_do(those, 'was', 'were')} in the middle of step {total + 1}"
-        if is_torn
+        if is_half_updated
         else f"{name_ranks(those)} finished step {total}"
-        for (total, is_torn), those in list(ranks.items())[:4]
+        for (total, is_half_updated), those in list(ranks.items())[:4]
     )
 
 

@@ -1,4 +1,4 @@
-"""What a rank tells `provenance` about an optimizer, and about the user's other models."""
+"""What a rank tells `replica_sync` about an optimizer, and about the user's other models."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,10 +9,10 @@ from torch.optim.swa_utils import AveragedModel
 
 from hpc_session.engine.compat import ddp
 from hpc_session.engine.training.objects import checksums, object_registry, state_tree
-from hpc_session.engine.training.objects.fingerprints import Sampler
+from hpc_session.engine.training.objects.fingerprints import FingerprintSampler
 from hpc_session.engine.training.objects.object_registry import Key
 from hpc_session.engine.training.observer import Observer
-from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, Report
+from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, ReplicaReport
 from hpc_session.engine.training.step_history import epoch_of
 
 
@@ -25,12 +25,12 @@ class Piece(NamedTuple):
 
 class Reporter:
     def __init__(self, observer: Observer) -> None:
-        self._census, self._steps, self._evidence = observer.census, observer.steps, observer.evidence
+        self._registry, self._steps, self._history = observer.registry, observer.steps, observer.history
         self._is_watched, self._name_of = observer.drift.is_watched, observer.variables.name_of
 
     def pieces(self, optimizer: Any, scaler_key: Key | None) -> dict[str, Piece]:
         """What a step of this optimizer changes, as far as it is replicated."""
-        history, found = self._evidence.of(optimizer), {}
+        history, found = self._history.of(optimizer), {}
         if history.weights:
             wrapped = zip(history.models, history.modules, strict=True)
             names = [self._name_of(model() or module()) for model, module in wrapped]
@@ -39,9 +39,9 @@ class Reporter:
         own = state_tree.of_optimizer(optimizer, history.weights)
         found[OPTIMIZER] = Piece(Part(self._name_of(optimizer), "the optimizer"), own)
         found |= self.schedulers(optimizer)
-        if scaler_key and (scaler := self._census.keyed(torch.amp.GradScaler).get(scaler_key)):
+        if scaler_key and (scaler := self._registry.keyed(torch.amp.GradScaler).get(scaler_key)):
             found[scaler_key] = Piece(Part(self._name_of(scaler), "the scaler"), state_tree.of_scaler(scaler))
-        for key, average in self._census.keyed(AveragedModel).items():
+        for key, average in self._registry.keyed(AveragedModel).items():
             if any(_averages(average, model) for model in history.live_models):
                 part = Part(self._name_of(average), "the average", ticks=int(average.n_averaged), is_optional=True)
                 found[key] = Piece(part, state_tree.of_average(average))
@@ -49,7 +49,7 @@ class Reporter:
 
     def schedulers(self, optimizer: Any) -> dict[Key, Piece]:
         """Only the outermost: a chain's state includes its links."""
-        schedulers, lagging = self._census.schedulers_of(optimizer), self._evidence.lagging_schedulers(optimizer)
+        schedulers, lagging = self._registry.schedulers_of(optimizer), self._history.lagging_schedulers(optimizer)
         links = {id(link) for scheduler in schedulers.values() for link in state_tree.chain(scheduler)[1:]}
         found = {}
         for key, scheduler in schedulers.items():
@@ -61,14 +61,16 @@ class Reporter:
                 found[key] = Piece(part, state_tree.of_scheduler(scheduler))
         return found
 
-    def outline(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool) -> Report:
+    def outline(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool) -> ReplicaReport:
         """Reads no tensor."""
         tally, parts = self._steps.tally(optimizer), {key: piece.part for key, piece in pieces.items()}
-        return Report(parts, tally.steps, self._steps.totals.get(optimizer, 0), tally.is_torn, has_raised, tally.first)
+        return ReplicaReport(
+            parts, tally.steps, self._steps.totals.get(optimizer, 0), tally.is_half_updated, has_raised, tally.first
+        )
 
-    def report(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool, after_abort: bool) -> Report:
-        report, history = self.outline(optimizer, pieces, has_raised), self._evidence.of(optimizer)
-        report.is_replicated = self._evidence.is_replicated(optimizer)
+    def report(self, optimizer: Any, pieces: dict[str, Piece], has_raised: bool, after_abort: bool) -> ReplicaReport:
+        report, history = self.outline(optimizer, pieces, has_raised), self._history.of(optimizer)
+        report.is_replicated = self._history.is_replicated(optimizer)
         if not report.is_replicated:
             return report
         for key, (part, content) in pieces.items():
@@ -81,8 +83,8 @@ class Reporter:
         report.backwards = self._steps.whole_backwards if after_abort else self._steps.backwards
         report.backwards_at_step, report.was_reduced = history.backwards, history.was_reduced
         prints = {step: each.read() for step, each in history.fingerprints.items()}
-        now = Sampler(history.weights).take(report.steps, may_wait=True).read()
-        if not report.steps and not report.is_torn:
+        now = FingerprintSampler(history.weights).take(report.steps, may_wait=True).read()
+        if not report.steps and not report.is_half_updated:
             prints[0] = now
         report.is_unchanged = prints.get(report.steps) == now
         # A schedule that began at another rate on each rank is meant to differ.
@@ -92,9 +94,9 @@ class Reporter:
 
     def other_replicas(self, judged: list[Any]) -> dict[str, list[Any]]:
         """The weights of the DDP models that none of these optimizers trains. They may be updated by hand."""
-        covered = {id(weight) for optimizer in judged for weight in self._evidence.of(optimizer).weights}
+        covered = {id(weight) for optimizer in judged for weight in self._history.of(optimizer).weights}
         found = {}
-        for model in self._census.all(DistributedDataParallel):
+        for model in self._registry.all(DistributedDataParallel):
             weights = ddp.reduced_parameters(model)
             is_shared = object_registry.is_on_all_ranks(model) and self._is_watched(model)
             if is_shared and covered.isdisjoint(map(id, weights)) and (name := self._name_of(model)):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from hpc_session.engine.training.damage import Damage
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.util.wording import join, name_ranks
 
 _MOST_SHOWN = 8
@@ -16,16 +17,16 @@ _MOST_SHOWN = 8
 def furthest(found: Damage, doubted: Collection[int], advised: int | None) -> list[int]:
     """The ranks that may be right. `advised` is the one that the user is told to take the model from."""
     reach = {
-        rank: (rank not in doubted, steps, not is_torn, found.passes[rank], rank not in found.raised)
-        for rank, (steps, is_torn) in enumerate(found.progress)
-        if advised is None or (steps, is_torn) == found.progress[advised]
+        rank: (rank not in doubted, steps, not is_half_updated, found.passes[rank], rank not in found.raised)
+        for rank, (steps, is_half_updated) in enumerate(found.progress)
+        if advised is None or (steps, is_half_updated) == found.progress[advised]
     }
     most = max(reach.values())
     ranks = [rank for rank in reach if reach[rank] == most]
     return ranks if advised is None else [advised, *ranks]
 
 
-def describe(reports: Sequence[Mapping[str, float | str]], sources: Sequence[int]) -> list[str]:
+def describe(reports: Sequence[Mapping[str, float | str]], sources: Sequence[int]) -> list[Remark]:
     """A value that is text is a checksum, which is not shown."""
     shown, known, unknown = [], list[str](), list[str]()
     for name, own in reports[sources[0]].items():
@@ -40,11 +41,12 @@ def describe(reports: Sequence[Mapping[str, float | str]], sources: Sequence[int
         return []
     more = ", and more" if shown[_MOST_SHOWN:] else ""
     text = f"Your own variables were left as they are, and these differ: {'; '.join(shown[:_MOST_SHOWN])}{more}."
-    if known:
-        text += f" If they should be equal, run `%hpc_ddp sync {' '.join(known)} --from {sources[0]}`."
+    command = f"%hpc_ddp sync {' '.join(known)} --from {sources[0]}" if known else ""
+    if command:
+        text += f" If they should be equal, run `{command}`."
     if unknown:
         text += (
             f" For {join(unknown[:_MOST_SHOWN])}, no rank is known to be right. If the ranks should agree, choose one, "
             f"and put it in `%hpc_ddp sync {' '.join(unknown)} --from RANK`."
         )
-    return [text]
+    return [Remark("variables_unknown" if unknown else "variables_differ", text, command)]

@@ -1,4 +1,4 @@
-"""A rank's part in `profile`: its pace and its lines over some time, and torch's own trace if that is asked for.
+"""A rank's part in `profile`: its step metrics and its costly lines, and torch's own trace if that is asked for.
 
 torch's profiler follows the thread that starts it. So for a cell that is already running, the trace begins and ends at
 optimizer steps, which are on the main thread.
@@ -10,36 +10,58 @@ import os
 import tempfile
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 
 from hpc_session.engine import switches
 from hpc_session.engine.compat import profiler as torch_profiler
+from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.steps import Listener
-from hpc_session.engine.training.timing import clocks
 from hpc_session.engine.training.timing.line_sampler import LineSampler
-from hpc_session.engine.training.timing.step_meter import PaceMeter
+from hpc_session.engine.training.timing.step_meter import StepMeter
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages
+from hpc_session.protocol import agent_link, messages, rank_link, traces
 from hpc_session.protocol.timeouts import LONGEST_PROFILE, LONGEST_TRACE, MOST_TRACED_STEPS
 from hpc_session.util.processes import descendants
 
 _PART = 4 << 20
 _RIVAL = "the cell runs a torch profiler of its own"
+_ROUNDS = 12
+_PATIENCE = timedelta(seconds=20)
+
+
+def compare(spec: agent_link.EngineSpec, ranks: list[int], token: str) -> int:
+    """Returns how many nanoseconds this rank's clock is ahead of the first of `ranks`. All of these must call it."""
+    store = dist.PrefixStore(f"{spec.prefix}/clocks/{token}", rendezvous.connect(spec.store, _PATIENCE))
+    if spec.rank == ranks[0]:
+        for key in (f"{other}/{turn}" for other in ranks[1:] for turn in range(_ROUNDS)):
+            store.get(f"asked/{key}")
+            store.set(f"told/{key}", str(time.time_ns()))
+        return 0
+    trips = []
+    for turn in range(_ROUNDS):
+        left = time.time_ns()
+        store.set(f"asked/{spec.rank}/{turn}", "")
+        theirs = int(store.get(f"told/{spec.rank}/{turn}"))
+        back = time.time_ns()
+        trips.append((back - left, (left + back) // 2 - theirs))
+    return min(trips)[1]
 
 
 class Profiler(Listener):
-    def __init__(self, group: Group, meter: PaceMeter) -> None:
+    def __init__(self, group: Group, meter: StepMeter) -> None:
         self._group, self._meter = group, meter
         self._lock = threading.RLock()
         self._sampler: LineSampler | None = None
-        self._profile = messages.Profile(0, messages.Pace(), [])
-        self._first = messages.Pace()
+        self._profile = rank_link.Profile(0, traces.StepMetrics(), [])
+        self._first = traces.StepMetrics()
         self._tracer: Any = None  # torch's, while it runs
         self._finished: Any = None
         self._traced_since, self._cpu_before, self._compressed = 0.0, 0.0, b""
@@ -111,10 +133,12 @@ class Profiler(Listener):
 
     def _begin(self, cell: int, with_trace: bool) -> None:
         if not switches.is_on("timers"):
-            raise HpcSessionError("A profile needs the training hooks and their timers, which are off in this session")
+            raise HpcSessionError(
+                "A profile needs the training hooks and their timers, which are off in this session", "unsupported"
+            )
         with self._lock:
-            self._first = self._meter.read() or messages.Pace()
-            self._profile = messages.Profile(cell, messages.Pace(), [], "pending" if with_trace else "none")
+            self._first = self._meter.read() or traces.StepMetrics()
+            self._profile = rank_link.Profile(cell, traces.StepMetrics(), [], "pending" if with_trace else "none")
             self._finished, self._compressed, self._cpu_before = None, b"", _cpu_seconds()
             self._sampler = sampler = LineSampler()
             sampler.start()
@@ -128,28 +152,28 @@ class Profiler(Listener):
                 name: getattr(last, name) - getattr(first, name)
                 for name in ("seconds", "data", "peers", "waits", "steps")
             }
-            self._profile.pace, self._profile.lines = replace(last, **since), sampler.finish()
+            self._profile.metrics, self._profile.lines = replace(last, **since), sampler.finish()
             self._profile.cpu_percent = 100 * (_cpu_seconds() - self._cpu_before) / max(since["seconds"], 1e-3)
             if self._profile.trace == "pending" and not self._tracer:
                 self._profile.trace, self._profile.problem = "missed", "no optimizer stepped in that time"
 
-    def answer(self, question: messages.ProfileQuestion, running_cell: int | None) -> Any:
+    def answer(self, question: rank_link.ProfileQuestion, running_cell: int | None) -> Any:
         """May take long."""
         match question:
-            case messages.BeginProfile(with_trace) if running_cell is not None:
+            case rank_link.BeginProfile(with_trace) if running_cell is not None:
                 if self._sampler or self._tracer:
-                    raise HpcSessionError("another profile is being taken")
+                    raise HpcSessionError("another profile is being taken", "busy")
                 self._begin(running_cell, with_trace)
                 self._end_if_abandoned(self._sampler)
-            case messages.BeginProfile():
-                raise HpcSessionError("it has finished its cell")
-            case messages.EndProfile():
+            case rank_link.BeginProfile():
+                raise HpcSessionError("it has finished its cell", "no_cell")
+            case rank_link.EndProfile():
                 self._end()
                 return self._profile
-            case messages.ReadTrace(offset):
+            case rank_link.ReadTrace(offset):
                 return self._read_trace(offset)
-            case messages.CompareClocks(ranks, token):
-                return clocks.compare(self._group.spec, ranks, token)
+            case rank_link.CompareClocks(ranks, token):
+                return compare(self._group.spec, ranks, token)
         return None
 
     def _end_if_abandoned(self, sampler: LineSampler | None) -> None:

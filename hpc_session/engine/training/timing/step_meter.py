@@ -19,13 +19,13 @@ from hpc_session.engine.compat import fsdp, groups, timers
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.steps import Listener, Steps
 from hpc_session.engine.training.timing.stopwatches import GpuStopwatch, HostStopwatch
-from hpc_session.protocol import messages
+from hpc_session.protocol import traces
 
 Stopwatch = HostStopwatch | GpuStopwatch
 _MEMORY_EVERY = 1.0
 
 
-class PaceMeter(Listener):
+class StepMeter(Listener):
     def __init__(self, group: Group, steps: Steps) -> None:
         self._group, self._steps, self._process = group, steps, psutil.Process()
         self._data, self._peers = self._stopwatch(), self._stopwatch()
@@ -50,7 +50,7 @@ class PaceMeter(Listener):
 
     def _reset(self) -> None:
         self._began = time.monotonic()
-        self._latest, self._measured = messages.Pace(), float("-inf")
+        self._latest, self._measured = traces.StepMetrics(), float("-inf")
         self._data.reset()
         self._peers.reset()
 
@@ -61,18 +61,18 @@ class PaceMeter(Listener):
     def end_cell(self) -> None:
         self._is_on = False
 
-    def read(self) -> messages.Pace | None:
+    def read(self) -> traces.StepMetrics | None:
         """From any thread."""
         if not switches.is_on("timers"):
             return None
-        pace = copy.copy(self._latest)
+        metrics = copy.copy(self._latest)
         try:
-            pace.data, pace.peers = self._data.total(), self._peers.total()
+            metrics.data, metrics.peers = self._data.total(), self._peers.total()
         except RuntimeError:  # CUDA is broken, which the trace reports
             return None
-        pace.seconds, pace.waits = time.monotonic() - self._began, self._data.count + self._peers.count
-        pace.is_loading = self._running is self._data
-        return pace
+        metrics.seconds, metrics.waits = time.monotonic() - self._began, self._data.count + self._peers.count
+        metrics.is_loading = self._running is self._data
+        return metrics
 
     # Waits
 

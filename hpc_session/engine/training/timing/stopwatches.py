@@ -1,4 +1,4 @@
-"""Adds up one kind of wait. `start` and `stop` come from the cell, and `total` from the side thread.
+"""Adds up one kind of wait. `start` and `stop` come from the cell, and `total` from the control thread.
 
 On a GPU the host runs ahead, so its own waits say nothing. There a wait lies between two events in the stream, and
 the time between these is the time for which the GPU stood still. They are read later, once they have passed, so

@@ -1,0 +1,175 @@
+"""The messages between the coordinator and a client: a notebook, the shell command or the panel."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpc_session.errors import ErrorKind
+from hpc_session.protocol.endings import StopKind
+from hpc_session.protocol.environment import EnvUpdate, Variable
+from hpc_session.protocol.messages import Message
+from hpc_session.protocol.outcomes import Outcome, Remark, Transcript
+from hpc_session.protocol.rank_link import BeforeEnd, InputReply, Prompt, Question
+from hpc_session.snapshot import Sample, Snapshot
+
+
+class Owner(Struct, frozen=True):
+    """Identifies a notebook through a restart of its kernel, and through a change of its name."""
+
+    kernel: str  # its connection file, which Jupyter keeps through a restart
+    file: str = ""  # the notebook's file, whatever its name is
+    path: str = ""  # for messages
+
+
+class Attach(Message):
+    is_fresh: bool = False  # it will restart the ranks, so old news of them is of no use
+    owner: Owner | None = None
+
+
+class GetSnapshot(Message):
+    pass
+
+
+class GetEngines(Message):
+    pass
+
+
+class GetCellHistory(Message):
+    pass
+
+
+class Ask(Message):
+    question: Question
+    ranks: list[int] | None = None
+    seconds: float = 2.5
+
+
+class GetSamples(Message):
+    pass
+
+
+class GetTranscript(Message):
+    cell: int | None = None  # None: the latest of the user's
+    after: int = 0  # an entry's number
+
+
+class SetTimeouts(Message):
+    """Answered by `Timeouts`."""
+
+    changes: dict[str, int | None] = {}
+
+
+class Timeouts(Message):
+    values: dict[str, int | None]
+
+
+class Registered(Message):
+    """The answer to `BeforeEnd`."""
+
+    has_replaced: bool
+    seconds: int  # that it may take
+    due_in: int | None  # seconds until the time limit makes it run
+
+
+class UserAction(Struct):
+    """What a user did to the ranks, as far as `export` must know."""
+
+    kind: Literal["code", "push", "script", "sync"]
+    text: str  # the code, the names with spaces between them, or the command
+    name: str = ""  # such as "cell 7"
+    env_update: EnvUpdate | None = None
+
+
+class BeginCell(Message):
+    """Answered by `CellAccepted` or `Refused`."""
+
+    ranks: list[int] | None
+    epoch: int
+    action: UserAction | None = None
+    show: list[int] | None = None
+    in_background: bool = False
+    is_post_mortem: bool = False  # which counts as idle
+
+
+class InterruptCell(Message):
+    cell: int | None = None  # None: whichever runs
+
+
+class Restart(Message):
+    env: dict[str, Variable] | None = None  # None: as at the last start
+
+
+class Stop(Message):
+    kind: StopKind = "stopped"
+    now: bool = False
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    reason: str
+    kind: ErrorKind
+
+
+class Status(Message):
+    snapshot: Snapshot
+    queue_reason: str = ""  # without the estimated start, which keeps changing
+
+
+class EngineList(Message):
+    epoch: int
+    identities: list[str | None]  # None: dead
+    controller: dict[str, object]
+
+
+class Answers(Message):
+    values: dict[int, Any]
+    missing: dict[int, str]  # why each other rank gave none
+
+
+class Samples(Message):
+    samples: list[Sample]
+
+
+class CellAccepted(Message):
+    cell: int
+
+
+class RankPrompt(Message):
+    rank: int
+    prompt: Prompt
+
+
+class Notice(Message):
+    cell: int  # 0: about the session
+    remark: Remark
+    urgent: bool = False
+    lasting: bool = False  # it must be seen, so between cells a notebook keeps it for the next
+
+
+class HistoryEntry(Struct):
+    action: UserAction
+    ranks: list[int] | None
+    outcome: Outcome
+
+
+class CellHistory(Message):
+    """The cells that the present ranks have run."""
+
+    entries: list[HistoryEntry] = []
+    dropped: int = 0  # the oldest, for their size
+    before_restart: int = 0  # how many ran on earlier ranks
+    used_cpu_side: bool = False
+    has_before_end: bool = False
+
+
+# These two travel in one stream.
+FromNotebook = BeginCell | InterruptCell | InputReply
+ToNotebook = CellAccepted | Refused | RankPrompt | Notice | Outcome
+
+# Any client may make a request, and gets one reply. Each such pair has a stream of its own.
+Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | Ask
+FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop
+ToClient = Done | Refused | Status | EngineList | CellHistory | Samples | Transcript | Answers | Registered | Timeouts

@@ -1,0 +1,5 @@
+hosts=($({{list_hosts}}))
+for host in "${hosts[@]}"; do
+  {{command}} &
+done
+wait

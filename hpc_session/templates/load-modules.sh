@@ -1,0 +1,2 @@
+#: Some systems' profiles replace PATH.
+type module &>/dev/null || { kept=$PATH; source /etc/profile &>/dev/null; PATH=$kept:$PATH; }

@@ -1,0 +1,1 @@
+eval {{command}} || { echo {{complaint}} >&2; exit 1; }
