@@ -64,19 +64,19 @@ class Stream(Generic[Out, In]):
 
 
 class RequestStreams(Generic[Out, In]):
-    """A server's end. Each request has a stream of its own, which ends when the reply is acknowledged."""
+    """A server's end. Each request has a stream of its own, which is closed when the reply is acknowledged."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, tuple[Stream[Out, In], float]] = {}  # with the time of its latest packet
+        self._known: dict[Hashable, tuple[Stream[Out, In] | None, float]] = {}  # the longest unheard first
 
     def receive(self, key: Hashable, packet: Packet[In], now: float) -> tuple[In | None, list[Packet[Out]]]:
-        stream: Stream[Out, In] = self._open.pop(key)[0] if key in self._open else Stream()
-        while self._open and now - self._open[oldest := next(iter(self._open))][1] > _FORGET_AFTER:
-            del self._open[oldest]
-        if packet.acknowledged:
-            return None, []
-        self._open[key] = stream, now
-        return stream.answer(packet, now)
+        stream: Stream[Out, In] | None = self._known.pop(key)[0] if key in self._known else Stream()
+        while self._known and now - self._known[oldest := next(iter(self._known))][1] > _FORGET_AFTER:
+            del self._known[oldest]
+        stream = None if packet.acknowledged else stream
+        self._known[key] = stream, now
+        return stream.answer(packet, now) if stream else (None, [])
 
     def reply(self, key: Hashable, message: Out) -> Packet[Out] | None:
-        return self._open[key][0].send(message) if key in self._open else None
+        stream = self._known[key][0] if key in self._known else None
+        return stream.send(message) if stream else None

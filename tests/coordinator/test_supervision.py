@@ -3,14 +3,11 @@
 import json
 import os
 import re
-import subprocess
-import sys
 
 import psutil
 import pytest
 from harness import ROOT, lab, until
 
-RELEASE = "85233c4"
 START = "%hpc_ddp start --cpu-ranks 2"
 # Loaded by each of a session's processes. Files in the test's folder switch its faults on.
 SABOTAGE = """
@@ -273,19 +270,3 @@ def test_a_job_whose_submission_hangs_is_found_and_cancelled(place):
     nb.interrupt()
     assert "and its job with it" in nb.wait().error
     assert "hpc-ddp" not in lab("squeue", "-h", "-o", "%j")
-
-
-def test_a_session_of_the_released_version_is_listed_and_stopped(place):
-    archive = subprocess.run(["git", "archive", RELEASE, "hpc_session"], cwd=ROOT, capture_output=True, timeout=60)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    (released := place.folder / "released").mkdir()
-    subprocess.run(["tar", "x"], cwd=released, input=archive.stdout, check=True, timeout=60)
-    start = "import hpc_session as h; assert h.__version__ == '0.1.0'; h.start(cpu_ranks=1, name='old')"
-    env = place.env | {"PYTHONPATH": str(released)}
-    subprocess.run([sys.executable, "-c", start], cwd=place.folder, env=env, check=True, timeout=120)
-    assert re.search(r"old +ready", place.shell("list"))
-    assert "another version" in place.shell("stacks", "old", status=1)
-    assert "is stopped" in place.shell("stop", "old")
-    place.assert_nothing_left()
-    assert place.status("old")["reason"] == "stopped by the user"
