@@ -121,6 +121,8 @@ def gpus_needed(item):
 
 
 def repeats(item, backend):
+    if any(backend.name in mark.args for mark in item.iter_markers("repeats")):
+        return True
     if re.search(REPEATS["nccl" if backend.on_gpu else "gloo"], item.nodeid):
         return True
     runs_on_nccl = item.get_closest_marker("both") and not re.search(REPEATS["nccl"], item.nodeid)
