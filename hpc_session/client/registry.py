@@ -113,12 +113,12 @@ def stop(record: Record, kind: StopKind = "stopped", now: bool = False) -> None:
     """Returns once nothing of the session is left."""
     is_signalled = records.is_live(record) and is_of_another_release(record)
     if records.is_live(record):
-        patience = STOP_PATIENCE + (record.request.end_margin or END_MARGIN) if is_signalled and not now else 10
+        patience = STOP_PATIENCE + (record.request.end_margin or END_MARGIN) if is_signalled else 10
         if not is_signalled:
             with contextlib.suppress(Ended, NoAnswer):
                 ask(record, client_link.Stop(kind, now), client_link.Done, STOP_PATIENCE)
                 await_end(record)
-        # Every release lets its ranks save after SIGTERM.
+        # Every release lets its ranks save after SIGTERM, and a save must not be cut short.
         for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, 2)):
             if record.address and record.process.is_alive:  # without an address, the process is still the notebook
                 os.kill(record.process.pid, number)
@@ -133,7 +133,7 @@ def stop(record: Record, kind: StopKind = "stopped", now: bool = False) -> None:
     if job or record.ended is None or is_signalled:
         if record.ended is None or is_signalled:
             record.ended, record.end_kind = STOP_REASONS[kind], kind
-        record.job_name = None
+        record.job_name, record.left_over = None, ""
         with contextlib.suppress(HpcSessionError):  # it is stopped, even if the disk is full
             records.save_own(record)
     records.remove_secrets(record)

@@ -2,7 +2,7 @@
 
     python -m hpc_session.coordinator.recording ~/.local/state/hpc-session/sessions/NAME/failure.zip
 
-A recording holds the core's state at some moment, the events since then, and the event log that they led to. Code,
+A recording holds the core's state at some moment, the events since then, and the event log that they led to. Cells,
 output, typed lines, variables' values and keys are left out. Tracebacks, hosts and paths stay, as in the logs.
 """
 
@@ -21,15 +21,17 @@ import msgspec
 
 from hpc_session import __version__
 from hpc_session.coordinator.core import cell_history, events, step_metrics
+from hpc_session.coordinator.core.cells import causes
 from hpc_session.coordinator.core.coordinator import Coordinator
 from hpc_session.coordinator.core.event_log import LogEntry
+from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership.launcher import Launcher
 from hpc_session.coordinator.core.view import SampleHistory
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import agent_link, client_link, environment, outcomes, rank_link
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers import plan
-from hpc_session.schedulers.status import NodeLog
+from hpc_session.schedulers.status import JobStatus, NodeLog
 
 SEGMENT = 2 << 20  # bytes of messages between two copies of the state. The last two segments are kept
 _EVENT_COST = 400
@@ -46,10 +48,17 @@ _REPLACED: dict[type, dict[str, object]] = {
     rank_link.InputReply: {"line": _LEFT_OUT},
     rank_link.Prompt: {"text": "", "said": ""},
     rank_link.Peek: {"expression": ""},
-    rank_link.Answer: {"value": _LEFT_OUT},
-    client_link.Answers: {"values": {}},
+    rank_link.Answer: {"value": _LEFT_OUT, "error": _LEFT_OUT},
+    rank_link.Died: {"last_output": ""},
+    client_link.Answers: {"values": {}, "missing": {}},
     rank_link.Log: {"text": ""},
     rank_link.OutputCopy: {"content": ""},
+    outcomes.Outcome: {"text": _LEFT_OUT},
+    outcomes.Remark: {"text": _LEFT_OUT},
+    client_link.Refused: {"reason": _LEFT_OUT},
+    causes.RestartFailed: {"problem": _LEFT_OUT},
+    Ending: {"reason": _LEFT_OUT, "logs": ""},
+    JobStatus: {"reason": _LEFT_OUT},
     outcomes.Transcript: {"title": ""},
     cell_history.TranscriptBuffer: {"_entries": {}},
     NodeLog: {"text": ""},

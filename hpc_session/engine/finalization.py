@@ -21,13 +21,18 @@ def finish_files(close: bool) -> None:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     own = {id(each) for stream in (sys.stdout, sys.stderr) for each in (stream, getattr(stream, "buffer", None))}
-    files = [each for each in objects if type(each) in kinds and id(each) not in own]
+    flushed = io.TextIOWrapper | io.BufferedWriter
+    files = [each for each in objects if type(each) in kinds]
     for file in sorted(files, key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io")):
         try:
-            if close and not isinstance(file, io.RawIOBase) and not file.closed and file.writable():
+            if not (close or isinstance(file, flushed)) or isinstance(file, io.RawIOBase) or file.closed:
+                continue
+            if close and id(file) not in own and file.writable():
                 file.close()
-            elif isinstance(file, io.TextIOWrapper | io.BufferedWriter) and not file.closed:
+            elif isinstance(file, flushed):
                 file.flush()
+        except ValueError:  # it is detached
+            continue
         except Exception as error:
             faults.log(f"Could not finish writing a {type(file).__name__}: {error}\n")
     ctypes.CDLL(None).fflush(None)

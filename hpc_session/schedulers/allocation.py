@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from hpc_session.schedulers.status import JobStatus, NodeLog
 
-LOG_LINES = 50
+LOG_LINES = 1000  # a node says in its log where it listens, and torch may print much after that
 
 
 class Allocation(ABC):

@@ -13,8 +13,8 @@ from hpc_session.schedulers import job_variables, node_script
 from hpc_session.schedulers.allocation import LOG_LINES, Allocation
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.batch.end_cause import EndCause
-from hpc_session.schedulers.command_allocation import Launched, terminate
-from hpc_session.schedulers.plan import NewJob, OwnJob, Plan
+from hpc_session.schedulers.command_allocation import CommandAllocation, Launched, terminate
+from hpc_session.schedulers.plan import Commands, NewJob, Plan
 from hpc_session.schedulers.status import JobContext, JobEnd, JobStatus, NodeLog, NodeSurvey
 from hpc_session.storage import records
 from hpc_session.util import commands, processes, terminal_text
@@ -32,16 +32,22 @@ class BatchAllocation(Allocation):
     has_job = True
 
     def __init__(self, scheduler: BatchScheduler, plan: Plan, folder: Path) -> None:
-        assert isinstance(plan.launch, NewJob | OwnJob)
+        assert plan.launch
         self._scheduler, self._plan, self._launch, self._folder = scheduler, plan, plan.launch, folder
         self.job_name = plan.launch.name if isinstance(plan.launch, NewJob) else ""
-        self.if_no_logs = f"No log reached {folder}. If the nodes cannot see it, set HPC_DDP_HOME."
-        self._launcher: Launched | None = None  # in the notebook's own job
+        if not plan.here:
+            self.if_no_logs = f"No log reached {folder}. If the nodes cannot see it, set HPC_DDP_HOME."
+        # In the notebook's own job, one of these two starts the agents.
+        self._here = CommandAllocation(plan.launch, folder) if isinstance(plan.launch, Commands) else None
+        self._launcher: Launched | None = None
         self._end_cause = EndCause(scheduler)
         self._doubt = ""  # about a submission that got no answer
         self._starting, self._give_up_at = threading.Lock(), float("inf")
 
     def start(self, ticket: bytes) -> None:
+        if isinstance(self._launch, Commands):
+            assert self._here
+            return self._here.start(ticket)
         with self._starting:
             if self._give_up_at < float("inf"):
                 return
@@ -96,6 +102,8 @@ class BatchAllocation(Allocation):
         return dataclasses.replace(status, cause=cause, gpus=found.gpus if found and found.is_counted else {})
 
     def logs(self) -> list[NodeLog]:
+        if self._here:
+            return self._here.logs()
         failed = {path.stem: terminal_text.tail(path, 1) for path in self._folder.glob("node-*.failed")}
         logs = []
         for path in sorted(self._folder.glob("node-*.log")):
@@ -110,6 +118,8 @@ class BatchAllocation(Allocation):
         return logs
 
     def cancel(self) -> str:
+        if self._here:
+            return self._here.cancel()
         self._give_up_at = time.monotonic() + SUBMIT_PATIENCE_AT_THE_END
         with self._starting:  # a submission under way must be cancelled too
             terminate([self._launcher] if self._launcher else [])

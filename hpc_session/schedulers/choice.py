@@ -33,7 +33,7 @@ def answering(site: Site) -> list[BatchScheduler]:
 
 def open_allocation(plan: Plan, folder: Path) -> Allocation:
     """`folder` is the session's, on this host. Nothing is started yet."""
-    if isinstance(plan.launch, Commands):
+    if isinstance(plan.launch, Commands) and not plan.job_id:
         return CommandAllocation(plan.launch, folder)
     return BatchAllocation(BATCH_SCHEDULERS[plan.scheduler], plan, folder)
 

@@ -58,13 +58,14 @@ def test_a_failure_late_in_a_long_cell_is_replayed_from_a_bounded_recording(tmp_
     simulation = Recorded(1, 2).register()
     simulation.begin(client_link.UserAction("code", "train()"))
     simulation.run(600, trace=lambda _: traces.Trace())
-    simulation.tell(1, rank_link.Died("SIGKILL", ""))
+    simulation.tell(1, rank_link.Died("SIGKILL", "hunter1"))
     simulation.tell(0, rank_link.Finished(1, traces.Trace([]), kind="secondary"))
     simulation.run(1)
     (path := tmp_path / "failure.zip").write_bytes(simulation.recorder.freeze()())
     replayed = recording.replay(path)
     assert (replayed.is_faithful, conclusions(replayed), replayed.core.session.roster.lost) == (True, ["died"], {1})
-    assert zipfile.ZipFile(path).getinfo("events").file_size < 3 * recording.SEGMENT
+    recorded = zipfile.ZipFile(path).read("events")
+    assert (len(recorded) < 3 * recording.SEGMENT, b"hunter" in recorded) == (True, False)
 
     monkeypatch.setattr("hpc_session.coordinator.core.cells.failure.FailureReport._kind", lambda _: "broken")
     assert not recording.replay(path).is_faithful

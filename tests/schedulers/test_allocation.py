@@ -5,6 +5,12 @@ import sys
 
 from harness import until
 
+from hpc_session.protocol.request import Request
+from hpc_session.schedulers import node_script
+from hpc_session.schedulers.choice import open_allocation
+from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.status import JobEnd
+
 COORDINATOR = """
 import os, subprocess, sys, threading, time
 from hpc_session.coordinator.server import Server
@@ -68,3 +74,13 @@ def test_an_agent_that_fails_is_explained_by_its_log(place):
     (record,) = place.records()
     assert record["end_kind"] == "agent_exited"
     assert all(word in record["ended"] for word in ("the log of pod-0", "not_in_the_image"))
+
+
+def test_an_agent_beside_a_notebook_in_its_own_job_still_hears_the_scheduler(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho 'PREEMPTED|x|0:00|g1|None'")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    plan = Plan(request=Request(), scheduler="slurm", cwd="/", job_id="7")
+    node_script.run_here(plan)
+    allocation = open_allocation(plan, tmp_path)
+    assert (allocation.has_job, allocation.status().cause, allocation.cancel()) == (True, JobEnd.PREEMPTED, "")

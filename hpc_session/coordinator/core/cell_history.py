@@ -14,7 +14,7 @@ KEPT = 3  # so that a client can read a cell to its end while the next ones run
 MAX_BYTES = 32 << 20  # for each cell
 _PAGE = 4 << 20
 _ENTRY_COST = 200
-MAX_BYTES = 16 << 20
+MAX_HISTORY = 16 << 20
 MAX_ENTRIES = 10_000
 
 
@@ -30,7 +30,7 @@ class HistoryLog:
         entry = client_link.HistoryEntry(action, ranks, replace(outcome, finished=[], summary=None))
         self._entries.append((entry, size := len(messages.encode(entry))))
         self._size += size
-        while self._size > MAX_BYTES or len(self._entries) > MAX_ENTRIES:
+        while self._size > MAX_HISTORY or len(self._entries) > MAX_ENTRIES:
             self._size -= self._entries.popleft()[1]
             self._dropped += 1
 

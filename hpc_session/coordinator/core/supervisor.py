@@ -116,10 +116,8 @@ class Supervisor:
 
     def end(self, ending: Ending, now: float) -> None:
         """Ends it at once."""
-        if self._machine.fire(Trigger.END):
-            self._release(ending, now)
-
-    def _release(self, ending: Ending, now: float) -> None:
+        if not self._machine.fire(Trigger.END):
+            return
         if self.shutdown and not (self.shutdown.ending.is_failure and ending.job_end):
             ending = self.shutdown.ending
         self.nodes.send_all(agent_link.Exit())
@@ -290,9 +288,9 @@ class Supervisor:
             self._fail_start(layout.unproven(self.roster, limit), now)
 
     def _fail_start(self, problem: str, now: float) -> None:
+        if self.state is SessionState.STARTING:
+            return self.end(Ending("start_failed", problem), now)
         self._machine.fire(Trigger.BREAK)
-        if self.state is SessionState.ENDED:
-            return self._release(Ending("start_failed", problem), now)
         self.launcher.end_ranks()  # the job may have queued for hours, so it is kept
         self.roster.give_up()
         self.breakage, self.limits.idle_since = causes.RestartFailed(problem), now

@@ -22,6 +22,7 @@ from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.shell.ipython_shell import Shell
 from hpc_session.engine.shell.progress_bars import Bars
 from hpc_session.engine.shell.reloader import Reloader
+from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link, environment, messages, rank_link
 from hpc_session.transport.stream import Stream
 
@@ -166,4 +167,6 @@ class CellHandler:
         if isinstance(call, cell_link.Script):
             return self.scripts.run_script(call, self.env_updater.cwd)
         value, parts = self.calls.run_call(call, buffers)
+        if len(messages.encode(value)) > messages.MAX_MESSAGE // 2:  # it would close the connection, again and again
+            raise HpcSessionError("The answer is too large to send. Name fewer or smaller variables.", "limit")
         self._result = cell_link.Result(self.executor.number, value), parts

@@ -137,7 +137,7 @@ class Cell:
                 event.cell == self.number and not self.recovery
             ):  # or it would abort the new group
                 self._aborts.on_prepared(rank, now)
-            case rank_link.Prompt() if event.cell == self.number and self._has_sender:
+            case rank_link.Prompt() if event.cell == self.number and self._notebook.peer == self._sender:
                 self._notebook.tell(client_link.RankPrompt(rank, event))
             case rank_link.Died():
                 self._failure.deaths.append(self._roster[rank])
