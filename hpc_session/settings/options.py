@@ -221,7 +221,7 @@ def convert(raw: Mapping[str, Any], source: str | None = None) -> dict[str, Any]
                 raise HpcSessionError(f"{where}{spell(key)} {shown!r:.100}: {advice}", problem) from None
     if "gpus" in values:
         kind, values["gpus"] = values["gpus"]
-        if kind and values.setdefault("gpu_type", problem) != kind:
+        if kind and values.setdefault("gpu_type", kind) != kind:
             raise HpcSessionError(
                 f"{where}Two GPU types are named, {kind} and {values['gpu_type']}. Keep one.", problem
             )
