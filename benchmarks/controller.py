@@ -69,7 +69,7 @@ def _echo(engines, ranks, content, patience):
         engines.send(rank, cell_link.PACKET, content)
     silent = set(ranks)
     while silent and engines.output.poll(1000 * patience):
-        silent -= {event.rank for event in engines.receive() if event.content == content}
+        silent -= {event.rank for event in engines.receive(time.monotonic()) if event.content == content}
     return silent
 
 

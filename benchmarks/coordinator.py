@@ -2,15 +2,18 @@
 
 import time
 
+import msgspec
 import psutil
 from harness import until
 from simulated_agents import GPUS, WAITING, large_session
 
 from benchmarks.measure import cpu_percent, head, megabytes, new_place, row, seconds, typical
-from hpc_session.client.link import Link, decode
-from hpc_session.protocol import client_link, outcomes
+from hpc_session.client.link import Link
+from hpc_session.protocol import client_link, messages, outcomes
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import Stream
+
+_decode = msgspec.json.Decoder(messages.Packet[client_link.ToNotebook]).decode
 
 
 def _measure(nodes):
@@ -18,7 +21,7 @@ def _measure(nodes):
     with (
         new_place() as place,
         large_session(place, nodes) as (record, agents),
-        Link(record) as link,
+        Link(record, sockets.NOTEBOOK) as link,
         Link(record) as viewer,
     ):
         link.ask(client_link.Attach(), client_link.Done)
@@ -27,7 +30,8 @@ def _measure(nodes):
 
         def hear(kind):
             while link.socket.poll(120_000):
-                if isinstance(message := stream.receive(decode(link.socket.recv_multipart()[-1]), 0)[0], kind):
+                _, request, body = link.socket.recv_multipart()
+                if not request and isinstance(message := stream.receive(_decode(body), 0)[0], kind):
                     return message
             raise TimeoutError(kind)
 
@@ -41,7 +45,7 @@ def _measure(nodes):
 
         def deadlock():
             agents.trace, agents.ends = WAITING, (cell, [0])
-            assert "rank 0 finished the cell without it" in hear(outcomes.Outcome).text
+            assert hear(outcomes.Outcome).kind == "deadlock"
 
         empty, cell = typical(empty_cell), begin()
         load, snapshot = cpu_percent(process, lambda: time.sleep(10)), typical(viewer.snapshot)

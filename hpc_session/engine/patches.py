@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-applied: set[str] = set()
+applied: set[tuple[str, str]] = set()  # each owner's own name, and the attribute's
 _transactions: list[contextlib.ExitStack] = []
 
 
@@ -40,7 +40,7 @@ def replace(owner: Any, name: str, value: Any, *, optional: bool = False) -> Non
     else:
         on_undo(functools.partial(delattr, owner, name))
     setattr(owner, name, value)
-    applied.add(name)
+    applied.add((getattr(owner, "__name__", type(owner).__name__).rpartition(".")[2], name))
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:

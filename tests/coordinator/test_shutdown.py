@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import signal
 import subprocess
 import zipfile
@@ -24,8 +25,8 @@ sys.modules['held'] = held = types.ModuleType('held')
 held.file = gzip.open(f'{me}/zipped', 'wt'); held.file.write('done')
 libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p
 libc.fputs(b'done', ctypes.c_void_p(libc.fopen(f'{me}/from-c'.encode(), b'w')))
-pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(write, 'pool', 1.5)
-threading.Thread(target=write, args=['thread', 1.5]).start()
+pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(write, 'pool', 0.5)
+threading.Thread(target=write, args=['thread', 0.5]).start()
 """
 
 
@@ -44,8 +45,53 @@ def agent(place):
     return next(process for process in place.processes("node") if "hpc_session.node" in process.cmdline())
 
 
+def signal_the_job(place, number):
+    """As PBS and LSF do it: every process gets the signal."""
+    for process in [agent(place), *agent(place).children(recursive=True)]:
+        process.send_signal(number)
+
+
+def log_of(place, name):
+    return "".join(path.read_text() for path in place.home.glob(f"sessions/*/{name}.log"))
+
+
+def heard(nb, kind):
+    """The text of such a notice, which may come with the latest cell or after it."""
+
+    def among(result):
+        found = [remark for each in result.of("hpc_spy") for remark in each.get("notices", [])]
+        return next((remark["text"] for remark in found if remark["kind"] == kind), None)
+
+    return until(lambda: among(nb.result) or among(nb.ok("pass")))
+
+
+def kernel_with(place, process, module, **values):
+    """In that one process, the module gets these values. Scaling all timeouts could lose a busy node."""
+    (site := place.folder / "site").mkdir()
+    change = f"vars(importlib.import_module('hpc_session.{module}')).update({values})"
+    (site / "sitecustomize.py").write_text(
+        f"import importlib, sys\nif 'hpc_session.{process}' in sys.orig_argv: {change}"
+    )
+    return place.kernel(PYTHONPATH=str(site))
+
+
+def await_training(nb):
+    until(lambda: nb.value("__import__('hpc_session').current().peek('step')") > 5)
+
+
+# One rank waits for ever in a collective, and the other is in the middle of a checkpoint.
+STUCK = """dist.barrier()
+class Slow:
+    def __reduce__(self):
+        open('saving', 'w')
+        while not os.path.exists('go'): time.sleep(0.05)
+        return str, ('whole',)
+torch.save(Slow(), 'slow.pt') if rank else dist.all_reduce(torch.ones(1, device=device)); time.sleep(600)"""
+
+
 @pytest.mark.both(needs=2)
-def test_ranks_exit_as_a_script_does_at_restart_and_stop_but_not_at_stop_now(place, backend):
+@pytest.mark.repeats("gloo")
+def test_ranks_finish_a_checkpoint_and_exit_as_a_script_does_at_a_restart_and_after_a_signal(place, backend):
     subprocess.run([BIN / "python", "-c", LOOSE_ENDS], cwd=place.folder, env=place.env, check=True, timeout=60)
     expected = finished(place.folder / "kernel")
     nb = place.kernel()
@@ -54,190 +100,181 @@ def test_ranks_exit_as_a_script_does_at_restart_and_stop_but_not_at_stop_now(pla
     orphan = "int(__import__('subprocess').check_output('setsid sleep 600 >/dev/null 2>&1 & echo $!', shell=True))"
     started = [psutil.Process(pid) for pid in nb.each(orphan)]
     nb.ok(f"%%ddp{LOOSE_ENDS}")
-    assert "before-end cell went with the old ranks" in nb.ok("%hpc_ddp restart").text
+    nb.ok("%hpc_ddp restart")
     assert [finished(place.folder / rank) for rank in "01"] == [expected] * 2
     assert all(map(is_gone, started))
+    heard(nb, "before_end_dropped")
 
-    # One rank waits for ever in a collective, and the other is in the middle of a checkpoint.
-    slow = "class Slow:\n    def __reduce__(self): print('saving'); time.sleep(2); return str, ('whole',)"
-    stuck = "torch.save(Slow(), 'slow.pt') if rank else dist.all_reduce(torch.ones(1, device=device)); time.sleep(600)"
-    for command in ("restart", "stop"):
-        for path in [*place.folder.glob("[01]/*"), *place.folder.glob("slow.pt")]:
-            path.unlink()
-        nb.ok(f"%%ddp --background{LOOSE_ENDS}{slow}\n{stuck}")
-        until(lambda: "saving" in place.shell("logs", "--rank", "1") and (place.folder / "slow.pt").exists())
-        assert "exit handlers" not in nb.ok(f"%hpc_ddp {command}").text
+    def get_stuck():
+        for pattern in ("[01]/*", "slow.pt", "saving", "go"):
+            for path in list(place.folder.glob(pattern)):
+                path.unlink()
+        nb.ok(f"%%ddp --background{LOOSE_ENDS}{STUCK}")
+        until((place.folder / "saving").exists)
+
+    def finish_after(transition, times):
+        until(lambda: log_of(place, "events").count(transition) == times)
+        (place.folder / "go").touch()
+        nb.wait()
         assert [finished(place.folder / rank) for rank in "01"] == [expected] * 2
-        assert zipfile.ZipFile(place.folder / "slow.pt").testzip() is None
+        with zipfile.ZipFile(place.folder / "slow.pt") as archive:
+            assert b"whole" in archive.read("slow/data.pkl")
+        assert not {"killed", "incomplete_save"} & {*nb.result.notices, *nb.result.remarks}
+
+    get_stuck()
+    nb.send("%hpc_ddp restart")
+    finish_after("-> restarting", 2)
+
+    # What a thread prints is in the cell's output only if the cell has waited for it.
+    nb.ok("%%ddp --before-end --ranks 0\nimport threading\nthreading.Timer(1, print, ['from a thread']).start()")
+    get_stuck()
+    signal_the_job(place, signal.SIGINT)  # LSF's first
+    nb.send("%hpc_ddp wait")
+    finish_after("signal_handlers -> stopping", 1)
+    assert (place.end_kind(), nb.result.kind, "from a thread" in nb.result.text) == ("signal", "session_ended", True)
     assert not (place.folder / "overwritten").exists()
 
-    nb.ok(backend.start(1))
+
+def test_ranks_that_cannot_exit_are_killed_and_named_and_stop_now_runs_nothing(place):
+    nb = kernel_with(place, "node", "protocol.timeouts", TO_EXIT=1)
+    nb.ok("%hpc_ddp start --cpu-ranks 2")
+    nb.ok("%%ddp --ranks 0\nimport atexit, time\natexit.register(time.sleep, 600)")
+    nb.ok("%%ddp --ranks 1 --background\n__import__('ctypes').PyDLL(None).system(b'touch held; sleep 600')")
+    until((place.folder / "held").exists)
+    nb.ok("%hpc_ddp restart")
+    assert "ranks 0, 1" in heard(nb, "killed")
+
     nb.ok("%%ddp\n__import__('atexit').register(open, 'skipped', 'w')")
     nb.ok("%%ddp --before-end\nopen('skipped', 'w')")
     nb.ok("%hpc_ddp stop --now")
+    place.assert_nothing_left()
     assert not (place.folder / "skipped").exists()
 
 
-def test_ranks_that_cannot_exit_are_killed_and_named(place):
-    nb = place.kernel(HPC_DDP_TESTS_TIMEOUT_FACTOR="0.15")
-    nb.ok("%hpc_ddp start --cpu-ranks 3 --end-margin 2s")
-    nb.ok("%%ddp\nimport atexit, ctypes, time\natexit.register(time.sleep, 600 * (rank == 1))")
-    nb.ok("%%ddp --ranks 2 --background\nctypes.PyDLL(None).system(b'touch held; sleep 600')")
-    until((place.folder / "held").exists)
-    assert "exit handlers of ranks 1, 2 did not finish" in nb.ok("%hpc_ddp restart").text
-
-    nb.ok("%%ddp --before-end\nimport time\nprint('saving')\nwhile True:\n    try: time.sleep(9)\n    except: pass")
-    result = nb.run("%hpc_ddp stop")
-    assert all(text in result.text for text in ("[0-2] saving", "is stopped", "stopped after 2 s. Raise --end-margin"))
-    assert "your work may not be saved" in result.error
-    place.assert_nothing_left()
-
-
 @pytest.mark.both(needs=2)
+@pytest.mark.repeats("gloo")
 def test_stop_lands_the_training_on_a_step_and_the_before_end_cell_saves_it(place, backend):
     nb = place.kernel()
     nb.ok(backend.start(2))
-    nb.ok(f"%%ddp\n{RESUMABLE}")
-    assert "SyntaxError at line 3" in nb.fails("%%ddp --before-end\nx = 1\nif x")
-    assert "can't hold a %hpc_ddp line" in nb.fails("%%ddp --before-end\n%hpc_ddp pull x")
+    nb.ok(f"%%ddp{LOOSE_ENDS}{RESUMABLE}")
+    assert "line 3" in nb.fails("%%ddp --before-end\nx = 1\nif x", kind="usage")
+    nb.fails("%%ddp --before-end\n%hpc_ddp pull x", kind="usage")
+    assert not nb.status()["before_end"]
     nb.ok("%%ddp --before-end\nopen('replaced', 'w')")
-    assert "in place of the earlier one" in nb.ok(f"%%ddp --before-end\n{SAVE}").text
-    assert "the before-end cell" in nb.ok("%hpc_ddp export train.py").text
+    resume = "(model, optimizer, scheduler), step = make(), 0; print('resumes at', resumes_exactly())"
+    nb.ok(f"%%ddp --before-end\n{SAVE}\n{resume}")
+    assert "before-end" in nb.ok("%hpc_ddp export train.py").text
     nb.ok("%%ddp --background\ntrain(10**9)")
-    until(lambda: nb.value("__import__('hpc_session').current().peek('step')") > 20)
+    await_training(nb)
     said = nb.ok("%hpc_ddp stop").text
-    step = int(said.partition("[0-1] saved step ")[2].split()[0])
-    assert f"Training stopped after step {step} on every rank" in said
+    step = int(said.partition("saved step ")[2].split()[0])
+    assert set(re.findall(r"resumes at (\w+)", said)) == {str(step)}
+    assert place.records()[0]["epilogue"] in said and f" {step} " in place.records()[0]["epilogue"]
     assert not (place.folder / "replaced").exists()
+    assert {text for rank in "01" for text in finished(place.folder / rank).values()} == {"done"}
     place.assert_nothing_left()
 
     nb.restart()
-    result = nb.run("%hpc_ddp wait")
-    assert f"[0-1] saved step {step}" in result.text
-    assert "did not finish, since the session was ending: stopped by the user" in result.error
-    nb.ok(backend.start(2))
-    nb.ok(f"%%ddp\n{RESUMABLE}")
-    assert nb.each("resumes_exactly()") == [step] * 2
+    nb.fails("%hpc_ddp wait", kind="session_ended")
+    assert (nb.result.remarks["stopped_on_step"]["step"], place.end_kind()) == (step, "stopped")
+    assert f"saved step {step}" in nb.result.text
 
 
-@pytest.mark.parametrize(
-    ("option", "reason"), [("--idle-timeout", "it was idle for 3 s"), ("--linger", "no notebook was attached for 3 s")]
-)
-def test_a_run_that_finishes_at_night_is_saved_and_read_in_the_morning(place, option, reason):
+def test_a_run_that_finishes_at_night_is_saved_and_read_in_the_morning(place):
     nb = place.kernel()
     nb.ok("%hpc_ddp start --cpu-ranks 2")
     nb.ok("%%ddp --before-end --ranks 1\nopen('saved', 'w').write(str(result)); print('kept', result)")
     nb.ok(
         "%%ddp --background\nimport os, time\nwhile not os.path.exists('night'): time.sleep(0.05)\nresult = 42\nresult"
     )
-    assert "Unknown option --gpus" in nb.fails("%hpc_ddp set --gpus 2")
-    assert f"{option} 3 s" in place.shell("set", option, "3s")
+    assert "--gpus" in nb.fails("%hpc_ddp set --gpus 2", kind="usage")
+    assert "--linger 1 s" in place.shell("set", "--linger", "1s")
     nb.restart()
     (place.folder / "night").touch()
+    assert place.end_kind() == "no_notebook"
     place.assert_nothing_left()
     assert (place.folder / "saved").read_text() == "42"
-    assert all(text in nb.restart().text for text in (reason, "The before-end cell has run", "%hpc_ddp wait"))
+    (record,) = place.records()
+    greeting = nb.restart().text
+    assert all(text in greeting for text in (record["ended"], record["epilogue"], "%hpc_ddp wait"))
     for shown in (nb.ok("%hpc_ddp wait").text, place.shell("wait")):
-        assert all(text in shown for text in ("[0-1] 42", "The cell has finished", reason, "[1] kept 42"))
+        assert all(text in shown for text in ("] 42", record["ended"], "[1] kept 42"))
 
 
 def test_a_before_end_cell_that_misses_a_rank_is_never_called_a_success(place):
     nb = place.kernel()
     nb.ok("%hpc_ddp start --cpu-ranks 2")
     nb.ok("%%ddp --before-end\nopen(f'saved{rank}', 'w')")
-    assert "rank 0" in nb.fails("%%ddp\nif rank == 0: __import__('os').kill(__import__('os').getpid(), 15)")
-    assert has_all(nb.fails("%hpc_ddp stop"), "It could not run on rank 0", "died (SIGTERM)")
+    nb.fails("%%ddp\nif rank == 0: __import__('os').kill(__import__('os').getpid(), 15)", kind="died")
+    assert nb.result.culprits == [0]
+    error = nb.fails("%hpc_ddp stop", kind="broken")
+    assert ("rank 0" in error, "SIGTERM" in error, place.end_kind()) == (True, True, "stopped")
     assert [path.name for path in place.folder.glob("saved?")] == ["saved1"]
-    assert "your work may not be saved" in place.shell("wait", status=1)
-
-
-def has_all(text, *parts):
-    return all(part in text for part in parts)
+    assert "SIGTERM" in place.shell("wait", status=1)
 
 
 @pytest.mark.both(needs=2)
+@pytest.mark.repeats("gloo")
 def test_signals_reach_each_handler_once_and_only_sigterm_ends_the_session(place, backend):
-    nb = place.kernel()
+    nb = kernel_with(place, "coordinator", "coordinator.core.shutdown", _TO_ANSWER=60)
     nb.ok(backend.start(2))
     nb.ok("""%%ddp
-import multiprocessing, signal, time
-got = []
+import multiprocessing, os, signal, time
+got, has_begun = [], multiprocessing.Event()
 if rank == 0: signal.signal(signal.SIGUSR1, lambda number, _: got.append(number))
-loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
-child = multiprocessing.Process(target=time.sleep, args=[600]); child.start(); time.sleep(0.3); child.terminate()
-child.join()""")
+loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1)); next(loader)
+child = multiprocessing.Process(target=lambda: (has_begun.set(), time.sleep(600)))
+child.start(); has_begun.wait(); child.terminate(); child.join()""")
     assert nb.each("child.exitcode") == [-signal.SIGTERM] * 2
-    # As PBS does it: every process of the job gets the signal.
-    for process in [agent(place), *agent(place).children(recursive=True)]:
-        process.send_signal(signal.SIGUSR1)
+    signal_the_job(place, signal.SIGUSR1)
     agent(place).send_signal(signal.SIGUSR2)
-    until(lambda: all(f"The job got SIGUSR{number}" in place.shell("logs") for number in (1, 2)))
-    assert nb.each("[got, [next(loader).item() for _ in range(9)][-1]]") == [[[signal.SIGUSR1], 8], [[], 8]]
+    until(lambda: all(name in log_of(place, "session") for name in ("SIGUSR1", "SIGUSR2")))
+    assert nb.each("[got, [next(loader).item() for _ in range(8)][-1]]") == [[[signal.SIGUSR1], 8], [[], 8]]
 
     nb.ok("%%ddp --before-end\nopen(f'order{rank}', 'a').write(', before-end')")
     nb.send("""%%ddp
 got = []
 signal.signal(signal.SIGTERM, lambda *_: got.append(1))
-print('begun')
+dist.barrier(); print('begun')
 while not got: time.sleep(0.05)
-time.sleep(2); dist.barrier()
+time.sleep(1.5); dist.barrier()  # without a handler, it would be stopped by now
 open(f'order{rank}', 'a').write(f'handled {len(got)}')""")
-    nb.wait(lambda result: "[0-1] begun" in result.text)
+    nb.wait(lambda result: "begun" in result.text)
     agent(place).terminate()
-    assert nb.wait().status == "ok"
+    assert (nb.wait().status, place.end_kind()) == ("ok", "signal")
     place.assert_nothing_left()
     assert [(place.folder / f"order{rank}").read_text() for rank in (0, 1)] == ["handled 1, before-end"] * 2
-    assert "got SIGTERM.\nThat is how a scheduler" in nb.fails("%%ddp\n1")
-
-
-SLOW = """
-import os, threading, time
-class Slow:
-    def __reduce__(self): print('begun'); time.sleep(4); return str, ('whole',)
-"""
-
-
-def test_sigterm_waits_for_a_checkpoint_under_way_and_for_one_in_a_thread(place):
-    nb = place.kernel(HPC_DDP_TESTS_TIMEOUT_FACTOR="0.1")  # the exit's own wait for threads would be too short
-    nb.ok("%hpc_ddp start --cpu-ranks 2")
-    nb.ok("%%ddp --before-end --ranks 0\nthreading.Thread(target=torch.save, args=[Slow(), 'thread.pt']).start()")
-    nb.send(f"%%ddp{SLOW}if rank == 0: torch.save(Slow(), 'main.pt')\ndist.barrier(); time.sleep(600)")
-    nb.wait(lambda result: "begun" in result.text)
-    # As LSF does it: SIGINT, to every process of the job.
-    for process in [agent(place), *agent(place).children(recursive=True)]:
-        process.send_signal(signal.SIGINT)
-    assert "The before-end cell has run" in nb.wait().error
-    assert [zipfile.ZipFile(place.folder / name).testzip() for name in ("main.pt", "thread.pt")] == [None] * 2
+    assert "SIGTERM" in nb.fails("%%ddp\n1", kind="ended")
 
 
 def test_a_time_limit_on_this_machine_sends_the_signal_and_then_saves(place):
-    nb = place.kernel()
-    assert "--time is only 60 s" in nb.fails("%hpc_ddp start --cpu-ranks 1 --time 1m --signal USR1@5m")
-    nb.ok("%hpc_ddp start --cpu-ranks 1 --time 1h --signal SIGUSR1@60s")
-    nb.ok(f"%%ddp\n{RESUMABLE}\nfrom signal import signal")
-    nb.ok("%%ddp\nfor number in (10, 15): signal(number, lambda number, _: print('got', number))")
-    assert "would end the session now" in nb.fails("%hpc_ddp set --end-margin 2h")
-    nb.ok(f"%%ddp --before-end\n{SAVE}")
-    nb.send("%%ddp\ntrain(10**9)")
-    until(lambda: place.status()["state"] == "running")
-    place.shell("set", "--end-margin", f"{place.status()['seconds_left'] - 6}s")
-    # These handlers don't end the training, so it is stopped for the before-end cell.
-    result = nb.wait()
-    assert [line for line in result.lines if line.startswith("got")] == ["got 10", "got 15"]
-    assert has_all(result.error, "it reached its time limit", "Training stopped after", "The before-end cell has run")
+    nb = kernel_with(place, "coordinator", "coordinator.core.shutdown", _FOR_HANDLERS=1)
+    nb.ok("%hpc_ddp start --cpu-ranks 1 --time 1h --signal SIGUSR1@60s --end-margin 3599s")
+    nb.fails("%hpc_ddp set --end-margin 2h", kind="usage")
+    handlers = "got = []\nfor number in (10, 15): __import__('signal').signal(number, lambda n, _: got.append(n))"
+    nb.ok(f"%%ddp\n{RESUMABLE}\n{handlers}")
+    nb.ok("%%ddp --background\ntrain(10**9)")
+    await_training(nb)
+    # The margin counts only once there is such a cell, so this brings the end on.
+    nb.ok(f"%%ddp --before-end\n{SAVE}; print('got', got)")
+    # The handlers don't end the training, so it is stopped for the before-end cell.
+    nb.fails("%hpc_ddp wait", kind="session_ended")
+    assert {f"saved step {nb.result.remarks['stopped_on_step']['step']}", "got [10, 15]"} <= set(nb.result.lines)
+    assert place.end_kind() == "time_limit"
 
 
 @pytest.mark.both(needs=2)
+@pytest.mark.repeats("gloo")
 def test_ranks_save_even_when_the_coordinator_is_killed(place, backend):
     nb = place.kernel()
     nb.ok(backend.start(2))
     nb.ok(f"%%ddp\n{RESUMABLE}\n__import__('atexit').register(open, f'exited{{rank}}', 'w')")
     nb.ok("%%ddp --before-end\ntorch.save(model.module.state_dict(), f'alone{rank}.pt'); print('saved alone')")
     nb.ok("%%ddp --background\ntrain(10**9)")
-    until(lambda: nb.value("__import__('hpc_session').current().peek('step')") > 5)
+    await_training(nb)
     os.kill(place.records()[0]["process"]["pid"], signal.SIGKILL)
-    place.assert_nothing_left(60)
+    place.assert_nothing_left(90)
     assert all(zipfile.ZipFile(place.folder / f"alone{rank}.pt").testzip() is None for rank in (0, 1))
     assert all((place.folder / f"exited{rank}").exists() for rank in (0, 1))
     assert "[1] saved alone" in place.shell("logs")
-    assert "is not known" in nb.fails("%hpc_ddp wait")
+    nb.fails("%hpc_ddp wait", kind="unknown")

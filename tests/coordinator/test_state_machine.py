@@ -4,26 +4,30 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from simulation import NOTEBOOK, Simulation
 
 from hpc_session.coordinator.core import events, exit_reasons
-from hpc_session.coordinator.core.shutdown import Stage
-from hpc_session.coordinator.core.states import RankState, SessionState
+from hpc_session.coordinator.core.states import RankState, SessionState, ShutdownState
 from hpc_session.protocol import agent_link, client_link, rank_link, traces
+from hpc_session.protocol.outcomes import Outcome, Remark
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.status import VANISHED, JobStatus
+from hpc_session.transport.stream import Stream
 
 SIZE = 4
 any_rank = st.integers(0, SIZE - 1)
 ENDS = [
     events.Requested(b"shell", b"1", client_link.Stop()),
     events.Requested(b"shell", b"1", client_link.Stop(now=True)),
-    exit_reasons.Ending("a fault", True),
+    exit_reasons.Ending("helper_died", "a fault", is_failure=True),
     agent_link.Signalled("SIGTERM"),
 ]
+# Those above, a first start that fails, and a network that stays bad. No passing fault and no timeout is among them.
+END_KINDS = {"stopped", "helper_died", "signal", "start_failed", "node_lost"}
 any_steps = st.tuples(*[st.sampled_from(["ok", "ok", "error", "wait", "wait", "deaf", "work"])] * SIZE)
 
 
@@ -46,8 +50,9 @@ class World(Simulation):
     def __init__(self):
         self.is_network_bad, self.in_flight, self.unplugged = False, [], set()
         self.ranks, self.epochs, self.notebook = [Rank() for _ in range(SIZE)], {}, NOTEBOOK
-        self.heard, self.remarks, self.ended_well = defaultdict(list), [], defaultdict(set)
-        self.saves = set()
+        self.heard, self.remarks, self.ends = defaultdict(list), [], defaultdict(dict)
+        self.saves, self.has_deaths = set(), False
+        self.to_ranks = defaultdict(lambda: (Stream(), Stream()))  # both ends, by notebook, epoch and rank
         self.asked, self.targets, self.starts, self.loses_cells = [], {}, "well", False
         super().__init__(2, SIZE // 2, Request(stall_timeout=20, end_margin=20))
         self.pass_time(1)
@@ -86,20 +91,28 @@ class World(Simulation):
                         self._obey(number, self.ranks[number], order)
             case client_link.CellAccepted(cell):
                 self.targets[cell] = begin = self.asked.pop(0)
-                self._start(cell, begin.ranks or range(SIZE))
+                for number in begin.ranks or range(SIZE):
+                    link = peer, begin.epoch, number
+                    self._relay(link, self.to_ranks[link][0].send(cell))
             case client_link.Refused():
                 self.asked.pop(0)
-            case client_link.Undelivered(cell, numbers):
-                self._start(cell, numbers)
 
     def _ranks_of(self, agent):
         return range(first := self.hosts.index(agent.decode()) * SIZE // 2, first + SIZE // 2)
 
-    def _start(self, cell, numbers):
-        for number in () if self.loses_cells else numbers:
-            rank, epoch = self.ranks[number], self.epochs[self.hosts[2 * number // SIZE].encode()]
-            if cell > rank.cell and not rank.is_dead and epoch == self.targets[cell].epoch:
-                rank.cell, rank.is_busy, rank.steps = cell, True, None
+    def _relay(self, link, packet):
+        """A cell goes by its notebook's own stream, which repeats it for as long as that notebook lives."""
+        (_, epoch, number), (ours, theirs) = link, self.to_ranks[link]
+        rank = self.ranks[number]
+        is_gone = rank.is_dead or epoch != self.epochs[self.hosts[2 * number // SIZE].encode()]
+        if self.loses_cells or self.is_network_bad or is_gone:
+            return
+        cell, replies = theirs.answer(packet, self.now)
+        if cell and cell > rank.cell:
+            rank.cell, rank.is_busy, rank.steps = cell, True, None
+        for reply in replies:
+            for repeated in ours.receive(reply, self.now)[1]:
+                self._relay(link, repeated)
 
     def _trace(self, rank):
         group, still = traces.GroupTrace("0", enqueued=rank.collectives), 5.0
@@ -113,8 +126,11 @@ class World(Simulation):
         if rank.is_busy and not rank.is_dead:
             rank.is_busy, rank.waits_since, rank.is_deaf = False, None, False
             training = None if rank.steps is None else traces.Training(rank.steps)
-            self.ended_well[rank.cell] |= {number} if kind == "ok" else set()
+            self.ends[rank.cell][number] = kind
             self.tell(number, rank_link.Finished(rank.cell, self._trace(rank), "", kind, kind, training=training))
+
+    def ended(self, cell, kind):
+        return {number for number, end in self.ends[cell].items() if end == kind}
 
     def _obey(self, number, rank, order):
         match order:
@@ -150,13 +166,16 @@ class World(Simulation):
                     rank.collectives, rank.is_aborted = 0, False
                 self.remarks.append(remark := f"remark {len(self.remarks)}.")
                 self.tell(number, rank_link.Regrouped())
-                self.tell(number, rank_link.Recovered(self._trace(rank), [remark]))
+                self.tell(number, rank_link.Recovered(self._trace(rank), [Remark("state_differs", remark)]))
 
     def pass_time(self, seconds):
         for _ in range(2 * seconds):
             self.now += 0.5
             for peer in [*(host.encode() for host in self.hosts), self.notebook]:
                 self.carry(peer, self.streams[peer].heartbeat(), to_coordinator=True)
+            for link, (ours, _) in list(self.to_ranks.items()):
+                if link[0] == self.notebook and ours.unacknowledged:
+                    self._relay(link, ours.heartbeat())
             self.handle(events.Tick(self.now))
 
 
@@ -225,7 +244,7 @@ class Supervision(RuleBasedStateMachine):
         elif how != "dies":
             rank.recovers = how
         elif not rank.is_dead:
-            rank.is_dead = True
+            rank.is_dead = self.world.has_deaths = True
             self.world.tell(number, rank_link.Died("SIGKILL", ""))
 
     @rule(how=st.sampled_from(["well", "well", "raising", "never"]))
@@ -282,9 +301,9 @@ class Supervision(RuleBasedStateMachine):
             world.pass_time(6)
             world.unplugged.discard(b"gpu02")
         world.pass_time(2)
-        ending = world.session.shutdown and world.session.shutdown.ending
+        endings = [world.session.shutdown.ending] if world.session.shutdown else world.releases()
         assert world.session.nodes.all_answer(world.now)
-        assert not (ending and ending.blamed) and all(VANISHED not in str(each) for each in world.releases())
+        assert not {ending.kind for ending in endings} & {"job_ended", "agent_lost", "node_lost"}
 
     @rule(ranks=st.sampled_from([None, [0]]))
     def register_a_before_end_cell(self, ranks):
@@ -298,7 +317,7 @@ class Supervision(RuleBasedStateMachine):
     @invariant()
     def states_move_by_their_tables(self):
         session = self.world.session
-        assert "unexpected" not in self.world.core.event_log.render(0)
+        assert not self.world.core.event_log.unexpected
         assert session.state is not SessionState.READY or len(session.roster.within(RankState.IDLE)) == SIZE
         assert len(self.world.releases()) == (session.state is SessionState.ENDED)
         assert not session.notes, "the monitor has failed"
@@ -322,13 +341,15 @@ class Supervision(RuleBasedStateMachine):
         world.ask(client_link.Stop())
         for _ in range(15):  # within the margin and what follows it, although a before-end cell never finishes
             world.pass_time(0 if world.releases() else 4)
-        assert len(world.releases()) == 1
+        (ending,) = world.releases()
+        assert ending.kind in END_KINDS
+        assert not world.core.event_log.unexpected
         assert len(world.saves) <= 1
-        (release,) = [effect for effect in world.effects if isinstance(effect, events.Release)]
-        assert ("before-end cell" in release.ending.epilogue) >= bool(session.limits.before_end)
-        if "has run" in release.ending.epilogue:
-            code = session.limits.before_end
-            assert not code or world.ended_well[max(world.saves)] == set(code.ranks or range(SIZE))
+        epilogue, code = {remark.kind for remark in ending.epilogue}, session.limits.before_end
+        if code:
+            assert len(epilogue & {"before_end_ran", "before_end_failed"}) == 1
+        if code and "before_end_ran" in epilogue:
+            assert world.ended(max(world.saves), "ok") == set(code.ranks or range(SIZE))
         self._check_outcomes(has_ended)
         said = [effect.text for effect in world.effects if isinstance(effect, events.WriteLog)] + [repr(world.heard)]
         assert [remark for remark in world.remarks if not any(remark in text for text in said)] == []
@@ -336,7 +357,7 @@ class Supervision(RuleBasedStateMachine):
     def _check_outcomes(self, has_ended):
         world, outcomes = self.world, defaultdict(list)
         for heard in world.heard.values():
-            own = [message for message in heard if isinstance(message, outcomes.Outcome)]
+            own = [message for message in heard if isinstance(message, Outcome)]
             assert max(Counter(outcome.cell for outcome in own).values(), default=1) == 1
             for outcome in own:
                 outcomes[outcome.cell].append(outcome)
@@ -344,8 +365,26 @@ class Supervision(RuleBasedStateMachine):
         missing = world.targets.keys() - outcomes.keys()
         assert not missing or (has_ended and missing == {max(world.targets)})  # that notebook learns of the end instead
         for cell, begin in world.targets.items():
-            if outcomes[cell] and outcomes[cell][0].status == "ok":
-                assert world.ended_well[cell] == set(begin.ranks or range(SIZE))
+            if outcomes[cell]:
+                self._check_kind(outcomes[cell][0], set(begin.ranks or range(SIZE)))
+
+    def _check_kind(self, outcome, targets):
+        """It must be true of what the ranks have done."""
+        world, cell = self.world, outcome.cell
+        if outcome.status == "ok":
+            assert (outcome.kind, world.ended(cell, "ok")) == (None, targets)
+        assert outcome.kind or outcome.status != "error"
+        match outcome.kind:
+            case "exception":
+                assert set() < set(outcome.culprits) <= world.ended(cell, "error") | world.ended(cell, "fatal")
+            case "cuda_error":
+                assert world.ended(cell, "fatal") & set(outcome.culprits)
+            case "died":
+                assert world.has_deaths and outcome.culprits
+            case "left_out":
+                assert len(targets) < SIZE
+            case kind:  # no rank here runs out of memory, or has a network error
+                assert kind not in ("out_of_memory", "network", "timeout", "unknown")
 
 
 TestSupervision = Supervision.TestCase
@@ -363,6 +402,20 @@ def test_without_a_scheduler_a_signal_handler_that_never_ends_its_cell_gets_only
         rank.is_deaf = True  # these say that they have a handler
     world.send(b"gpu01", agent_link.Signalled("SIGTERM"))
     world.pass_time(15)
-    assert world.session.shutdown.stage is Stage.SIGNAL_HANDLERS
+    assert world.session.shutdown.state is ShutdownState.SIGNAL_HANDLERS
     world.pass_time(100)
-    assert world.releases()
+    assert [ending.kind for ending in world.releases()] == ["signal"]
+
+
+@pytest.mark.parametrize(("notebook_lives", "expected"), [(True, ("ok", None)), (False, ("error", "never_arrived"))])
+def test_a_lost_cell_comes_again_while_its_notebook_lives_and_is_given_up_otherwise(notebook_lives, expected):
+    machine = Supervision()
+    machine.submit(None, arrives=False)
+    world = machine.world
+    assert not any(rank.is_busy for rank in world.ranks)
+    if not notebook_lives:
+        world.unplugged.add(world.notebook)
+        world.notebook = b"notebook, not attached"
+    world.pass_time(5)
+    machine.ranks_go_on(["ok"] * SIZE)
+    assert (world.session.last_outcome.status, world.session.last_outcome.kind) == expected

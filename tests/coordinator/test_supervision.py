@@ -1,6 +1,5 @@
 """Supervision itself under faults and odd input, through a real kernel with real ranks."""
 
-import json
 import os
 import re
 
@@ -8,11 +7,10 @@ import psutil
 import pytest
 from harness import ROOT, lab, until
 
-START = "%hpc_ddp start --cpu-ranks 2"
-# Loaded by each of a session's processes. Files in the test's folder switch its faults on.
+# Loaded by each of a session's processes. Files in the working folder switch its faults on.
 SABOTAGE = """
 import os, socket, sys, threading, time
-folder = os.path.dirname(__file__)
+folder = os.path.dirname(os.path.dirname(__file__))
 
 def reset_connections():
     import psutil
@@ -33,36 +31,61 @@ if "hpc_session.engine.forkserver" in sys.orig_argv:
 """
 
 
-@pytest.mark.both(needs=2)
+@pytest.fixture(scope="module")
+def shared_ranks(shared_place, backend):
+    (site := shared_place.folder / "site").mkdir()
+    (site / "sitecustomize.py").write_text(SABOTAGE)
+    kernel = shared_place.kernel(PYTHONPATH=str(site))
+    kernel.ok(backend.start(2))
+    return kernel
+
+
+def notices(*results):
+    """Those that these cells have heard, in full."""
+    return [remark for result in results for each in result.of("hpc_spy") for remark in each.get("notices", [])]
+
+
+def log_of(place, name):
+    (path,) = place.home.glob(f"sessions/*/{name}.log")
+    return path.read_text()
+
+
+def faults(nb):
+    """The parts of hpc_session that rank 0 has found faulty."""
+    return nb.each("sorted(__import__('sys').modules['hpc_session.engine.faults']._reported)")[0]
+
+
 @pytest.mark.parametrize(
-    ("code", "expected"),
+    "definition",
     [
-        ("class E(Exception):\n  def __getattr__(self, key): return {}[key]\nraise E()", "E at line 4"),
-        ("class E(Exception):\n  def __bool__(self): return False\nraise E('falsy')", "E at line 4: falsy"),
-        ("class E(BaseException):\n  def __str__(self): raise SystemExit\nraise E()", "E at line 4"),
-        (
-            "g = dist.new_group(backend='gloo')\nif rank == 0: dist.monitored_barrier(g)",
-            "rank 0 waits in monitored_barrier at line 3",
-        ),
+        "class E(Exception):\n  def __getattr__(self, key): return {}[key]",
+        "class E(Exception):\n  def __bool__(self): return False",
+        "class E(BaseException):\n  def __str__(self): raise SystemExit",
     ],
-    ids=["unformattable", "falsy", "exiting", "monitored_barrier"],
+    ids=["unformattable", "falsy", "exiting"],
 )
-def test_every_cell_gets_an_outcome(nb, code, expected):
-    assert expected in nb.fails(f"%%ddp\n{code}", 60)
+def test_a_strange_exception_gets_an_outcome(nb, definition):
+    error = nb.fails(f"%%ddp\n{definition}\nraise E('its own text')", kind="exception")
+    assert re.search(r"\bE\b.*line 4", error)
+    assert "its own text" in error or "__bool__" not in definition
     nb.assert_sums()
 
 
-def test_a_clock_that_steps_back_hides_no_deadlock(nb):
-    code = "import time; real = time.time; time.time = lambda: real() - 3600\nif rank == 0: dist.barrier()"
-    assert "finished the cell without it" in nb.fails(f"%%ddp\n{code}", 60)
-    nb.ok("%%ddp\ntime.time = real")
+@pytest.mark.both(needs=2)
+def test_a_monitored_barrier_that_waits_in_vain_is_a_deadlock(nb):
+    code = "g = dist.new_group(backend='gloo')\nif rank == 0: dist.monitored_barrier(g)"
+    assert re.search("monitored_barrier.*line 3", nb.fails(f"%%ddp\n{code}", kind="deadlock"))
+    nb.assert_sums()
 
 
-def test_a_script_whose_name_is_not_utf_8_is_still_supervised(nb, shared_place):
+def test_neither_a_clock_that_steps_back_nor_a_name_that_is_not_utf_8_hides_a_deadlock(nb, shared_place):
     script = "import builtins, torch\nbuiltins.meet = lambda: torch.distributed.barrier()"
     (shared_place.folder / os.fsdecode(b"m\xfcller.py")).write_text(script)
     nb.ok("get_ipython().run_line_magic('hpc_ddp', 'run m\\udcfcller.py')")
-    assert "waits in barrier at line 2 of" in nb.fails("%%ddp\nif rank == 0: meet()", 60)
+    code = "import time; real = time.time; time.time = lambda: real() - 3600\nif rank == 0: meet()"
+    error = nb.fails(f"%%ddp\n{code}", kind="deadlock")
+    nb.ok("%%ddp\ntime.time = real")
+    assert re.search(r"barrier.*line 2.*ller\.py", error)
 
 
 @pytest.mark.parametrize(
@@ -71,14 +94,14 @@ def test_a_script_whose_name_is_not_utf_8_is_still_supervised(nb, shared_place):
 def test_an_error_that_ipython_catches_is_shown_as_in_a_plain_kernel(nb, shared_place, code):
     (shared_place.folder / "fails.py").write_text("1 / 0")
     assert "ZeroDivisionError" in nb.run(code).text
-    assert nb.run(f"%%ddp\n{code}").text.count("[0-3] ZeroDivisionError") == 1
+    assert nb.run(f"%%ddp --ranks 0\n{code}").text.count("[0] ZeroDivisionError") == 1
 
 
 def test_a_closed_stream_costs_no_rank(nb):
     close = "import os, sys\nwith open(os.devnull, 'w') as sys.stderr, open(os.devnull, 'w') as sys.stdout: pass"
-    assert "ZeroDivisionError" in nb.fails(f"%%ddp\n{close}\n1 / 0")
+    assert "ZeroDivisionError" in nb.fails(f"%%ddp\n{close}\n1 / 0", kind="exception")
     nb.ok(f"%%ddp\n{close}")
-    assert nb.ok("%%ddp\nprint('still here')").lines == ["[0-3] still here"]
+    assert nb.ok("%%ddp\nif rank: print('still here')").lines == ["[1] still here"]
 
 
 def test_transfers_from_several_threads_keep_apart(nb):
@@ -86,44 +109,48 @@ def test_transfers_from_several_threads_keep_apart(nb):
 def there_and_back(n):
     hpc_session.current().push({f'v{n}': n}); return hpc_session.current().pull(f'v{n}', rank='all')
 with ThreadPoolExecutor(3) as pool: found = list(pool.map(there_and_back, range(20)))""")
-    assert nb.value("found") == [[number] * 4 for number in range(20)]
+    assert nb.value("found") == [[number] * 2 for number in range(20)]
 
 
-def test_the_next_kernel_hears_how_a_cell_ended_and_can_export_earlier_ones(place):
-    nb = place.kernel()
-    nb.ok(START)
-    nb.ok("%%ddp\nfirst = 1")
-    nb.send("%%ddp\nprint('begun')\nwhile not __import__('os').path.exists('free'): pass\nraise OSError('while away')")
+def test_the_next_kernel_hears_how_a_cell_ended_and_can_export_earlier_ones(nb, shared_place):
+    nb.ok("%hpc_ddp restart")
+    nb.ok("%%ddp\nfirst = 1; import os, time")
+    nb.send("%%ddp\nprint('begun')\nwhile not os.path.exists('away'): time.sleep(0.05)\nraise OSError('while away')")
     nb.wait(lambda result: "begun" in result.text)
     nb.restart()
     nb.ok("%hpc_ddp attach")
-    nb.send("a = 1\n%hpc_ddp push a")
-    nb.wait(lambda result: "This cell waits" in result.text)
+    nb.send("unsent = 1\n%hpc_ddp push unsent")
+    nb.wait(lambda result: result.raw)  # it says that it waits
     nb.interrupt()
-    assert "never started" in nb.wait(seconds=30).error
+    assert nb.wait().kind == "KeyboardInterrupt"
     nb.restart()
-    (place.folder / "free").touch()
-    until(lambda: place.status()["state"] == "ready")
-    said = nb.ok("%hpc_ddp attach").text + nb.ok("%%ddp\npass").text + nb.ok("%hpc_ddp export a.py").text
-    assert said.count("has ended:\nranks 0, 1: OSError at line 4: while away") == 1
-    assert "first = 1" in (place.folder / "a.py").read_text()
+    (shared_place.folder / "away").touch()
+    until(lambda: shared_place.status()["state"] == "ready")
+    results = [nb.ok(code) for code in ("%hpc_ddp attach", "%%ddp\npass", "%hpc_ddp export a.py")]
+    (news,) = notices(*results)
+    assert (news["kind"], "while away" in news["text"]) == ("earlier_cell", True)
+    assert sum(result.raw.count(news["text"]) for result in results) == 1
+    assert "first = 1" in (shared_place.folder / "a.py").read_text()
+    assert nb.each("'unsent' in globals()") == [False] * 2
 
 
 def test_odd_output_is_shown_or_said_to_be_dropped(nb):
     assert "caf\ufffd" in nb.ok("%%ddp\nclass A:\n  def __repr__(self): return 'caf\\udce9'\nA()").text
-    nb.ok("%%ddp --ranks 0\nprint('\\n' * 300_000 + '\\x1b[A', end='')", 60)
+    nb.ok("%%ddp --ranks 0\nprint('\\n' * 300_000 + '\\x1b[A', end='')")
     huge = "display({'text/html': 'x' * (65 << 20), 'text/plain': 'huge'}, raw=True); print('after')"
-    lines = nb.ok(f"%%ddp --ranks 0\n{huge}").lines
-    assert sorted(lines)[0].startswith("[0] A display of 65")
-    assert "[0] after" in lines
+    result = nb.ok(f"%%ddp --ranks 0\n{huge}")
+    (instead,) = set(result.lines) - {"[0] after"}
+    assert ("65" in instead, "[0] after" in result.lines) == (True, True)
+    assert not any(data.get("text/plain") == "huge" for data in result.displays)
 
 
-def test_the_stop_button_tears_no_message(nb):
+def test_the_stop_button_tears_no_message(nb, shared_place):
     code = "print('begun')\nwhile True: print('x' * 300_000); display({'text/plain': ''}, raw=True)"
+    before = log_of(shared_place, "job")  # where the agent complains of a damaged one
     for _ in range(4):
-        assert "interrupted" in nb.stop(f"%%ddp --show 0\n{code}").error
+        assert nb.stop(f"%%ddp --show 0\n{code}").kind == "KeyboardInterrupt"
     assert nb.status()["state"] == "ready"
-    assert "damaged message" not in nb.ok("%hpc_ddp logs").text
+    assert log_of(shared_place, "job") == before
 
 
 @pytest.mark.both(needs=2)
@@ -133,12 +160,10 @@ model = DDP(torch.nn.Linear(4, 1).to(device))
 def accumulate():
     with model.no_sync(): model(torch.full((1, 4), rank + 1.0, device=device)).sum().backward()
 accumulate()""")
-    assert "cleared" not in nb.fails("%%ddp\nmodle")
-    assert nb.each("model.module.weight.grad[0, 0].item()")[:2] == [1, 2]
-    assert "cleared" not in nb.fails("%%ddp\naccumulate(); modle")
-    assert nb.each("model.module.weight.grad[0, 0].item()")[:2] == [2, 4]
-    assert "cleared" in nb.fails("%%ddp\nassert rank; accumulate()")
-    assert nb.each("model.module.weight.grad")[:2] == [None, None]
+    for code, left in (("modle", [1, 2]), ("accumulate(); modle", [2, 4]), ("assert rank; accumulate()", [None] * 2)):
+        nb.fails(f"%%ddp\n{code}", kind="exception")
+        assert ("gradients_cleared" in nb.result.remarks) == (None in left)
+        assert nb.each("None if (grad := model.module.weight.grad) is None else grad[0, 0].item()") == left
     nb.ok("%%ddp\ndel model")
 
 
@@ -151,43 +176,66 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT] if rank == 1 else [])
 dist.barrier(); print('begun')
 while not __import__('os').path.exists('free'): time.sleep(0.1)
 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])"""
-    assert "could not be freed" in nb.stop(stuck).error
+    assert "stuck" in nb.stop(stuck).remarks
     (shared_place.folder / "free").touch()
-    until(lambda: shared_place.status()["state"] == "ready")
-    assert nb.ok("%%ddp\ndel model").text.count("these differ: model.") == 1
-    assert "differ" not in nb.ok("%%ddp\npass").text
-    assert "ranks 0-3: running -> idle" in nb.ok("%hpc_ddp logs").text
-    (events,) = shared_place.home.glob("sessions/*/events.log")
-    until(lambda: "session: broken -> recovering" in events.read_text())
+    until(lambda: "session: broken -> recovering" in log_of(shared_place, "events"))
+    results = [nb.ok(f"%%ddp\n{code}") for code in ("del model", "pass")]
+    (found,) = [remark["text"] for remark in notices(*results) if remark["kind"] == "variables_unknown"]
+    assert "sync model" in found and [result.text.count(found) for result in results] == [1, 0]
+    assert "running -> idle" in nb.ok("%hpc_ddp logs").text
+
+
+def unlisted(patches):
+    """The pairs of an owner and a name that no clause of the manual's table holds."""
+    section = (ROOT / "docs/architecture.md").read_text().partition("## What is patched")[2].partition("\n## ")[0]
+    cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("|")]
+    clauses = [set(".".join(re.findall("`(.+?)`", clause)).split(".")) for cell in cells for clause in cell.split(";")]
+    return [patch for patch in patches if not any(clause.issuperset(patch) for clause in clauses)]
+
+
+def test_a_listed_name_does_not_cover_another_owners():
+    new = [("Optimizer", "step"), ("Reducer", "wait"), ("DataLoader", "__init__")]
+    assert unlisted([("GradScaler", "step"), *new]) == new
 
 
 @pytest.mark.both(needs=2)
 @pytest.mark.packages("lightning")
-def test_the_manual_lists_every_patch_and_this_torch_takes_them_all(nb):
-    nb.ok("%%ddp --ranks 0\nimport lightning; from hpc_session.engine.patches import applied\n%hpc_ddp pull applied")
-    section = (ROOT / "docs/architecture.md").read_text().partition("## What is patched")[2]
-    assert [name for name in nb.value("sorted(applied)") if not re.search(rf"[`.]{name}`", section)] == []
-    assert [note for note in nb.status()["notes"] if "failed" in note or "is off" in note] == []
+def test_the_manual_lists_every_patch_and_this_torch_takes_them_all(nb, backend):
+    framework = "" if backend.on_gpu else "import lightning"  # which is slow, and patched alike on both
+    nb.ok(f"%%ddp --ranks 0\n{framework}\nfrom hpc_session.engine.patches import applied\n%hpc_ddp pull applied")
+    applied = nb.value("sorted(applied)")
+    assert ["GradScaler", "step"] in applied
+    assert (unlisted(applied), nb.status()["off"], faults(nb)) == ([], [], [])
 
 
 @pytest.mark.both(needs=2)
-def test_faults_of_our_own_are_told_once_and_cells_still_end(place, backend):
-    (place.folder / "lightning_fabric").mkdir()
+@pytest.mark.repeats("nccl")
+def test_faults_of_our_own_are_told_once_and_cells_still_end(nb, tmp_path):
+    (tmp_path / "lightning_fabric").mkdir()
     for name in ("__init__", "connector"):  # a version that has none of the names that we know
-        (place.folder / "lightning_fabric" / f"{name}.py").touch()
-    nb = place.kernel()
-    nb.ok(f"{backend.start(2)} --stall-timeout 3s")
-    said = nb.ok("%%ddp\nimport sys; sys.path.insert(0, '.'); import lightning_fabric.connector").text
-    assert said.count("adapter for lightning_fabric failed") == 1
-    spoil = "from hpc_session.engine.groups.tracing.tracer import Tracer; Tracer.trace = lambda *_: {}['a new format']"
-    assert nb.ok(f"%%ddp\n{spoil}; dist.barrier()").text.count("Finding deadlocks is off") == 1
-    waiting = "x = torch.ones(1, device=device); dist.all_reduce(x); x.item()"
-    result = nb.run(f"%%ddp\nif rank == 1: raise ValueError('boom')\n{waiting}", 60)
-    assert ("ValueError at line 2: boom" in result.error, "is off" in result.text) == (True, False)
-    assert "No rank can go on" in nb.fails(f"%%ddp\nif rank == 0: {waiting}", 60)
-    nb.ok("%%ddp\n__import__('time').sleep(4)")
-    nb.assert_sums()
-    assert sum("Finding deadlocks is off" in note for note in nb.status()["notes"]) == 1
+        (tmp_path / "lightning_fabric" / f"{name}.py").touch()
+    try:
+        result = nb.ok(f"%%ddp\nimport sys; sys.path.insert(0, '{tmp_path}'); import lightning_fabric.connector")
+        (fault,) = notices(result)
+        assert (fault["kind"], "lightning_fabric" in fault["text"], result.raw.count(fault["text"])) == (
+            "fault",
+            True,
+            1,
+        )
+        spoil = "from hpc_session.engine.groups.tracing.tracer import Tracer; Tracer.trace = lambda *_: {}['new']"
+        (fault,) = notices(nb.ok(f"%%ddp\n{spoil}; dist.barrier()"))
+        waiting = "x = torch.ones(1, device=device); dist.all_reduce(x); x.item()"
+        nb.fails(f"%%ddp\nif rank == 1: raise ValueError('boom')\n{waiting}", kind="exception")
+        assert (nb.result.culprits, "fault" in nb.result.notices) == ([1], False)
+        nb.ok("%hpc_ddp set --stall-timeout 1s")
+        nb.ok("%%ddp\n__import__('time').sleep(3)")  # standing still is no waiting
+        nb.fails(f"%%ddp\nif rank == 0: {waiting}", kind="stalled")
+        nb.ok("%hpc_ddp set --stall-timeout 10m")
+        nb.assert_sums()
+        status = nb.status()
+        assert (fault["kind"], status["off"], status["notes"].count(fault["text"])) == ("fault", ["tracing"], 1)
+    finally:
+        nb.ok("%hpc_ddp set --stall-timeout 10m\n%hpc_ddp restart")
 
 
 @pytest.mark.both(needs=1)
@@ -197,58 +245,63 @@ def test_a_start_proves_the_tracer_and_takes_any_environment(place, backend):
     off = "--env TORCH_FR_BUFFER_SIZE=0 --env TORCH_NCCL_TRACE_BUFFER_SIZE=0"
     said = nb.ok(f"{backend.start(1)} --env HPC_DDP_FORK=0 {off}").text
     has_recorder = backend.on_gpu or nb.each("torch.__version__ >= '2.8'")[0]
-    assert ("flight recorder" in said) == (has_recorder and nb.each("torch.__version__ < '2.15'")[0])
+    found = faults(nb)
+    assert bool(found) == (has_recorder and nb.each("torch.__version__ < '2.15'")[0])
+    assert sum(note in said for note in nb.status()["notes"]) >= len(found)
     seen = "[list((e := __import__('os').environb)[b'FULL_NAME']), len(e[b'SITE_PATH_5']), b'HPC_DDP_HANDOVER' in e]"
     assert nb.each(seen) == [[list(b"Ren\xe9e"), 27_000, False]]
 
 
-def test_reconnections_cost_only_time_and_a_failed_restart_keeps_the_session(place):
-    (place.folder / "sitecustomize.py").write_text(SABOTAGE)
-    nb = place.kernel(PYTHONPATH=str(place.folder))
-    nb.ok(START)
+def test_reconnections_cost_only_time(nb, shared_place):
     nb.ok("%%ddp\ntotal = torch.zeros(1)")
-    (place.folder / "resets").touch()
-    for _ in range(4):
-        nb.ok("%%ddp\nx = torch.ones(1); dist.all_reduce(x); total += x; __import__('time').sleep(0.5)")
-    assert "boom" in nb.fails("%%ddp\nif rank: raise ValueError('boom')\ndist.barrier()")
-    (place.folder / "resets").unlink()
+    (resets := shared_place.folder / "resets").touch()
+    try:
+        for _ in range(4):
+            nb.ok("%%ddp\nx = torch.ones(1); dist.all_reduce(x); total += x; __import__('time').sleep(0.5)")
+        nb.fails("%%ddp\nif rank: raise ValueError('boom')\ndist.barrier()", kind="exception")
+    finally:
+        resets.unlink()
     assert nb.each("total.item()") == [8, 8]  # no cell was lost, and none ran twice
 
-    (place.folder / "stillborn").touch()
-    error = nb.fails("%hpc_ddp restart")
-    assert all(text in error for text in ("exit status 3", "allocation is kept")), error
-    assert "the restart failed" in nb.fails("%%ddp\npass")
-    (place.folder / "stillborn").unlink()
+
+def test_a_failed_restart_keeps_the_session(nb, shared_place):
+    (stillborn := shared_place.folder / "stillborn").touch()
+    try:
+        assert "status 3" in nb.fails("%hpc_ddp restart", kind="start_failed")
+        nb.fails("%%ddp\npass", kind="broken")
+    finally:
+        stillborn.unlink()
     nb.ok("%hpc_ddp restart")
     nb.assert_sums()
 
 
-def test_a_cell_does_not_wait_for_ever_on_a_frozen_coordinator(place):
-    nb = place.kernel(HPC_DDP_TESTS_TIMEOUT_FACTOR="0.1")
-    nb.ok("%hpc_ddp start --cpu-ranks 1\n__import__('hpc_session').current().run('pass')")
-    coordinator = psutil.Process(place.records()[0]["process"]["pid"])
+def test_a_cell_does_not_wait_for_ever_on_a_frozen_coordinator(nb, shared_place):
+    nb.ok("%%ddp\npass")
+    nb.ok("from hpc_session.client import connection; usual, connection._PATIENCE = connection._PATIENCE, 1")
+    coordinator = psutil.Process(shared_place.records()[0]["process"]["pid"])
     coordinator.suspend()
     try:
-        assert "does not answer" in nb.fails("%%ddp\npass", 60)
+        nb.fails("%%ddp\npass", kind="no_answer")
     finally:
         coordinator.resume()
+        nb.ok("connection._PATIENCE = usual")
+    nb.assert_sums()
 
 
 def test_a_cancelled_start_leaves_nothing_and_an_old_handle_spares_a_newer_session(place):
-    nb = place.kernel()
-    nb.send(f"{START} --name train")
+    nb, start = place.kernel(), "%hpc_ddp start --cpu-ranks 1 --name train --setup 'sleep 600'"  # it is never ready
+    nb.send(start)
     until(lambda: (place.home / "sessions/train/session.log").exists())  # its coordinator is on its way
     nb.interrupt()
-    assert "cancelled" in nb.wait().error
+    assert (nb.wait().kind, place.end_kind()) == ("KeyboardInterrupt", "start_cancelled")
     place.assert_nothing_left()
-    nb.ok(f"{START} --name train --no-wait\nold = __import__('hpc_session').current()")
+    nb.ok(f"{start} --no-wait\nold = __import__('hpc_session').current()")
     place.shell("stop", "train")
-    place.kernel().ok(f"{START} --name train --no-wait")
-    record = place.home / "sessions/train/record.json"
+    place.kernel().ok(f"{start} --no-wait")
     nb.ok("old.stop()")
-    assert "stopped by the user" in nb.fails("%%ddp\npass")
-    assert json.loads(record.read_text())["ended"] is None
-    assert place.status("train")["state"] in ("starting", "ready")
+    nb.fails("%%ddp\npass", kind="ended")
+    newest = max(place.records(), key=lambda record: record["created"])
+    assert (newest["ended"], place.status("train")["state"]) == (None, "starting")
 
 
 @pytest.mark.cluster
@@ -268,5 +321,6 @@ def test_a_job_whose_submission_hangs_is_found_and_cancelled(place):
     nb.send("%hpc_ddp start --gpus 1 --device cpu --scheduler slurm")
     until(lambda: "hpc-ddp" in lab("squeue", "-h", "-o", "%j"))
     nb.interrupt()
-    assert "and its job with it" in nb.wait().error
+    assert (nb.wait().kind, place.end_kind()) == ("KeyboardInterrupt", "start_cancelled")
+    assert not place.records()[0]["left_over"]
     assert "hpc-ddp" not in lab("squeue", "-h", "-o", "%j")

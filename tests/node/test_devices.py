@@ -1,6 +1,8 @@
 """GPU identity and readings, through the real NVML bindings and a stand-in library."""
 
+import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -51,67 +53,67 @@ def test_hip_picks_from_what_rocr_leaves():
 
 
 @pytest.mark.parametrize("value", ["2,0", "{2},{0}", "GPU-2222,GPU-0000"], ids=["indices", "uuids", "prefixes"])
-def test_each_rank_shows_its_own_gpu(place, gpus, value):
+def test_a_node_lists_the_gpus_that_are_visible(place, gpus, value):
+    gpus.set(0, 0, 0)
+    found = listed(place, CUDA_VISIBLE_DEVICES=value.format(*map(gpus.uuid, range(3))))
+    assert [gpu["uuid"] for gpu in found] == [gpus.uuid(2), gpus.uuid(0)]
+
+
+def test_a_one_task_job_gets_a_rank_for_each_gpu_and_each_shows_its_own(place, gpus):
     gpus.set(10, 20, 30)
-    nb = place.kernel(CUDA_VISIBLE_DEVICES=value.format(*map(gpus.uuid, range(3))))
+    job = "SLURM_JOB_ID=1 SLURM_NTASKS=1 SLURM_NTASKS_PER_NODE=2 SLURM_GPUS=rtx_3090:2 SLURM_JOB_GPUS=2,3"
+    nb = place.kernel(**dict(pair.split("=") for pair in job.split()), CUDA_VISIBLE_DEVICES="2,0")
     nb.ok(START)
-    until(lambda: loads(place.status()) == [30, 10])
-    first = place.status()["ranks"][0]["gpu"]
+    names = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "CUDA_VISIBLE_DEVICES"]
+    assert nb.each(f"[{ENV}[name] for name in {names}]") == [["0", "0", "2", "2,0"], ["1", "1", "2", "2,0"]]
+    first = until(lambda: loads(status := nb.status()) == [30, 10] and status)["ranks"][0]["gpu"]
     assert (first["uuid"], first["memory_used"], first["power_watts"]) == (gpus.uuid(2), 102 << 20, 70)
 
 
 def test_a_pod_with_stray_variables_gets_a_rank_for_each_gpu_and_a_truthful_monitor(place, gpus):
-    gpus.set(*[90] * 8)
+    gpus.set(*[90] * 4)
     stray = {"KUBERNETES_PORT": "tcp://127.0.0.1:443", "RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.9"}
     nb = place.kernel(**stray, PMI_RANK="0", PYTORCH_VERSION="2", LOCAL_RANK="0", TORCH_NCCL_ASYNC_ERROR_HANDLING="1")
     nb.ok("import torch; torch.cuda.is_available()")
-    assert "since no scheduler answers" in nb.ok(f"{START} --gpus 8").text
+    nb.ok(f"{START} --gpus 4")
+    assert nb.status()["scheduler"] == "local"
     names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "PMI_RANK", "TORCH_NCCL_ASYNC_ERROR_HANDLING"]
-    expected = [[str(rank), str(rank), "8", "127.0.0.1", None, "0"] for rank in range(8)]
+    expected = [[str(rank), str(rank), "4", "127.0.0.1", None, "0"] for rank in range(4)]
     assert nb.each(f"[{ENV}.get(name) for name in {names}]") == expected
 
-    def verdict_becomes(text):
-        until(lambda: text in place.status()["verdict"], what=place.status)
+    def active_become(*numbers):
+        def active(status):
+            return tuple(rank["rank"] for rank in status["ranks"] if rank["active"]) == numbers and status
 
-    def widget_shows(text):
-        nb.wait(lambda result: any(text in view["text/html"] for view in result.views("monitor")))
+        return until(lambda: active(nb.status()), what=nb.status)
 
-    nb.send("%%ddp\nimport ctypes\nif rank == 3: ctypes.PyDLL(None).system(b'until [ -e done ]; do sleep 0.1; done')")
-    verdict_becomes("All 8 GPUs active")
-    gpus.set(90, 90, 90, 77, 90, 0, 90, 90)
-    widget_shows("77%")  # of the rank that holds the GIL
-    verdict_becomes("7 of 8 GPUs active: rank 5 (")
+    active_become(0, 1, 2, 3)
+    nb.send("""%%ddp
+if rank == 3: __import__('ctypes').PyDLL(None).system(b'touch held; until [ -e done ]; do sleep 0.1; done')""")
+    until((place.folder / "held").exists)
+    gpus.set(90, 0, 90, 77)  # the last is that of the rank that holds the GIL
+    nb.wait(lambda result: any("77%" in view["text/html"] for view in result.views("monitor")))
     (place.folder / "done").touch()
     nb.wait()
-    assert nb.status()["level"] == "neutral"
+    assert active_become(0, 2, 3)["level"] == "neutral"
+
+    def findings_become(expected):
+        return until(
+            lambda: {each["kind"]: each["ranks"] for each in nb.status()["findings"]} == expected, what=nb.status
+        )
 
     pids = [rank["pid"] for rank in nb.status()["ranks"]]
-    gpus.set({"pids": pids[:2]}, {"pids": [1]}, {"used": 81000}, -15, {"load": -3, "watts": -3}, 0, 0, 0)
-    found = until(lambda: len(found := nb.status()["findings"]) == 4 and found)
-    assert {item["kind"]: item["ranks"] for item in found} == {
-        "stray": [1],
-        "stranger": [1],
-        "memory": [2],
-        "lost": [3],
-    }
-    unknown = nb.status()["ranks"][4]["gpu"]
-    assert (unknown["utilization"], unknown["power_watts"], unknown["memory_used"]) == (None, None, 104 << 20)
+    gpus.set({"pids": pids[:2], "load": -3, "watts": -3}, {"pids": [1]}, {"used": 81000}, -15)
+    findings_become({"stray": [1], "stranger": [1], "memory": [2], "lost": [3]})
+    unknown = nb.status()["ranks"][0]["gpu"]
+    assert (unknown["utilization"], unknown["power_watts"], unknown["memory_used"]) == (None, None, 100 << 20)
     assert "unavailable" in place.shell("status")
 
-    gpus.set(0, *[100] * 7)
-    nb.send("%%ddp\nif rank == 0: __import__('time').sleep(600)\ndist.barrier()")
-    verdict_becomes("7 ranks wait for rank 0 in barrier, line 3")
-    assert not any(rank["active"] for rank in place.status()["ranks"][1:])
-    nb.interrupt()
-    nb.wait()
-
-
-def test_a_one_task_job_gets_a_rank_for_each_gpu(place):
-    job = "SLURM_JOB_ID=1 SLURM_NTASKS=1 SLURM_NTASKS_PER_NODE=2 SLURM_GPUS=rtx_3090:2 SLURM_JOB_GPUS=2,3"
-    nb = place.kernel(**dict(pair.split("=") for pair in job.split()), CUDA_VISIBLE_DEVICES="0,1", LD_LIBRARY_PATH="")
-    nb.ok(START)
-    names = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "CUDA_VISIBLE_DEVICES"]
-    assert nb.each(f"[{ENV}[name] for name in {names}]") == [["0", "0", "2", "0,1"], ["1", "1", "2", "0,1"]]
+    gpus.set(0, 100, 100, 100)
+    nb.ok("%%ddp --background\nif rank == 0: __import__('time').sleep(600)\ndist.barrier()")
+    until(lambda: [rank["activity"] for rank in nb.status()["ranks"]] == ["running", *["waiting"] * 3])
+    until(lambda: loads(nb.status()) == [0, 100, 100, 100])
+    assert not any(rank["active"] for rank in nb.status()["ranks"][1:])
 
 
 def test_free_gpus_are_taken_first_and_check_follows_each_load(place, gpus):
@@ -120,30 +122,46 @@ def test_free_gpus_are_taken_first_and_check_follows_each_load(place, gpus):
     nb = place.kernel()
     nb.ok(f"{START} --gpus 2")
     assert nb.each(f"{ENV}['CUDA_VISIBLE_DEVICES']") == ["1,2"] * 2  # libraries read them as numbers
+    # Each load lasts until the check has looked at it. Only rank 0's reading rises.
+    nb.ok("""%%ddp
+import os, time
+from hpc_session.engine.shell import measure
+def load(group, _, real=measure.load):
+    open(f'loading{rank}', 'w')
+    while not os.path.exists(f'seen{rank}'): time.sleep(0.05)
+    return real(group, 0.05)
+measure.load = load""")
+    nb.ok("""import os
+from hpc_session.client.commands import check
+class Watching(check.Link):
+    def snapshot(self):
+        if (snapshot := super().snapshot()).ranks[0].load == 95: open('seen0', 'w')
+        if os.path.exists('loading1'): open('seen1', 'w')
+        return snapshot
+check.Link = Watching""")
+    until(lambda: loads(nb.status()) == [0, 0])
     nb.send("%hpc_ddp check")
-    nb.wait(lambda result: "Loading rank 0" in result.raw)
+    until((place.folder / "loading0").exists)
     gpus.set(busy, 95, 0)
-    nb.wait(lambda result: "Loading rank 1" in result.raw)
-    gpus.set(busy, 0, 0)
     result = nb.wait()
-    assert "0% -> 95%, confirmed" in result.text
-    assert "The reading of rank 1 did not rise" in result.error
+    assert (result.kind, re.findall(r"ranks? \d", result.error)) == ("devices", ["rank 1"])
+    assert re.search(r"rank 0 .*0% -> 95%", result.text)
 
 
 def test_one_mig_slice_works_and_several_are_explained(place, gpus):
     gpus.set({"uuid": "MIG-1111", "load": -3, "used": 500}, {"uuid": "MIG-2222", "load": -3})
     nb = place.kernel(CUDA_VISIBLE_DEVICES="MIG-1111,MIG-2222")
-    assert "NCCL cannot connect slices" in nb.fails("%hpc_ddp start")
+    assert "MIG" in nb.fails("%hpc_ddp start", kind="start_failed")
     nb.ok(f"{START} --gpus 1")
     until(lambda: nb.status()["ranks"][0]["gpu"]["memory_used"] == 500 << 20)
     assert loads(nb.status()) == [None]
 
 
 def test_a_torch_without_cuda_is_refused_rather_than_used_on_the_cpu(place, gpus):
-    if pytest.importorskip("torch").version.cuda:
-        pytest.skip("this torch has CUDA")
+    if "+cpu" not in importlib.metadata.version("torch"):
+        pytest.skip("this torch may have CUDA")
     gpus.set(0, 0)
-    assert "was built without CUDA" in place.kernel().fails("%hpc_ddp start --gpus 2")
+    assert "--device cpu" in place.kernel().fails("%hpc_ddp start --gpus 2", kind="start_failed")
 
 
 def test_amd_readings_come_from_amdsmi(place):
@@ -167,7 +185,7 @@ def test_apptainer_gets_the_image_and_mounts_and_another_python_version_is_named
     (tools / "sitecustomize.py").write_text("import sys; sys.version = '3.99.0 ' + sys.version.partition(' ')[2]")
     nb = place.kernel(PATH=f"{tools}:{place.env['PATH']}", CUDA_VISIBLE_DEVICES="0")
     (image := place.folder / "my image.sif").touch()
-    assert "Python differs" in nb.ok(f"{START} --container 'my image.sif' --mount /data:/in").text
+    assert "3.99" in nb.ok(f"{START} --container 'my image.sif' --mount /data:/in").text
     argv = (place.folder / "argv").read_text().splitlines()
     assert argv[:8] == ["exec", "--nv", "--bind", str(place.folder), "--bind", "/data:/in", str(image), "python3"]
 

@@ -8,20 +8,32 @@ from harness import until
 
 pytestmark = pytest.mark.both(needs=2)
 BOUND = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "threads"}
+needs_two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
-def test_a_sites_binding_and_soft_limit_dont_reach_the_ranks_and_a_chosen_binding_is_named(place, backend):
+@pytest.fixture(scope="module")
+def shared_ranks(shared_place, backend):
+    kernel = shared_place.kernel(inside=["prlimit", "--memlock=4096:"], **BOUND)
+    kernel.ok(backend.start(2))
+    return kernel
+
+
+@needs_two_cpus
+@pytest.mark.repeats("nccl")
+def test_a_sites_binding_and_soft_limit_dont_reach_the_ranks(nb):
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    nb = place.kernel(inside=["prlimit", "--memlock=4096:"], **BOUND)
-    nb.ok(backend.start(2))
     assert nb.each("len(__import__('os').sched_getaffinity(0))") == [len(os.sched_getaffinity(0))] * 2
     assert nb.each(f"__import__('resource').getrlimit({resource.RLIMIT_MEMLOCK})") == [[hard, hard]] * 2
-    nb.ok("%hpc_ddp stop")
+
+
+@needs_two_cpus
+@pytest.mark.repeats("nccl")
+def test_a_chosen_binding_is_named(place, backend):
     chosen = " ".join(f"--env {name}={value}" for name, value in BOUND.items())
-    assert "may use only 1" in nb.ok(f"{backend.start(2)} {chosen}").text
+    assert "OMP_PROC_BIND" in place.kernel().ok(f"{backend.start(2)} {chosen}").text
 
 
+@pytest.mark.repeats("nccl")
 def test_a_variable_that_comes_too_late_is_named_at_once(nb, shared_place):
     late = "import os\nos.environ.setdefault('PYTORCH_CUDA_ALLOC_CONF', 'expandable_segments:True')\n"
     (shared_place.folder / "late.py").write_text(late + "os.environ.update(TORCH_HOME='.', PYTHONHASHSEED='0')")
@@ -36,6 +48,7 @@ def test_inductors_launcher_is_the_one_that_gives_up_pythons_lock(nb):
     assert not any(nb.each("getattr(config, 'use_static_cuda_launcher', False)"))
 
 
+@pytest.mark.repeats("nccl")
 @pytest.mark.torch("2.8", "the pool has other arguments")
 def test_the_stop_button_spares_the_compilers_pool_while_it_starts(nb):
     nb.stop("""%%ddp --ranks 0
@@ -45,20 +58,27 @@ pool = SubprocPool(1); print('begun'); time.sleep(600)""")
     assert nb.ok("%%ddp --ranks 0\nprint(pool.submit(abs, -3).result(100)); pool.shutdown()").lines == ["[0] 3"]
 
 
-def test_a_rank_that_compiles_is_not_called_idle_or_late(nb, shared_place):
-    nb.send("""%%ddp
+@pytest.mark.repeats("nccl")
+def test_a_rank_that_compiles_is_seen_to(nb, shared_place):
+    nb.ok("""%%ddp --background
 import os, time
 def slow(graph, _):
     while rank == 1 and not os.path.exists('compiled'): time.sleep(0.1)
     return graph
 dist.all_reduce(y := torch.compile(lambda x: x + 1, backend=slow)(torch.ones(1, device=device))); y.item();""")
+
+    def findings():
+        return [(each["kind"], each["ranks"], each["command"]) for each in nb.status()["findings"]]
+
     try:
-        until(lambda: "is compiling" in str(shared_place.status()["findings"]), what=shared_place.status)
+        # Any other wait would come with the advice to look at the stacks.
+        until(lambda: ("waiting", [0], "") in findings(), 120, findings)
     finally:
         (shared_place.folder / "compiled").touch()
-    assert nb.wait().status == "ok"
+    nb.ok("%hpc_ddp wait")
 
 
+@pytest.mark.repeats("gloo")
 def test_an_optimizer_of_ones_own_compiles_into_one_graph_and_gives_the_eager_weights(nb):
     nb.ok("""%%ddp
 class Descent(torch.optim.Optimizer):

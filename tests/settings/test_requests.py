@@ -26,14 +26,11 @@ def request(line, *files, **variables):
         *((f"--time {text}", {"time": 5400}) for text in ("90m", "1h30m", "1:30:00", "90", "1.5H", "'1 hour 30 min'")),
         ("--time 1-00:00:00", {"time": 86400}),
         *((f"--mem {text}", {"mem": 65536}) for text in ("64G", "64gb", "64GiB", "65536M")),
-        *(
-            (line, {"gpus": 8})
-            for line in ("--gpus=8", "--gpus 8 # it's eight", "--gpus $n", "--gpus {n}", "\u2013gpus 8")
-        ),
+        *((line, {"gpus": 8}) for line in ("--gpus=8", "--gpus 8 # it's eight", "--gpus $n", "--gpus {n}")),
         ("--gpus a100:{n // 2}", {"gpus": 4, "gpu_type": "a100"}),
         ("{several}", {"gpus": 2, "partition": "x"}),
         ("--gpus all --idle-timeout off", {"idle_timeout": None}),
-        ("--nodes 2 --gpus_per_node 4", {"gpus": 8, "nodes": 2, "gpus_per_node": 4}),
+        ("--nodes 2 --gpus-per-node 4", {"gpus": 8, "nodes": 2, "gpus_per_node": 4}),
         ("--setup $spaced --setup 'echo $n' --setup \"echo $n $HOME\"", {"setup": ("a 'b", "echo $n", "echo 8 $HOME")}),
         ("--extra --exclusive --env A=b#c", {"extra": ("--exclusive",), "env": ("A=b#c",)}),
     ],
@@ -42,29 +39,38 @@ def test_spellings(line, expected):
     assert request(line, n=8, spaced="a 'b", several="--gpus 2 --queue x") == Request(**expected)
 
 
+def refusal(*arguments):
+    with pytest.raises(HpcSessionError) as caught:
+        request(*arguments)
+    return caught.value
+
+
 @pytest.mark.parametrize(
-    ("line", "expected"),
+    ("line", "kind", "named"),
     [
-        ("--time 1:30", "1h30m or 1m30s"),
-        ("--mem 64", "with its unit"),
-        ("--gpus 0", "1 or more"),
-        ("--gpus 99999", "the most that a session supports is 4096"),
-        ("--gpus --time 1h", "--gpus needs a value"),
-        ("--gpus 2 --gpus 4", "given twice"),
-        ("--gpus 2 --cpu-ranks 2", "asks for no GPUs"),
-        ("--gpus 2 --nodes 3", "leave some empty"),
-        ("--gpus a100:2 --gpu-type v100", "Two GPU types"),
-        ("--scheduler slrum", "Did you mean slurm"),
-        ("--hosts=-oProxyCommand=x", "host names"),
-        ("--name ../x", "letters, digits"),
-        ("--setup module load x", "quote a value with spaces"),
-        ("--setup 'open", "quote is not closed"),
-        ("--profile nope", "no profile nope"),
+        ("--time 1:30", "usage", ["1h30m", "1m30s"]),
+        ("--mem 64", "usage", ["--mem", "64"]),
+        ("--gpus 0", "usage", ["--gpus", "1"]),
+        ("--gpus 99999", "usage", ["4096"]),
+        ("--gpus --time 1h", "usage", ["--gpus"]),
+        ("--gpus 2 --gpus 4", "usage", ["--gpus"]),
+        ("\u2013gpus 8", "usage", ["\u2013gpus"]),
+        ("--gpus_per_node 4", "usage", ["--gpus-per-node"]),
+        ("--gpus 2 --cpu-ranks 2", "usage", ["--cpu-ranks", "--device cpu"]),
+        ("--gpus 2 --nodes 3", "usage", ["2", "3"]),
+        ("--gpus a100:2 --gpu-type v100", "usage", ["a100", "v100"]),
+        ("--time 1m --signal USR1@5m", "usage", ["--signal", "--time", "60 s"]),
+        ("--scheduler slrum", "usage", ["slurm?"]),
+        ("--hosts=-oProxyCommand=x", "usage", ["--hosts"]),
+        ("--name ../x", "usage", ["--name"]),
+        ("--setup module load x", "usage", ["'load'"]),
+        ("--setup 'open", "usage", ["'open"]),
+        ("--profile nope", "configuration", ["nope"]),
     ],
 )
-def test_refusals(line, expected):
-    with pytest.raises(HpcSessionError, match=expected):
-        request(line)
+def test_refusals_name_what_is_wrong(line, kind, named):
+    error = refusal(line)
+    assert (error.kind, [each for each in named if each not in str(error)]) == (kind, [])
 
 
 @given(st.sampled_from(sorted(OPTIONS)), st.text() | st.integers() | st.floats() | st.lists(st.text()) | st.booleans())
@@ -72,8 +78,7 @@ def test_any_value_is_accepted_or_clearly_refused(key, value):
     try:
         stored = config.resolve({key: value}, []).request
     except HpcSessionError as error:
-        refusal = str(error)
-        assert key in refusal or flag(key) in refusal, "the refusal must name the option"
+        assert key in str(error) or flag(key) in str(error), "the refusal must name the option"
     else:
         assert "\\n" not in repr(stored).replace("\\\\", "")
         assert msgspec.json.decode(msgspec.json.encode(stored), type=Request) == stored
@@ -98,7 +103,7 @@ def test_later_files_win_then_the_profile_then_the_flags():
     assert request("--cpu-ranks 3", site, own).world_size == 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_as_people_save_them(encoding):
     saved = '[Profiles.Class]\r\nGPUs-Per_Node = "2"\r\nQueue = "gpu"\r\nIDLE_TIMEOUT = "15M"\r\n'.encode(encoding)
     assert request("--profile CLASS", saved) == Request(
@@ -107,27 +112,27 @@ def test_files_as_people_save_them(encoding):
 
 
 @pytest.mark.parametrize(
-    ("saved", "expected"),
+    ("saved", "kind", "named"),
     [
-        ("[defaults]\npartiton = 'a'", r"file0 \[defaults\]: Unknown key partiton. Did you mean partition"),
-        ("[profile.a]", "Did you mean profiles"),
-        ("gpus = 2", r"under a \[defaults\]"),
-        ("[defaults]\ntime = 1h", "file0 is not valid TOML.*line 2"),
-        ("#" * 1_000_001, "over 1 MB"),
-        ("[defaults]\nmax_gpus = 2", "more than the configuration allows"),
-        ("[defaults]\nmax_time = '1h'", "longer than the 1 h"),
+        ("[defaults]\npartiton = 'a'", "configuration", ["file0 [defaults]", "partiton", "partition"]),
+        ("[profile.a]", "configuration", ["file0", "profiles?"]),
+        ("gpus = 2", "configuration", ["file0", "gpus", "[defaults]"]),
+        ("[defaults]\ntime = 1h", "configuration", ["file0", "line 2"]),
+        ("[defaults]\naccount\u00a0= \u201cp1\u201d", "configuration", ["file0", "line 2"]),
+        ("[defaults]".encode("utf-16"), "configuration", ["file0", "UTF-8"]),
+        ("#" * 1_000_001, "configuration", ["file0", "1 MB"]),
+        ("[defaults]\nmax_gpus = 2", "limit", ["--gpus 2"]),
+        ("[defaults]\nmax_time = '1h'", "limit", ["--time", "1 h"]),
     ],
-    ids=lambda value: value[:20],
+    ids=["key", "table", "no table", "syntax", "from slides", "encoding", "size", "max_gpus", "max_time"],
 )
-def test_configuration_errors_name_the_file_and_the_key(saved, expected):
-    with pytest.raises(HpcSessionError, match=expected):
-        request("--gpus 4 --time 2h", saved)
+def test_configuration_errors_name_the_file_and_the_key(saved, kind, named):
+    error = refusal("--gpus 4 --time 2h", saved)
+    assert (error.kind, [each for each in named if each not in str(error)]) == (kind, [])
 
 
-def test_a_file_copied_from_slides_is_read_and_a_valid_one_is_left_alone():
-    pasted, valid = "[defaults]\naccount\u00a0= \u201cp1\u201d", '[defaults]\nsetup = "echo \u201ca\u201d"'
-    assert config.parse_file(pasted.encode(), "a").defaults == {"account": "p1"}
-    assert config.parse_file(valid.encode(), "a").defaults == {"setup": ("echo \u201ca\u201d",)}
+def test_curly_quotes_inside_a_value_are_kept():
+    assert request("", '[defaults]\nsetup = "echo \u201ca\u201d"').setup == ("echo \u201ca\u201d",)
 
 
 def test_a_rehearsal_keeps_the_ranks_and_drops_the_cluster():

@@ -94,7 +94,7 @@ def large_session(place, nodes):
     """Yields its record and its agents."""
     with patch.dict(os.environ, place.env):
         hosts, request = [f"gpu{number}" for number in range(nodes)], Request(gpus=nodes * GPUS)
-        plan = Plan(request=request, scheduler="ssh", cwd="/", agent="", hosts=hosts, launch=Commands({}))
+        plan = Plan(request=request, scheduler="ssh", cwd="/", hosts=hosts, launch=Commands({}, ""))
         agents = Agents(record := launch("large", request, plan), hosts)
         agents.start()
         try:
