@@ -3,9 +3,9 @@
     standin.py install DIR DIALECT GPUS HOST...    writes the commands into DIR/bin; DIALECT is one of `COMMANDS`
     DIR/bin/interactive SUBMIT-OPTION... -- CMD    runs CMD here as a job's first task, like `qsub -I` or `bsub -Is`
 
-Tasks really run on the hosts, over ssh. Jobs stay queued while the file DIR/hold exists. As by default,
-OpenPBS hides no GPUs, and keeps no history of jobs. A task's processes are those of its Unix session. A cancelled job
-gets SIGTERM, and SIGKILL after the scheduler's default delay, or as soon as its script has ended.
+Tasks really run on the hosts, over ssh. A job starts at once: queues and failures are in the replies of
+`tests/schedulers/test_job_ends.py`. As by default, OpenPBS hides no GPUs, and keeps no history of jobs. A task's
+processes are those of its Unix session. A cancelled job gets SIGTERM, and SIGKILL as soon as its script has ended.
 """
 
 import json
@@ -26,7 +26,7 @@ COMMANDS = {
     "csm": ["bsub", "bjobs", "bkill", "jsrun", "lsid"],
     "flux": ["flux"],
 }
-KILL_DELAYS = {"pbs": 10, "torque": 2, "lsf": 20, "csm": 20, "flux": 5}  # seconds, by default
+KILL_DELAY = 60  # seconds; longer than any scheduler's, so that it only ends a hang
 FLAGS = ("-V", "-rn", "-u")
 
 
@@ -110,17 +110,15 @@ class Site:
         return self.place([(size, int(gpus) * (size if per_task else 1)) for size in sizes], bool(tile)), limit
 
     def create(self, given, command):
-        if given.get("-q", ["gpu"]) != ["gpu"]:
-            fail("qsub: Unknown queue" if self.is_pbs else "nope: No such queue. Job not submitted.", 170)
         chunks, limit = self.pbs_chunks(given) if self.is_pbs else self.lsf_chunks(given)
-        if chunks is None and self.dialect != "pbs":
+        if chunks is None:
             fail("Job exceeds queue resource limits" if self.is_pbs else "Too many tasks requested. Job not submitted.")
         number = str(101 + len(list(self.folder.glob("*.json"))))
-        job = {"id": f"{number}.login" if self.is_pbs else number, "state": "queued", "exit": None}
+        job = {"id": f"{number}.login" if self.is_pbs else number, "state": "running", "exit": None}
         log = os.path.abspath(given.get("-o", ["/dev/null"])[0])
         passed = dict(os.environ) if "-V" in given or not self.is_pbs else {"PATH": os.environ["PATH"]}
         self.save(job, chunks=chunks, limit=limit, command=command, log=log, cwd=os.getcwd(), env=passed)
-        slots = [host for host, number, _ in chunks or [] for _ in range(number)]
+        slots = [host for host, number, _ in chunks for _ in range(number)]
         self.path(number, "hosts").write_text("".join(f"{host}\n" for host in self.launch_node() + slots))
         return job
 
@@ -163,33 +161,23 @@ class Site:
         log = os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        while (job := self.load(job["id"]))["state"] == "queued" and (
-            not job["chunks"] or (self.folder / "hold").exists()
-        ):
-            time.sleep(0.2)
-        if job["state"] == "queued":
-            self.save(job, state="running")
-            first = [*self.launch_node(), job["chunks"][0][0]][0]
-            script = self.task(job, first, job["command"], cwd="/" if self.is_pbs else job["cwd"])
-            while script.poll() is None and time.time() < self.load(job["id"]).get("kill_at", float("inf")):
-                time.sleep(0.1)
-            if (job := self.load(job["id"]))["state"] == "running":
-                self.save(job, state="ended", exit=script.returncode)
-            self.send(job, "KILL")
+        first = [*self.launch_node(), job["chunks"][0][0]][0]
+        script = self.task(job, first, job["command"], cwd="/" if self.is_pbs else job["cwd"])
+        while script.poll() is None and time.time() < self.load(job["id"]).get("kill_at", float("inf")):
+            time.sleep(0.1)
+        if (job := self.load(job["id"]))["state"] == "running":
+            self.save(job, state="ended", exit=script.returncode)
+        self.send(job, "KILL")
 
     def cancel(self, job_id, unknown):
         if not (job := self.load(job_id)) or job["state"] == "ended":
             fail(unknown, 153)
-        was_running = job["state"] == "running"
-        self.save(
-            job, state="ended", exit=271 if was_running else None, kill_at=time.time() + KILL_DELAYS[self.dialect]
-        )
+        self.save(job, state="ended", exit=271, kill_at=time.time() + KILL_DELAY)
         self.send(job, "TERM")
 
     def interactive(self, *words):
         given, command = options(words)
         job = self.create(given | {"-V": []}, command)
-        self.save(job, state="running")
         os.execvpe(command[0], command, os.environ | self.variables(job, os.uname().nodename))
 
     # PBS and Torque
@@ -228,12 +216,9 @@ class Site:
             print("\n\t".join(line[start : start + 40] for start in range(0, len(line), 40)))
 
     def attributes(self, job):
-        state = {"queued": "Q", "running": "R", "ended": "F" if self.dialect == "pbs" else "C"}[job["state"]]
+        state = {"running": "R", "ended": "F" if self.dialect == "pbs" else "C"}[job["state"]]
         values = {"job_state": state, "Resource_List.walltime": job["limit"], "Variable_List": "foo=005,PBS_O_HOME=/"}
-        if state == "Q":
-            values["comment"] = "Not Running" if job["chunks"] else "Can Never Run"
-            values["comment"] += ": Insufficient amount of resource: ngpus"
-        elif state == "R":
+        if state == "R":
             chunks = job["chunks"]
             values["exec_host"] = "+".join(f"{host}/{index}*4" for index, (host, _, _) in enumerate(chunks))
             if self.dialect == "pbs":
@@ -242,7 +227,7 @@ class Site:
                 )
             else:
                 values["exec_gpus"] = "+".join(f"{host}-gpu/{n}" for host, _, gpus in chunks for n in range(gpus))
-        elif job["exit"] is not None:
+        else:
             values["Exit_status" if self.dialect == "pbs" else "exit_status"] = job["exit"]
         return values
 
@@ -290,12 +275,10 @@ class Site:
     def bjobs(self, _option, fields, _json, job_id):
         record = {"JOBID": job_id, "ERROR": f"Job <{job_id}> is not found"}
         if job := self.load(job_id):
-            killed = job["exit"] in (None, 271)
             values = {
                 "jobid": job_id,
-                "stat": {"queued": "PEND", "running": "RUN"}.get(job["state"], "DONE" if job["exit"] == 0 else "EXIT"),
-                "pend_reason": "Insufficient amount of resource: ngpus;" * (job["state"] == "queued"),
-                "exit_reason": "TERM_OWNER: job killed by owner" * (job["state"] == "ended" and killed),
+                "stat": {None: "RUN", 0: "DONE"}.get(job["exit"], "EXIT"),
+                "exit_reason": "TERM_OWNER: job killed by owner" * (job["exit"] == 271),
                 "exec_host": ":".join(self.path(job_id, "hosts").read_text().split()) * (job["state"] == "running"),
                 "time_left": job["limit"].removesuffix(":00") + " L",
             }
@@ -341,14 +324,12 @@ class Flux(Site):
         return {"CUDA_VISIBLE_DEVICES": gpus, "FLUX_URI": f"local:///job/{job['id']}", "FLUX_ENCLOSING_ID": job["id"]}
 
     def create(self, given, command):
-        if given.get("queue", "gpu") != "gpu":
-            fail(f"flux-batch: ERROR: '{given['queue']}' is not a valid queue")
         nodes, slots, gpus = (int(given.get(key, 0)) for key in ("nodes", "nslots", "gpus-per-slot"))
         shares = [slots // nodes + (index < slots % nodes) for index in range(nodes)] or [1] * slots
         chunks = self.place([(share, share * gpus if slots else self.gpus) for share in shares], bool(nodes))
         if not chunks:
             fail(f"flux-batch: ERROR: unsatisfiable request: need {slots} slot(s) with {gpus} GPU(s) each")
-        job = {"id": str(111 + len(list(self.folder.glob("*.json")))), "state": "queued", "exit": None}
+        job = {"id": str(111 + len(list(self.folder.glob("*.json")))), "state": "running", "exit": None}
         log, limit = os.path.abspath(given.get("output", "/dev/null")), int(given.get("time-limit", "0s")[:-1])
         self.save(job, chunks=chunks, limit=limit, command=command, log=log, cwd=os.getcwd(), env=dict(os.environ))
         return job
@@ -358,7 +339,7 @@ class Flux(Site):
 
     def interactive(self, *words):
         given = dict(word[2:].split("=") for word in words[: words.index("--")])
-        self.save(job := self.create(given, command := words[words.index("--") + 1 :]), state="running")
+        job = self.create(given, command := words[words.index("--") + 1 :])
         os.execvpe(command[0], command, os.environ | self.variables(job, os.uname().nodename))
 
     def flux_resource(self, flags, _info):
@@ -377,14 +358,14 @@ class Flux(Site):
         if not job_id:
             return
         job = self.known(job_id)
-        state = {"queued": "SCHED", "running": "RUN", "ended": "INACTIVE"}[job["state"]]
-        was_cancelled = job["state"] == "ended" and job["exit"] in (None, 271)
+        state = {"running": "RUN", "ended": "INACTIVE"}[job["state"]]
+        was_cancelled = job["exit"] == 271
         values = {
             "state": state,
             "status": "CANCELED" if was_cancelled else "FAILED" if state == "INACTIVE" else state,
-            "nodelist": "" if state == "SCHED" else ",".join(self.hosts_of(job)),
+            "nodelist": ",".join(self.hosts_of(job)),
             "t_remaining": float(job["limit"] * (state == "RUN")),
-            "contextual_info": "eta:1.313m" * (state == "SCHED"),
+            "contextual_info": "",
             "exception.type": "cancel" * was_cancelled,
             "exception.note": "",
         }

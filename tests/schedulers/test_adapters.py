@@ -73,8 +73,9 @@ def test_each_runtime_gets_its_own_spelling_of_an_image(name, pyxis, apptainer):
 
 @pytest.mark.parametrize("name", ["pbs", "torque"])
 def test_memory_for_each_node_is_never_multiplied_by_the_gpus(name):
-    with pytest.raises(HpcSessionError, match="Add --nodes"):
+    with pytest.raises(HpcSessionError, match="--nodes") as refused:
         plan(name, gpus=4, mem="200G")
+    assert refused.value.kind == "usage"
 
 
 def test_lsf_asks_for_an_even_layouts_gpus_by_host_and_for_affinity_only_when_told():
@@ -150,8 +151,7 @@ def test_replies(scheduler, reply, expected):
 def test_an_unknown_reply_is_shown_not_guessed_at(scheduler, noise, code):
     status = scheduler.parse_status(Reply(code, noise, "Unable to contact the server", ["ask"]))
     assert status.state == "unknown"
-    assert "`ask` ended with status" in status.reason
-    assert "Unable to contact" in status.reason
+    assert all(value in status.reason for value in ("`ask`", str(code), "Unable to contact the server"))
 
 
 @given(st.lists(st.from_regex(r"[A-Z][a-z <>0-9]{0,30}\.", fullmatch=True)), st.integers(1, 10**9))
@@ -180,7 +180,8 @@ def test_lsf_hosts_without_lsb_hosts(launch, slots, hosts):
 
 
 def test_a_command_that_hangs_is_ended_and_named():
-    assert "`sleep 60` ended with status 124 and said:\nno answer" in str(commands.run(["sleep", "60"], timeout=0.1))
+    reply = commands.run(["sleep", "60"], timeout=0.1)
+    assert (reply.code, reply.timed_out, "sleep 60" in str(reply)) == (124, True, True)
 
 
 EIGHT, TWO = (f"#SBATCH -N 2 --ntasks-per-node={tasks} --gpus-per-node=4" for tasks in (4, 1))
@@ -230,13 +231,13 @@ EIGHT, TWO = (f"#SBATCH -N 2 --ntasks-per-node={tasks} --gpus-per-node=4" for ta
         ([TWO, "srun torchrun $OPTIONS a.py"], ["Can't tell"]),
     ],
 )
-def test_traps_in_a_batch_script(lines, expected):
+def test_the_words_for_traps_in_a_batch_script(lines, expected):
     found = [problem for problem, _ in traps("\n".join(["#!/bin/bash", *lines]))]
     assert len(found) == len(expected), found
     assert all(map(str.startswith, found, expected))
 
 
-def test_doctor_names_what_it_found_and_where_each_value_came_from(place):
+def test_doctors_words_name_what_it_found_and_where_each_value_came_from(place):
     place.configure('[defaults]\ntime = "1h"\nenv = {TOKEN = "hunter2"}\nsetup = ["A=hunter2", "login hunter2"]')
     said = place.shell("doctor", WORLD_SIZE="1")
     expected = ("scheduler: none answers", "WORLD_SIZE=1", "torch: 2.", "/dev/shm", "lo 127.0.0.1", "time = 3600, from")
@@ -248,10 +249,10 @@ def test_doctor_names_what_it_found_and_where_each_value_came_from(place):
 
 def test_no_shared_code_knows_a_scheduler():
     """Comments may name one, and so may the option --slurm-variables."""
-    own = {*SCHEDULERS, "slurm_traps", "__init__"}
+    own = {*SCHEDULERS, "slurm_traps", "catalog"}
     known = re.compile(r"^(slurm|pbs|torque|lsf|sge|flux|sbatch|srun|qsub|bsub)$|\b(SLURMD?|PBS|LSB|SGE|FLUX)_")
     for path in (ROOT / "hpc_session").rglob("*.py"):
-        if path.parent.name != "schedulers" or path.stem not in own:
+        if path.parent.name not in ("schedulers", "batch") or path.stem not in own:
             nodes = list(ast.walk(ast.parse(path.read_text())))
             words = [getattr(node, field, None) for node in nodes for field in ("value", "id", "name", "attr")]
             assert [word for word in words if isinstance(word, str) and known.search(word)] == [], path

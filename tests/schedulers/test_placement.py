@@ -49,15 +49,17 @@ def test_shapes():
     assert sizes([1, 4], gpus=5, nodes=2) == [1, 4]
     assert sizes([1, 4, 4], gpus=4, nodes=2, gpus_per_node=2) == [2, 2]
     assert sizes([0, 0], cpu_ranks=5, nodes=2) == [3, 2]
-    with pytest.raises(HpcSessionError, match="on each node"):
+    with pytest.raises(HpcSessionError) as uneven:
         sizes([1, 4], gpus=4, nodes=2, gpus_per_node=2)
-    with pytest.raises(HpcSessionError, match="too many"):
+    with pytest.raises(HpcSessionError) as crowded:
         sizes([0], cpu_ranks=1000)
+    assert (uneven.value.kind, crowded.value.kind) == ("devices", "limit")
 
 
 def test_two_agents_on_one_gpu_are_refused():
-    with pytest.raises(HpcSessionError, match="got the same GPU"):
+    with pytest.raises(HpcSessionError, match="GPU-a-0") as refused:
         placement.assign([node("a", 1), node("a", 1, alias="b")], Request())
+    assert refused.value.kind == "devices"
 
 
 def test_exactly_one_global_rank_0_whatever_each_node_inherited():
@@ -92,5 +94,5 @@ def test_ranks_share_the_network_that_remote_nodes_proved():
 def test_a_reserved_port_is_kept_from_everyone_else():
     with addresses.reserve("127.0.0.1", None) as holder:
         port = holder.getsockname()[1]
-        with pytest.raises(HpcSessionError, match="Widen port_range"):
+        with pytest.raises(HpcSessionError, match="port_range"):
             addresses.reserve("127.0.0.1", (port, port))

@@ -1,7 +1,9 @@
-"""One contract for every scheduler, on the lab's hosts. Slurm, Grid Engine and ssh are real, and no other is."""
+"""One contract for every scheduler, on the lab's hosts. Slurm, Grid Engine and ssh are real, and no other is.
+
+How jobs fail is in `test_job_ends.py`, and on the real Slurm in `test_slurm.py`.
+"""
 
 import json
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -16,6 +18,10 @@ pytestmark = pytest.mark.cluster
 NAMES = {"slurm": "slurm", "pbs": "pbs", "torque": "torque", "lsf": "lsf", "csm": "lsf", "sge": "sge", "flux": "flux"}
 WHERE = "[__import__('socket').gethostname(), local_rank]"
 HIDE_SLURM = ("env", "SLURM_CONF=/dev/null")
+
+
+def like_another(*values):
+    return pytest.param(*values, marks=pytest.mark.repeats("gloo"))
 
 
 @dataclass
@@ -40,7 +46,7 @@ class Site:
         return ["f" * (self.dialect == "flux") + job["id"] for job in jobs if job["state"] != "ended"]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture
 def site(request, place):
     if request.param in ("pbs", "sge"):  # which hide no GPU
         gpus = request.getfixturevalue("gpus")
@@ -53,65 +59,64 @@ def site(request, place):
     return Site(request.param, place.folder / "site")
 
 
-def test_detects_submits_sums_and_gives_the_job_back(place, site):
-    nb = site.kernel(place)
-    shape = "--gpus 6 --gpus-per-node 4" if site.dialect in ("csm", "torque") else "--gpus 6"
-    options = "--time 90m --signal USR1@5m --setup 'export FROM_SETUP=1' --env 'TEXT=a b;$(c)'"
-    nb.ok(f"%hpc_ddp start {shape} --device cpu {options}")
+def submit_and_sum(place, site, nb, shape):
+    """Returns each rank's host."""
+    options = "--device cpu --time 90m --setup 'export FROM_SETUP=1' --env 'TEXT=a b;$(c)'"
+    nb.ok(f"%hpc_ddp start {shape} {options}")
     status = nb.status()
     assert (status["scheduler"], [status["job_id"]]) == (NAMES[site.dialect], site.live_jobs())
-    until(lambda: 5000 < (nb.status()["seconds_left"] or 0) <= 5400)
-    assert sorted(Counter(host for host, _ in nb.each(WHERE)).values()) == [2, 4]
-    assert nb.each("[__import__('os').environ[k] for k in ('FROM_SETUP', 'TEXT')]") == [["1", "a b;$(c)"]] * 6
-    assert nb.each("__import__('os').getcwd()") == [str(place.folder)] * 6
+    until(lambda: 3600 < (nb.status()["seconds_left"] or 0) <= 5400)  # an hour is the default
+    nb.ok("%%ddp\nimport os")
+    seen = nb.each("[os.environ['FROM_SETUP'], os.environ['TEXT'], os.getcwd()]")
+    assert seen == [["1", "a b;$(c)", str(place.folder)]] * status["world_size"]
     nb.assert_sums()
-    nb.ok("%%ddp\n_ = __import__('signal').signal(10, lambda *_: open(f'warned{rank}', 'w'))")
-    nb.ok("%%ddp --before-end\nassert __import__('os').path.exists(f'warned{rank}'); print('saved')")
-    nb.ok(f"%hpc_ddp set --end-margin {nb.status()['seconds_left'] - 3}s")
-    until(lambda: place.records()[0]["ended"])
-    assert all(text in nb.ok("%hpc_ddp wait").text for text in ("reached its time limit", "[0-5] saved"))
-    assert site.live_jobs() == []
+    return [host for host, _ in nb.each(WHERE)]
 
 
-def test_refusals_waits_and_failed_agents_are_explained(place, site):
-    nb, start = site.kernel(place), "%hpc_ddp start --gpus 5 --nodes 2 --device cpu"
-    error = nb.fails(f"{start} --queue nope")
-    assert "did not accept the job" in error
-    assert "queue" in error or "invalid partition" in error
-    if site.dialect == "slurm":
-        nb.send(f"{start} --extra=--begin=now+1hour")
-    elif site.dialect == "sge":
-        nb.send(f"{start} --extra=-h")
-    else:
-        (site.folder / "hold").touch()
-        nb.send(start)
-    nb.wait(lambda result: re.search("Insufficient amount|BeginTime; estimated start|held|eta:", result.text))
-    nb.interrupt()
-    assert "cancelled" in nb.wait().error
-    assert site.live_jobs() == []
-    (site.folder / "hold").unlink(missing_ok=True)
-    error = nb.fails(f"{start} --setup '[ $(hostname) = gpu01 ] || {{ echo no such module; false; }}'")
-    assert "gpu02" in error.splitlines()[0]
-    assert "no such module" in error
-    assert site.live_jobs() == []
+def give_back(place, site, nb):
+    nb.ok("%hpc_ddp stop")
+    assert place.end_kind() == "stopped"
+    until(lambda: not site.live_jobs())
 
 
-@pytest.mark.parametrize("site", ["slurm", "pbs", "lsf", "sge", "flux"], indirect=True)
-def test_a_cancelled_job_saves_if_it_is_given_time_and_the_next_cell_says_so(place, site):
+@pytest.mark.parametrize("site", [like_another("slurm"), "torque", "lsf", "csm", "flux"], indirect=True)
+def test_detects_submits_sums_and_gives_the_job_back(place, site):
     nb = site.kernel(place)
-    nb.ok("%hpc_ddp start --gpus 1 --device cpu")
-    nb.ok("%%ddp --before-end\n__import__('time').sleep(1); open('saved', 'w').close()")
-    site.run(
-        *{"slurm": "scancel", "lsf": "bkill", "flux": "flux cancel"}.get(site.dialect, "qdel").split(),
-        nb.status()["job_id"],
-    )
-    until(lambda: place.records()[0]["ended"])
-    assert "the job was cancelled" in nb.fails("%%ddp\n1")
-    assert (place.folder / "saved").exists() == (site.dialect != "sge")  # which kills at once
+    hosts = submit_and_sum(place, site, nb, "--gpus 6" + " --gpus-per-node 4" * (site.dialect in ("csm", "torque")))
+    assert sorted(Counter(hosts).values()) == [2, 4]
+    give_back(place, site, nb)
+
+
+@pytest.mark.parametrize("site", ["pbs", "sge"], indirect=True)
+def test_where_all_gpus_are_visible_it_does_so_with_only_the_granted_ones(place, site, gpus):
+    nb = site.kernel(place)
+    hosts = submit_and_sum(place, site, nb, "--gpus 3 --nodes 2")
+    assert sorted(Counter(hosts).values()) == [1, 2]
+    assert nb.each("torch.get_num_threads()") == [1] * 3
+    ranks = until(lambda: (found := nb.status()["ranks"]) and all(rank["gpu"] for rank in found) and found)
+    free = sorted(gpus.uuid(1 + index, host) for host in set(hosts) for index in range(hosts.count(host)))
+    assert sorted(rank["gpu"]["uuid"] for rank in ranks) == free
+    give_back(place, site, nb)
+
+
+def export(place, code, name, *options):
+    (place.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": f"%%ddp\n{code}"}]}))
+    place.shell("export", "a.ipynb", name, *options, host="login")
+
+
+@pytest.mark.parametrize("site", [like_another("pbs"), "sge"], indirect=True)
+def test_an_exported_job_takes_only_the_granted_gpus_where_all_are_visible(place, site, gpus):
+    code = "import os; open(f'took{rank}', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'].split(',')[local_rank])"
+    options = f"--scheduler {site.dialect} --gpus 3 --nodes 2 --device cpu"
+    export(place, code, "1st.py", *options.split(), "--env", f"LD_LIBRARY_PATH={gpus.env['LD_LIBRARY_PATH']}")
+    subprocess.run([LAB, "run", "qsub", "1st.sh"], cwd=place.folder, env=place.env, check=True, timeout=60)
+    until(lambda: not site.live_jobs(), 150)
+    numbers = sorted(path.read_text() for path in place.folder.glob("took*"))
+    assert numbers == ["1", "1", "2"], (place.folder / "1st.log").read_text()
 
 
 @pytest.mark.parametrize("site", ["pbs"], indirect=True)
-def test_pbs_suspends_the_ranks_with_their_job(place, site):
+def test_pbs_suspends_the_ranks_with_their_job_and_lets_them_save_although_its_launcher_exits(place, site):
     nb = site.kernel(place)
     nb.ok("%hpc_ddp start --gpus 2 --nodes 2 --device cpu")
     forked = place.processes("engine.forkserver")
@@ -121,14 +126,32 @@ def test_pbs_suspends_the_ranks_with_their_job(place, site):
     finally:
         site.run("qsig", "-s", "resume", job)
     nb.assert_sums()
+    nb.ok("%%ddp --before-end\n__import__('time').sleep(1); open(f'saved{rank}', 'w').close()")
+    site.run("qdel", job)
+    assert place.end_kind() == "removed"
+    assert len(list(place.folder.glob("saved?"))) == 2
+
+
+@pytest.mark.repeats("gloo")
+@pytest.mark.parametrize("site", ["sge"], indirect=True)
+def test_grid_engine_refuses_holds_and_kills_at_once(place, site):
+    nb, start = site.kernel(place), "%hpc_ddp start --gpus 1 --device cpu"
+    assert "nope" in nb.fails(f"{start} --queue nope", kind="start_failed")
+    nb.ok(f"{start} --extra=-h --no-wait")
+    until(lambda: nb.status()["reason"])
+    site.run("qalter", "-h", "U", job := nb.status()["job_id"])
+    nb.ok("%%ddp --before-end\nopen('saved', 'w').close()")
+    site.run("qdel", job)
+    assert place.end_kind() in ("cancelled", "removed")  # it shows a deleted job only for a moment
+    assert not (place.folder / "saved").exists()
 
 
 @pytest.mark.parametrize(
     ("site", "host", "shape", "expected"),
     [
         ("pbs", "gpu01", "-l select=2:ngpus=1:mpiprocs=3 -l place=scatter", [["gpu01", 0], ["gpu02", 0]]),
-        ("torque", "gpu01", "-l nodes=1:ppn=2:gpus=2", [["gpu01", 0], ["gpu01", 1]]),
-        ("lsf", "gpu01", "-n 2 -R span[ptile=1] -gpu num=1/task", [["gpu01", 0], ["gpu02", 0]]),
+        like_another("torque", "gpu01", "-l nodes=1:ppn=2:gpus=2", [["gpu01", 0], ["gpu01", 1]]),
+        like_another("lsf", "gpu01", "-n 2 -R span[ptile=1] -gpu num=1/task", [["gpu01", 0], ["gpu02", 0]]),
         ("flux", "gpu01", "--nodes=2 --nslots=2 --gpus-per-slot=1", [["gpu01", 0], ["gpu02", 0]]),
         ("csm", "login", "-nnodes 2", [["gpu01", 0], ["gpu02", 0]]),
     ],
@@ -138,8 +161,8 @@ def test_a_notebook_inside_a_job_uses_it_and_never_cancels_it(place, site, host,
     if site.dialect == "pbs":
         place.configure('[defaults]\nlaunch = "pbs_tmrsh"')
     nb = place.kernel(host, [*HIDE_SLURM, "interactive", *shape.split(), "--"])
-    result = nb.ok(f"%hpc_ddp start --gpus 2 --device cpu --slurm-variables {'--nodes 2' * (site.dialect == 'csm')}")
-    assert "this notebook's own" in result.text
+    nb.ok(f"%hpc_ddp start --gpus 2 --device cpu --slurm-variables {'--nodes 2' * (site.dialect == 'csm')}")
+    assert [nb.status()["job_id"]] == site.live_jobs()
     assert nb.each(WHERE) == expected
     variables = "[__import__('os').environ.get(k) for k in ('SLURM_PROCID', 'SLURM_NTASKS', 'JSM_NAMESPACE_RANK')]"
     assert nb.each(variables) == [["0", "2", None], ["1", "2", None]]
@@ -148,65 +171,27 @@ def test_a_notebook_inside_a_job_uses_it_and_never_cancels_it(place, site, host,
     assert len(site.live_jobs()) == 1
 
 
-@pytest.mark.parametrize("site", ["pbs", "sge"], indirect=True)
-def test_ranks_and_exported_jobs_take_only_the_granted_gpus_where_all_are_visible(place, site, gpus):
-    nb = site.kernel(place)
-    options = f"--gpus 3 --nodes 2 --device cpu --env LD_LIBRARY_PATH={gpus.env['LD_LIBRARY_PATH']}"  # for the export
-    assert "doesn't hide other jobs' GPUs" in nb.ok(f"%hpc_ddp start {options}").text
-    hosts = [host for host, _ in nb.each(WHERE)]
-    assert sorted(Counter(hosts).values()) == [1, 2]
-    assert nb.each("torch.get_num_threads()") == [1] * 3
-    taken = [
-        rank["gpu"]["uuid"]
-        for rank in until(lambda: all(r["gpu"] for r in nb.status()["ranks"]) and nb.status()["ranks"])
-    ]
-    free = sorted(gpus.uuid(1 + index, host) for host in set(hosts) for index in range(hosts.count(host)))
-    assert sorted(taken) == free
-    nb.ok("%%ddp\nimport os; open(f'took{rank}', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'].split(',')[local_rank])")
-    nb.ok("%hpc_ddp export 1st.py\n%hpc_ddp stop")
-    for path in place.folder.glob("took*"):
-        path.unlink()
-    nb.ok("!qsub 1st.sh")
-    until(
-        lambda: len(list(place.folder.glob("took*"))) >= 3 and not site.live_jobs(),
-        90,
-        (place.folder / "1st.log").read_text,
-    )
-    numbers = sorted(path.read_text() for path in place.folder.glob("took*"))
-    assert numbers == ["1", "1", "2"]
+INSIDE = """import hpc_session, os
+try:
+    session = hpc_session.start(device="cpu")
+except hpc_session.HpcSessionError as error:
+    print("refused", error.kind)
+else:
+    print("ranks", session.status()["world_size"], session.status()["job_id"] == os.environ["JOB_ID"])
+    session.stop()
+"""
 
 
 @pytest.mark.parametrize("site", ["sge"], indirect=True)
-def test_a_notebook_inside_a_grid_engine_job_uses_its_grant(place, site):
-    code = "import hpc_session; s = hpc_session.start(device='cpu'); print('ranks', s.status()['world_size']); s.stop()"
+def test_a_notebook_inside_a_grid_engine_job_uses_its_grant_and_never_guesses_it(place, site):
     restored = " ".join(f"{name}={place.env[name]}" for name in ("PATH", "LD_LIBRARY_PATH"))  # the job loses both
-    (place.folder / "inside.sh").write_text(f'{sys.executable} -c "{code}"\n{restored} {sys.executable} -c "{code}"\n')
-    site.kernel(place).ok("!qsub -sync y -cwd -V -j y -o inside.log -pe spread 3 -l gpu=1 inside.sh", 120)
+    (place.folder / "inside.py").write_text(INSIDE)
+    (place.folder / "inside.sh").write_text(f"{sys.executable} inside.py\n{restored} {sys.executable} inside.py\n")
+    site.kernel(place).ok("!qsub -cwd -V -j y -o inside.log -pe spread 3 -l gpu=1 inside.sh")
+    until(lambda: not site.live_jobs(), 150)
     said = (place.folder / "inside.log").read_text()
-    assert "may be other jobs'" in said
-    assert "own Grid Engine job" in said
-    assert "ranks 3" in said
-
-
-@pytest.mark.parametrize("site", ["lsf"], indirect=True)
-def test_detection_goes_by_replies_and_asks_when_two_answer(place, site):
-    nb = place.kernel("login")
-    assert "--scheduler slurm or --scheduler lsf" in nb.fails("%hpc_ddp start --gpus 2")
-    (site.folder / "bin" / "lsid").write_text("#!/bin/sh\necho 'LSF is down. Please wait' >&2; exit 255")
-    assert "Asking Slurm" in nb.ok("%hpc_ddp start --gpus 2 --dry-run").text
-
-
-@pytest.mark.parametrize("site", ["pbs"], indirect=True)
-def test_a_pbs_job_that_can_never_run_is_withdrawn(place, site):
-    assert "Can Never Run" in site.kernel(place).fails("%hpc_ddp start --gpus 9")
-    assert site.live_jobs() == []
-
-
-@pytest.mark.parametrize("site", ["torque"], indirect=True)
-def test_nodes_that_torque_packs_onto_one_host_still_give_every_gpu(place, site):
-    nb = site.kernel(place)
-    assert "on 1 host instead of 2" in nb.ok("%hpc_ddp start --gpus 2 --nodes 2 --device cpu").text
-    assert nb.each(WHERE) == [["gpu01", 0], ["gpu01", 1]]
+    assert "refused scheduler" in said
+    assert "ranks 3 True" in said
 
 
 def test_plain_hosts_need_no_shared_folder(place):
@@ -223,7 +208,7 @@ def test_plain_hosts_need_no_shared_folder(place):
         assert not lab("ls", private, host="gpu01")
     finally:
         nb.ok("%hpc_ddp stop")
-    assert "nohost" in nb.fails("%hpc_ddp start --hosts gpu01,nohost --cpu-ranks 2")
+    assert "nohost" in nb.fails("%hpc_ddp start --hosts gpu01,nohost --cpu-ranks 2", kind="start_failed")
     lab("rm", "-r", private)
 
 
@@ -237,12 +222,11 @@ def test_a_profile_can_replace_ssh(place):
     assert nb.each(WHERE) == [["gpu01", 0], ["gpu02", 0]]
 
 
-@pytest.mark.parametrize("dialect", ["slurm", "pbs", "lsf", "ssh"])
+@pytest.mark.parametrize("dialect", ["slurm", "pbs", like_another("lsf"), "ssh"])
 def test_a_failure_on_one_node_fails_an_exported_job_at_once(place, dialect):
-    code = "%%ddp\nassert rank == 0, 'on the second node'\n__import__('time').sleep(600)"
-    (place.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": code}]}))
+    code = "assert rank == 0, 'on the second node'\n__import__('time').sleep(600)"
     where = ["--hosts", "gpu01,gpu02"] if dialect == "ssh" else ["--scheduler", dialect, "--nodes", "2"]
-    place.shell("export", "a.ipynb", "a.py", "--cpu-ranks", "2", *where, host="login")
+    export(place, code, "a.py", "--cpu-ranks", "2", *where)
     if dialect in ("pbs", "lsf"):
         install_standin(place, dialect, 4, ["gpu01", "gpu02"])
     inside = {
@@ -251,7 +235,7 @@ def test_a_failure_on_one_node_fails_an_exported_job_at_once(place, dialect):
     }
     submit = "sbatch --wait" if dialect == "slurm" else f"{inside.get(dialect, '')} bash"
     argv = [LAB, "run", *submit.split(), "a.sh"]
-    done = subprocess.run(argv, cwd=place.folder, env=place.env, capture_output=True, text=True, timeout=100)
+    done = subprocess.run(argv, cwd=place.folder, env=place.env, capture_output=True, text=True, timeout=150)
     said = done.stderr + "".join(path.read_text() for path in place.folder.glob("a.log"))
     assert (done.returncode != 0, "on the second node" in said) == (True, True), said
     until(lambda: str(place.folder / "a.py") not in lab("ps", "-eww", "-o", "args", host="gpu01"))

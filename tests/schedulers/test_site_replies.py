@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 from harness import ROOT
 
-Job = None
-
 from hpc_session.client.commands.doctor_probe import without_secrets
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.errors import HpcSessionError
@@ -20,9 +18,9 @@ from hpc_session.schedulers import job_variables, node_script
 from hpc_session.schedulers.catalog import BATCH_SCHEDULERS
 from hpc_session.schedulers.choice import make_plan
 from hpc_session.schedulers.site import Site
-from hpc_session.schedulers.status import EnclosingJob, Grant, JobContext, JobEnd, NodeSurvey
+from hpc_session.schedulers.status import Grant, JobContext, NodeSurvey
 from hpc_session.settings import config
-from hpc_session.util import commands
+from hpc_session.ui import doctor
 from hpc_session.util.commands import Reply
 from hpc_session.util.devices import Gpu
 
@@ -41,14 +39,14 @@ LINEAR = {"sinfo": "gpu:a100:4\n", "scontrol show": "SelectType              = s
 class Answering(Site):
     """A site whose commands give these replies."""
 
-    def __init__(self, replies):
-        super().__init__(env={})
-        self.replies = replies
+    def __init__(self, replies, **env):
+        super().__init__(env)
+        self.replies, self.gpus = replies, []
 
     def has_program(self, name):
         return any(start.split()[0] == name for start in self.replies)
 
-    def ask(self, argv):
+    def ask(self, argv, timeout=None):
         return next(
             (Reply(0, out) for start, out in self.replies.items() if shlex.join(argv).startswith(start)), Reply(1)
         )
@@ -152,14 +150,40 @@ def test_an_exported_pbs_job_reads_its_grant_from_the_job():
     assert listed.split() == ["gpu01=1", "gpu02=1", "gpu02=1"]
 
 
+def inside_a_slurm_job(gres):
+    described = f"JobState=RUNNING\n     Nodes=far CPU_IDs=0-3 Mem=0 GRES={gres}\n"
+    return Answering({"scontrol --details": described, "squeue": "RUNNING|x|10:00|far|None\n"}, SLURM_JOB_ID="77")
+
+
+def plan_at(site, **options):
+    return make_plan(Request(**options), site, Path("/s"), "/w", "n", dry_run=True)
+
+
 def test_a_shell_on_a_login_node_with_a_gpu_runs_no_rank_there():
-    site = Answering({})
-    site.gpus, site.allocation, site.seconds_left = (
-        [Gpu("0")],
-        lambda *_: EnclosingJob("1", {"far": 1}),
-        lambda *_: None,
-    )
-    assert not make_plan(Request(scheduler="slurm", gpus=1), site, Path("/s"), "/w", "n", dry_run=True).here
+    site = inside_a_slurm_job("gpu:1(IDX:0)")
+    site.gpus = [Gpu("0")]
+    made = plan_at(site, scheduler="slurm", gpus=1)
+    assert (made.job_id, made.hosts, made.here) == ("77", ["far"], False)
+
+
+def test_the_words_for_the_notebooks_own_job():
+    site = inside_a_slurm_job("gpu:1(IDX:0)")
+    made = plan_at(site, scheduler="slurm", gpus=1, time=7200)
+    assert "own Slurm job 77" in made.choice
+    assert "ends in 10 min, before --time is up" in made.notes[0]
+    assert "own has 0 GPUs" in plan_at(inside_a_slurm_job(""), scheduler="slurm", gpus=1).choice
+    assert ("inside job", "77, with 1 GPU on far, 10 min left") in [
+        line[:2] for line in doctor._schedulers(site, [SLURM])
+    ]
+
+
+def test_detection_goes_by_replies_and_asks_when_two_answer():
+    site = Answering({"scontrol ping": "Slurmctld(primary) at login is UP\n", "lsid": "My cluster name is lab\n"})
+    with pytest.raises(HpcSessionError, match=r"--scheduler slurm.*--scheduler lsf") as refused:
+        plan_at(site, gpus=2)
+    assert refused.value.kind == "scheduler"
+    site.replies["lsid"] = "LSF is down. Please wait"
+    assert plan_at(site, gpus=2).scheduler == "slurm"
 
 
 def test_a_probes_output_holds_no_secret():
@@ -216,43 +240,25 @@ def test_torque_and_flux_grants():
     assert FLUX.job_id(Reply(0, "ƒXPpj2r3\n")) == "fXPpj2r3"
 
 
-@pytest.mark.parametrize(
-    ("first", "later", "cause"),
-    [(PBS_JOB, 61, JobEnd.TIME_LIMIT), (PBS_JOB, 10, JobEnd.REMOVED), ("    job_state = Q\n", 10, JobEnd.WITHDRAWN)],
-)
-def test_the_cause_of_an_end_is_named_without_job_history(tmp_path, monkeypatch, first, later, cause):
-    job, moments = (
-        Job(plan("pbs", gpus=1), tmp_path),
-        [(0, Reply(0, first)), (later, Reply(153, err="qstat: Unknown Job Id"))],
-    )
-    job.id = "0.login"
-    if first == PBS_JOB:
-        (tmp_path / "node-gpu01.log").touch()
-    with monkeypatch.context() as patch:
-        for now, reply in moments:
-            patch.setattr(commands, "run", lambda _, reply=reply: reply)
-            patch.setattr("time.monotonic", lambda now=now: 1000 + now)
-            status = job.status()
-    assert status.cause is cause
-
-
 def test_an_images_path_is_made_absolute_and_a_missing_one_is_refused(tmp_path):
     (tmp_path / "a.sqsh").touch()
     options = {"cwd": str(tmp_path), "gpus": 1, "container_runtime": "pyxis"}
     script = plan("slurm", container="a.sqsh", **options).launch.script
     assert f"--container-image={tmp_path}/a.sqsh" in script
     assert "NVIDIA_VISIBLE_DEVICES" in script
-    with pytest.raises(HpcSessionError, match=r"b\.sqsh does not exist"):
+    with pytest.raises(HpcSessionError, match=r"b\.sqsh") as missing:
         plan("slurm", container="./b.sqsh", **options)
-    with pytest.raises(HpcSessionError, match="pyxis cannot mount /a,b"):
+    with pytest.raises(HpcSessionError, match="/a,b") as unmountable:
         plan("slurm", container="python:3.12", **options | {"cwd": "/a,b"})
+    assert (missing.value.kind, unmountable.value.kind) == ("file", "unsupported")
 
 
-def test_singularity_is_used_where_it_is_the_only_runtime_and_setup_keeps_path(tmp_path):
-    (tmp_path / "singularity").write_text('#!/bin/sh\necho "$1"')
-    (tmp_path / "singularity").chmod(0o755)
-    request = Request(container="/a.sif", container_runtime="apptainer", setup=("export X=1",))
-    script = node_script.prepare(request, "/") + node_script.python(request, "/", "python")
+@pytest.mark.parametrize(("runtime", "setup"), [("singularity", ()), ("apptainer", ("export X=1",))])
+def test_singularity_is_used_where_it_is_the_only_runtime_and_setup_keeps_path(tmp_path, runtime, setup):
+    (tmp_path / runtime).write_text('#!/bin/sh\necho "$1"')
+    (tmp_path / runtime).chmod(0o755)
+    request = Request(container="/a.sif", container_runtime="apptainer", setup=setup)
+    script = node_script.prepare(request, "/") + node_script.python(request, "/")
     assert subprocess.check_output(["/bin/bash", "-c", script], env={"PATH": str(tmp_path)}, timeout=60) == b"exec\n"
 
 

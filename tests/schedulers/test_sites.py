@@ -42,14 +42,17 @@ WAYS = {
 
 
 @pytest.mark.both
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=pytest.mark.repeats(on)) for way, on in zip(WAYS, ("nccl", "gloo"), strict=True)]
+)
 def test_a_session_works_where_nodes_cannot_connect_to_the_notebooks_host(place, backend, way):
     with firewall(**WAYS[way]):
         nb = place.kernel("login")
         nb.ok(f"{backend.start_on_cluster} --gpus 2 --nodes 2 --name walled")
         assert ("ssh gpu01" in nb.ok("%hpc_ddp logs").text) == (way == "by ssh")
         nb.ok("import numpy; big = numpy.arange(3_000_000)\n%hpc_ddp push big\n")
-        assert "rank 1: AssertionError" in nb.fails("%%ddp\nassert rank == 0\ndist.barrier()")
+        nb.fails("%%ddp\nassert rank == 0\ndist.barrier()", kind="exception")
+        assert nb.result.culprits == [1]
         nb.assert_sums()
         until(lambda: all(rank["cpu_percent"] is not None for rank in nb.status()["ranks"]))
         nb.kill()
@@ -61,18 +64,17 @@ def test_a_session_works_where_nodes_cannot_connect_to_the_notebooks_host(place,
         until(lambda: "hpc-ddp-" not in lab("ps", "-eww", "-o", "args"))  # ssh's
 
 
-def test_where_no_way_is_open_the_error_lists_what_was_tried_and_the_probe_agrees(place):
+def test_where_no_way_is_open_the_error_lists_what_was_tried_and_the_probes_words_agree(place):
     with firewall(login=f"{NODES} reject", gpu01=NOT_FROM_LOGIN):
         nb = place.kernel("login")
-        error = nb.fails(f"{START} --gpus 1 --extra=--nodelist=gpu01")
-        tried = r"From the node: Tried 10.77.0.254:\d+ \(Connection refused.*Tried 10.77.0.1:\d+ .*ssh gpu01.*port 22"
-        assert re.search(tried, error), error
+        error = nb.fails(f"{START} --gpus 1 --extra=--nodelist=gpu01", kind="start_failed")
+        assert re.search(r"10.77.0.254:\d+.*10.77.0.1:\d+.*ssh gpu01.*port 22", error), error
         said = nb.ok("%hpc_ddp doctor --probe --extra=--nodelist=gpu01").text
     assert len(re.findall(r"▲ gpu01: network .*closed", said)) == 3, said
     assert lab("squeue", "-h") == ""
 
 
-def test_the_probe_reports_what_the_site_does_and_no_secret(place):
+def test_the_probes_words_tell_what_the_site_does_and_no_secret(place):
     said = place.shell("doctor", "--probe", "--env", "A=hunter2-2", "--setup", "export B=hunter2-3", host="login")
     expected = ["1 visible, 1 granted", "torch 2.", "the nodes can read and write it", "Nothing is in the way"]
     assert all(text in said for text in expected), said
@@ -84,17 +86,25 @@ def test_the_probe_reports_what_the_site_does_and_no_secret(place):
     assert (lab("squeue", "-h"), list(place.home.glob("probes/*"))) == ("", [])
 
 
-def test_a_site_without_a_gpu_resource_gives_whole_nodes(place, gpus):
+SUBMITS = """from hpc_session.client.launch import plan_session
+from hpc_session.protocol.request import Request
+print(plan_session(Request(gpus=2, partition='uncounted'), dry_run=True)[1].submits)"""
+
+
+def test_a_site_without_a_gpu_resource_gives_whole_nodes_and_the_next_cell_learns_of_a_cancellation(place, gpus):
+    def submits_inside(*options):
+        argv = [*on("login"), "salloc", "--partition=uncounted", *options, sys.executable, "-c", SUBMITS]
+        return subprocess.check_output(argv, env=place.env, text=True, timeout=120).strip()
+
     gpus.set(0, 0, host="login")
+    assert (submits_inside("--exclusive"), submits_inside()) == ("False", "True")
     nb = place.kernel("login")
     nb.ok(f"{START} --gpus 2 --partition uncounted")
-    assert "NumCPUs=16" in lab("scontrol", "show", "job", nb.status()["job_id"])
-    nb.ok("%hpc_ddp stop")
-    inside = place.kernel("login", ["salloc", "--partition=uncounted", "--exclusive"])
-    assert "own Slurm job" in inside.ok(f"{START} --gpus 2 --partition uncounted --dry-run").text
-    inside.close()
-    shared = place.kernel("login", ["salloc", "--partition=uncounted"])
-    assert "own has 0 GPUs" in shared.ok(f"{START} --gpus 2 --partition uncounted --dry-run").text
+    job = nb.status()["job_id"]
+    assert "NumCPUs=16" in lab("scontrol", "show", "job", job)
+    lab("scancel", job)
+    assert place.end_kind() == "cancelled"
+    nb.fails("%%ddp\n1", kind="ended")
 
 
 @pytest.fixture
@@ -130,29 +140,30 @@ def users_place(readable_python):
         place.close()
 
 
-def test_an_ordinary_user_keeps_variables_and_options_where_the_site_exports_nothing(users_place):
+def test_an_ordinary_user_submits_sums_and_keeps_variables_and_options_where_the_site_exports_nothing(users_place):
+    site = contract.Site("slurm", users_place.folder)
     nb = users_place.kernel("login", SBATCH_EXPORT="NONE", SLURM_EXPORT_ENV="NONE", HF_HOME="/a b")
     nb.ok("import os; os.environ['PATH'] += ':/mine'")
-    own = "--extra=--gpus-per-task=1 --extra '-n 2 -c 2'"
-    nb.ok(f"{START} --gpus 2 {own} --setup 'export FROM_SETUP=1'")
-    seen = "[os.getuid() > 0, os.environ['HF_HOME'], ':/mine' in os.environ['PATH'], os.getcwd()]"
-    nb.ok("%%ddp\nimport os")
-    assert nb.each(seen) == [[True, "/a b", True, str(users_place.folder)]] * 2
-    nb.assert_sums()
-    nb.ok("%hpc_ddp stop")
+    contract.submit_and_sum(users_place, site, nb, "--gpus 2 --extra=--gpus-per-task=1 --extra '-n 2 -c 2'")
+    seen = nb.each("[os.getuid() > 0, os.environ['HF_HOME'], ':/mine' in os.environ['PATH']]")
+    assert seen == [[True, "/a b", True]] * 2
+    contract.give_back(users_place, site, nb)
     until(lambda: not list(users_place.home.glob("sessions/*/variables.sh")))
 
 
-@pytest.mark.parametrize(
-    "clause",
-    [
-        contract.test_detects_submits_sums_and_gives_the_job_back,
-        contract.test_refusals_waits_and_failed_agents_are_explained,
-        contract.test_a_cancelled_job_saves_if_it_is_given_time_and_the_next_cell_says_so,
-    ],
-)
-def test_the_slurm_contract_holds_for_an_ordinary_user(users_place, clause):
-    clause(users_place, contract.Site("slurm", users_place.folder))
+def test_an_ordinary_user_learns_why_a_job_is_refused_waits_or_fails(users_place):
+    nb, start = users_place.kernel("login"), f"{START} --gpus 2 --nodes 2"
+    assert "invalid partition" in nb.fails(f"{start} --queue nope", kind="start_failed")
+    nb.send(f"{start} --extra=--begin=now+1hour")
+    nb.wait(lambda result: "BeginTime" in result.text)
+    nb.interrupt()
+    assert (nb.wait().kind, users_place.end_kind()) == ("KeyboardInterrupt", "start_cancelled")
+    assert lab("squeue", "-h") == ""
+    setup = "[ $(hostname) = gpu02 ] || sleep 600; echo no such $((6 * 7)); false"
+    error = nb.fails(f"{start} --setup '{setup}'", kind="start_failed")
+    assert users_place.end_kind() == "agent_exited"
+    assert ("gpu02" in error.splitlines()[0], "no such 42" in error) == (True, True), error
+    users_place.assert_nothing_left()
 
 
 @pytest.mark.apptainer
@@ -168,7 +179,7 @@ def test_an_ordinary_user_runs_ranks_in_real_apptainer(users_place):
     (shadow := folder.parent / "shadow").mkdir()
     (shadow / "torch.py").write_text("raise ImportError('the host has shadowed the image')")
     nb = users_place.kernel("login", PYTHONPATH=os.pathsep.join([str(shadow), str(ROOT)]))
-    assert "does not exist" in nb.fails(f"{START} --gpus 2 --container ~/missing.sif")
+    assert "missing.sif" in nb.fails(f"{START} --gpus 2 --container ~/missing.sif", kind="file")
     mounts = " ".join(f"--mount {path}" for path in ("/usr", sys.base_prefix, Path(sys.prefix), ROOT, folder.parent))
     nb.ok(f"{START} --gpus 2 --nodes 2 --container ~/image --python {sys.executable} {mounts} --setup 'export X=1'")
     nb.ok("%%ddp\nimport os")
