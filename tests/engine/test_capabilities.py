@@ -4,18 +4,21 @@ import json
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 import renaming
 from harness import SUPPORT
 from training import MODEL, assert_trains
 
+from hpc_session.protocol.capabilities import CAPABILITIES
+
 pytestmark = pytest.mark.both(needs=2)
 TRAINING = """import json, os, torch, torch.distributed as dist
 on_gpu = torch.cuda.is_available()
 device = torch.device('cuda', int(os.environ['LOCAL_RANK'])) if on_gpu else torch.device('cpu')
 if not dist.is_initialized(): dist.init_process_group('nccl' if on_gpu else 'gloo')
-torch.manual_seed(0)
+torch.manual_seed(0); torch.set_num_threads(1)  # threads change the rounding
 net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)).to(device)
 model, scaler = torch.nn.parallel.DistributedDataParallel(net), torch.amp.GradScaler(device.type, 4)
 optimizer = torch.optim.AdamW(model.parameters(), 0.1)
@@ -58,48 +61,68 @@ def torchruns(shared_place, backend):
 
 @pytest.fixture(scope="module")
 def changed(shared_place, backend):
-    """Restarts a session's two ranks with a change, and returns the kernel and what the restart said."""
+    """Restarts a session's two ranks with these changes, and returns the kernel."""
     (shared_place.folder / "sitecustomize.py").write_text("import renaming; renaming.install()")
     nb = shared_place.kernel(PYTHONPATH=f"{shared_place.folder}:{SUPPORT}")
     nb.ok(backend.start(2))
 
-    def restart(change):
-        (shared_place.folder / "change").write_text(change)
-        return nb, nb.ok("%hpc_ddp restart").text
+    def restart(*changes):
+        (shared_place.folder / "change").write_text("\n".join(changes))
+        nb.ok("%hpc_ddp restart")
+        return nb
 
     return restart
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("module", renaming.modules())
-def test_without_any_private_name_ddp_gives_torchruns_weights(changed, torchruns, backend, module):
+@pytest.fixture(scope="module")
+def failed_proofs(shared_place, backend):
+    """For each change that is tried on this backend."""
+    modules = ON_GPUS if backend.on_gpu else renaming.modules()
+    changes = [change for module in modules for change in renaming.changes(module)]
+    argv = [sys.executable, SUPPORT / "renaming.py", backend.name, *changes]
+    lines = subprocess.check_output(argv, cwd=shared_place.folder, env=shared_place.env, timeout=300).splitlines()
+    return dict(zip(changes, (tuple(json.loads(line)) for line in lines), strict=True))
+
+
+def case(module):
+    return pytest.param(module, marks=[pytest.mark.repeats("nccl")] * (module in ("groups", "recovery")))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("module", [case(module) for module in renaming.modules() if renaming.changes(module)])
+def test_without_any_private_name_ddp_gives_torchruns_weights(changed, torchruns, failed_proofs, backend, module):
     if backend.on_gpu and module not in ON_GPUS:
         pytest.skip("it runs on gloo")
-    gone = [f"gone {name}" for name in renaming.private_names(module)]
-    for change in (*gone, *(f"signature {name}" for name in renaming.patched_names(module))):
-        nb, _ = changed(change)
+    unnoticed = re.compile(UNNOTICED + ("" if backend.on_gpu else f"|{OF_GPUS}"))
+    # Changes that fail the same proofs leave the same code running, so one training tries them all.
+    lots = defaultdict(list)
+    for change in renaming.changes(module):
+        is_harmless = change.startswith("gone") and unnoticed.search(change)
+        lots[failed_proofs[change] or (() if is_harmless else change)].append(change)
+    for lot in lots.values():
+        nb = changed(*lot)
         nb.ok(f"%%ddp\n{TRAINING}")
-        assert nb.each("weights") == torchruns, change
-        failed = nb.run(FAILING, 30)
-        assert "rank 1: AssertionError at line 2" in failed.error, (change, failed.text)
-        state = nb.status()["state"]
-        assert state == "ready" or "%hpc_ddp restart" in failed.error, (change, failed.text)
-        if change.startswith("gone") and not re.search(UNNOTICED + ("" if backend.on_gpu else f"|{OF_GPUS}"), change):
-            assert nb.status()["off"], change
+        assert nb.each("weights") == torchruns, lot
+        failed, status = nb.run(FAILING), nb.status()
+        assert (failed.kind, failed.culprits) == ("exception", [1]), (lot, failed.text)
+        assert status["state"] == "ready" or "%hpc_ddp restart" in failed.error, (lot, failed.text)
+        assert set(failed_proofs[lot[0]]) <= set(status["off"]), lot
+        assert status["off"] or lot[0].startswith("signature") or unnoticed.search(lot[0]), lot
 
 
 def test_ranks_that_cant_be_freed_end_the_cell_and_a_better_torch_brings_recovery_back(changed):
-    nb, said = changed("gone group_count")
-    assert "Freeing ranks that wait is off" in said
+    nb = changed("gone group_count")
+    assert CAPABILITIES["recovery"].cost in nb.result.text
+    assert "recovery" in nb.status()["off"]
     nb.ok(f"%%ddp\n{TRAINING}")
-    assert "NameError" in nb.fails("%%ddp\ntypo")
+    nb.fails("%%ddp\ntypo", kind="exception")
     assert nb.status()["state"] == "ready"  # no rank was waiting
-    error = nb.fails(FAILING, 15)
-    assert all(text in error for text in ("rank 1: AssertionError", "%hpc_ddp restart")), error
-    nb, said = changed("gone nothing")
-    assert ("is off" in said, nb.status()["off"]) == (False, [])
+    assert "%hpc_ddp restart" in nb.fails(FAILING, kind="exception")
+    assert nb.status()["state"] == "broken"
+    assert changed().status()["off"] == []
 
 
+@pytest.mark.repeats("nccl")
 @pytest.mark.cluster
 def test_nodes_that_differ_in_their_capabilities_are_refused_at_once(place, backend):
     (place.folder / "change").write_text("gone _world")
@@ -107,17 +130,18 @@ def test_nodes_that_differ_in_their_capabilities_are_refused_at_once(place, back
         "import os, renaming; os.uname()[1] == 'gpu02' and renaming.install()"
     )
     nb = place.kernel("login", PYTHONPATH=f"{place.folder}:{SUPPORT}")
-    assert "same environment" in nb.fails(f"{backend.start_on_cluster} --gpus 2 --nodes 2", 60)
+    error = nb.fails(f"{backend.start_on_cluster} --gpus 2 --nodes 2", kind="start_failed")
+    assert all(name in error for name in ("groups", "--python")), error
 
 
+@pytest.mark.repeats("nccl")
 def test_doctor_says_what_is_off_and_what_that_costs(place):
     (place.folder / "sitecustomize.py").write_text(
         "import sys\nif 'hpc_session.engine.proofs' in sys.orig_argv:\n"
         "    import torch; del torch.nn.parallel.DistributedDataParallel._check_reducer_finalized"
     )
-    said = place.shell("doctor", PYTHONPATH=str(place.folder))
-    assert re.findall(r"(\w+) is off\n", said) == ["ddp", "training", "timers"], said
-    assert "wrap the model in DDP again" in said
+    said = " ".join(place.shell("doctor", PYTHONPATH=str(place.folder)).split())
+    assert [name for name, each in CAPABILITIES.items() if each.cost in said] == ["ddp", "training", "timers"], said
 
 
 def test_without_training_hooks_nothing_watches_the_steps_and_a_failed_cell_still_recovers(place, backend, torchruns):
@@ -132,10 +156,10 @@ def test_without_training_hooks_nothing_watches_the_steps_and_a_failed_cell_stil
     expected = nb.each("weights()")
     forward = "loss = model(torch.full([8, 32], rank + 1.0, device=device)).pow(2).mean()"
     nb.ok(f"{MODEL}step(); optimizer.zero_grad(); {forward}")
-    assert "is lost" not in nb.fails("%%ddp\nif rank == 0: typo")
+    nb.fails("%%ddp\nif rank == 0: typo", kind="exception")
+    assert "step_dropped" not in nb.result.remarks
     nb.ok("%%ddp\nloss.backward(); optimizer.step()")
     assert nb.each("weights()") == expected
-    assert "rank 1: AssertionError" in nb.fails(
-        "%%ddp\nloss = model(x.expand(32)).sum(); assert rank != 1\nloss.backward()"
-    )
+    nb.fails("%%ddp\nloss = model(x.expand(32)).sum(); assert rank != 1\nloss.backward()", kind="exception")
+    assert (nb.result.culprits, "unchecked" in nb.result.remarks) == ([1], True)
     assert_trains(nb)

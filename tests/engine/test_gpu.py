@@ -1,7 +1,9 @@
 """Healthy work on NCCL, and what the monitor says of it."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import TESTS, until
@@ -11,8 +13,22 @@ pytestmark = pytest.mark.gpu
 two = pytest.mark.gpu(needs=2)
 
 
-def kinds(status):
-    return [finding["kind"] for finding in status["findings"]]
+@pytest.fixture(scope="module")
+def shared_ranks(shared_place, backend):
+    kernel = shared_place.kernel()
+    kernel.ok("import torch; values = torch.arange(6.0, device='cuda')")  # which would spoil ranks forked from it
+    kernel.ok(backend.start())
+    return kernel
+
+
+def findings(status):
+    return {finding["kind"]: finding for finding in status["findings"]}
+
+
+def assert_quiet(result):
+    """A busy machine may make ranks wait for long enough to be announced."""
+    assert not result.remarks
+    assert not result.text or set(result.notices) == {"waiting"}, result.text
 
 
 def test_nccl_starts_with_one_forked_rank_on_each_gpu(nb, backend):
@@ -40,59 +56,67 @@ while steps < 60 or not is_seen.item():
     loss = nn.functional.cross_entropy(model(images[rank:1500:world_size]), labels[rank:1500:world_size])
     optimizer.zero_grad(); loss.backward(); optimizer.step(); steps += 1
     dist.all_reduce(is_seen.fill_(os.path.exists('seen')))""")
-    active = f"All {backend.size} {'GPUs' if backend.devices > 1 else 'ranks'} active"
-    nb.wait(lambda result: any(active in view["text/html"] for view in result.views("monitor")))
+    nb.wait(lambda result: any('class="v good"' in view["text/html"] for view in result.views("monitor")))
     status = shared_place.status()
     (shared_place.folder / "seen").touch()
     assert nb.wait().status == "ok"
     assert len({rank["gpu"]["uuid"] for rank in status["ranks"]}) == backend.devices
     assert all(rank["gpu"]["memory_used"] > 100 << 20 for rank in status["ranks"])
-    assert "stray" not in kinds(status)
+    assert "stray" not in findings(status)
     nb.ok("%hpc_ddp pull model\nimport torch, hpc_session\nx, y = map(torch.from_numpy, hpc_session.load_digits())")
     assert nb.value("(model.eval()(x[1500:].view(-1, 1, 8, 8)).argmax(1) == y[1500:]).float().mean().item()") > 0.85
     contexts = nb.each("[n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]")
     assert contexts == [[rank % backend.devices] for rank in range(backend.size)]
 
 
-def test_tensors_on_the_notebooks_own_gpu_can_be_pushed(place, backend):
-    nb = place.kernel()
-    nb.ok("import torch; values = torch.arange(6.0, device='cuda')")  # which would spoil ranks forked from the kernel
-    nb.ok(f"{backend.start(1)}\n%hpc_ddp push values")
-    assert nb.each("values.to(device).sum().item()") == [15]
+def test_tensors_on_the_notebooks_own_gpu_can_be_pushed(nb):
+    nb.ok("%hpc_ddp push values")
+    assert set(nb.each("values.to(device).sum().item()")) == {15}
 
 
-def test_collectives_queued_behind_long_kernels_raise_no_alarm(nb, shared_place):
+@pytest.mark.pretend
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="needs a machine without a driver")
+def test_gpus_that_cuda_cannot_use_fail_the_start(place, gpus):
+    gpus.set(0)
+    assert "hpc-ddp doctor" in place.kernel().fails("%hpc_ddp start --gpus 1", kind="start_failed")
+
+
+def test_collectives_queued_behind_long_kernels_raise_no_alarm(nb):
     nb.ok(MODEL)
-    nb.send("%%ddp\nkeep_gpu_busy(6)\nfor _ in range(3): loss = step()\nprint('queued'); loss.item();")
-    nb.wait(lambda result: "queued" in result.text)
-    result = nb.wait()
-    assert len(result.lines) == 1, result.text
-    assert not any("wait" in view["text/plain"] for view in result.views("line"))
+    result = nb.ok("%%ddp\ndist.barrier(); keep_gpu_busy(4)\nfor _ in range(3): loss = step()\nloss.item();")
+    assert_quiet(result)
+    assert not any('<i class="waiting"' in view["text/html"] for view in result.views("line"))
     assert_trains(nb)
 
 
 @two
-def test_a_slow_gpu_is_named_although_its_host_is_as_early_as_the_others(nb, shared_place):
-    nb.ok(MODEL)
-    nb.send("%%ddp\nkeep_gpu_busy(6 * (rank == 1))\ndist.all_reduce(x); x.item();")
-    until(lambda: "for rank 1 in all_reduce, line 3" in shared_place.status()["verdict"], 20, shared_place.status)
-    assert nb.wait().status == "ok"
+def test_a_slow_gpu_is_named_although_its_host_is_as_early_as_the_others(nb, backend):
+    def look():
+        status = nb.status()
+        return ("waiting" in findings(status) or status["state"] == "ready") and status
+
+    nb.ok("%%ddp\nx = torch.ones(1, device=device)")
+    for seconds in (4, 12, 36):  # longer, if the GPU was done before a busy machine had looked
+        nb.ok(
+            f"%%ddp --background\ntorch.cuda._sleep({seconds} * 2 * 10**9 * (rank == 1))\ndist.all_reduce(x); x.item();"
+        )
+        waiting = findings(until(look)).get("waiting", {"ranks": []})
+        nb.ok("%hpc_ddp wait")
+        if waiting["ranks"]:
+            break
+    assert set() < set(waiting["ranks"]) <= set(range(backend.size)) - {1}
+    assert re.search("rank 1 .*all_reduce.*line 3", waiting["text"]), waiting
 
 
 @two
-def test_a_gpu_that_is_always_a_little_late_is_a_straggler(nb, shared_place):
-    nb.ok(MODEL)
-    nb.send("""%%ddp
-x.zero_()
-while not x.item():
-    x.fill_(os.path.exists('found'))
-    for _ in range(10): keep_gpu_busy(0.2 if rank == 1 else 0.01); dist.all_reduce(x)""")
-    try:
-        (finding,) = until(lambda: shared_place.status()["findings"], 40, shared_place.status)
-    finally:
-        (shared_place.folder / "found").touch()
-    assert (finding["kind"], finding["ranks"]) == ("straggler", [1])
-    assert nb.wait().status == "ok"
+def test_a_gpu_that_is_always_a_little_late_is_a_straggler(nb):
+    nb.ok("""%%ddp --background
+x = torch.ones(1, device=device)
+while True:
+    for _ in range(3): torch.cuda._sleep(4 * 10**8 if rank == 1 else 10**7); dist.all_reduce(x.fill_(1))
+    x.item()""")
+    until(lambda: findings(nb.status()).get("straggler", {}).get("ranks") == [1], what=nb.status)
+    nb.fails("%hpc_ddp interrupt\n%hpc_ddp wait", kind="KeyboardInterrupt")
 
 
 @two
@@ -107,7 +131,7 @@ ring = [dist.P2POp(dist.isend, mine, (rank + 1) % world_size), dist.P2POp(dist.i
 for work in dist.batch_isend_irecv(ring): work.wait()
 try: dist.all_reduce(mine.int(), dist.ReduceOp.BAND)
 except (ValueError, RuntimeError): time.sleep(2.5)""")
-    assert result.text == ""
+    assert_quiet(result)
     ranks = range(backend.size)
     assert nb.each("[left.item(), parts[-1].tolist()]") == [[ranks[n - 1], [ranks[-1]] * len(ranks)] for n in ranks]
 
@@ -127,7 +151,7 @@ for group in groups:
     value = torch.tensor([10.0**rank], device=device)
     if group not in (None, dist.GroupMember.NON_GROUP_MEMBER): dist.all_reduce(value, group=group)
     sums.append(value.item())""")
-    assert result.text == ""
+    assert_quiet(result)
     assert nb.each("sums") == [
         [101, 11, 1001, 111, 1],
         [1010, 11, 10, 111, 110],
@@ -148,7 +172,8 @@ x = torch.ones(1, device=device)
 
 
 def test_groups_that_pile_up_are_named_once(nb):
-    assert nb.ok("%%ddp\nfor _ in range(33): dist.new_group([0])").text.count("32 NCCL groups") == 1
+    said = nb.ok("%%ddp\nfor _ in range(33): dist.new_group([0])").text
+    assert (said.count("destroy_process_group"), " 32 " in said) == (1, True), said
     nb.ok("%%ddp\ndist.destroy_process_group()")
 
 

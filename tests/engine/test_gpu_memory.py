@@ -7,7 +7,7 @@ from harness import until
 from training import MODEL, assert_trains, recovers
 
 pytestmark = pytest.mark.gpu
-TOOLS = """%%ddp
+TOOLS = """
 def share(part): return torch.empty(int(part * torch.cuda.mem_get_info()[1]) // 4, device=device)
 def fill(kept):
     for size in (1 << 28, 1 << 24, 1 << 20, 1 << 14, 1 << 7):
@@ -26,10 +26,21 @@ class Hungry(torch.autograd.Function):
 """
 
 
+def recovered(nb, cell, kind=None):
+    recovers(nb, cell, kind)
+    return nb.result
+
+
+@pytest.fixture(scope="module")
+def shared_ranks(shared_place, backend):
+    kernel = shared_place.kernel()
+    kernel.ok(backend.start(2))
+    return kernel
+
+
 @pytest.fixture(autouse=True)
 def model(nb):
-    nb.ok(MODEL)
-    nb.ok(TOOLS)
+    nb.ok(f"{MODEL}{TOOLS}kept = []")
     yield
     nb.run("%%ddp\nkept = wide = loss = outputs = None; torch.cuda.empty_cache()")
 
@@ -39,7 +50,7 @@ def test_the_failed_cells_tensors_are_freed(nb, who):
     before = nb.each("torch.cuda.memory_allocated()")
     nb.ok("%%ddp\nhalf_made = torch.nn.Linear.__new__(torch.nn.Linear)")
     cell = f"%%ddp{who}\ndef attempt(part): held = share(part); share(part)\n"
-    assert "Try again with a smaller batch" in recovers(nb, cell + "attempt(0.6)")
+    assert "out_of_memory" in recovered(nb, cell + "attempt(0.6)", "out_of_memory").remarks
     assert all(map(operator.le, nb.each("torch.cuda.memory_allocated()"), before))
     nb.ok(cell + "attempt(0.3)")
 
@@ -50,7 +61,7 @@ for _ in range(2):
     outputs = dict(logits=Hungry.apply(model(torch.ones(8, 32, device=device)), {}))
     loss = outputs['logits'].sum(dim=0)[0]
     optimizer.zero_grad(); loss.backward(); optimizer.step()"""
-    recovers(nb, cell.format(0.6))
+    recovered(nb, cell.format(0.6), "out_of_memory")
     assert nb.each("torch.isclose(loss, outputs['logits'][:, 0].sum()).item()")[0]
     nb.ok(cell.format(0.3))
     assert_trains(nb)
@@ -59,31 +70,28 @@ for _ in range(2):
 @pytest.mark.parametrize("full", ["True", "rank == world_size - 1"], ids=["all", "one"])
 def test_a_gpu_that_is_full_to_the_last_byte_never_breaks_the_session(nb, full):
     nb.ok("""%%ddp
-wide = DDP(torch.nn.Conv2d(256, 256, 3).to(device, memory_format=torch.channels_last)); kept = []
+wide = DDP(torch.nn.Conv2d(256, 256, 3).to(device, memory_format=torch.channels_last))
 wide(torch.ones(1, 256, 3, 3, device=device)).sum().backward()""")
-    shown = recovers(nb, f"%%ddp\nif {full}: fill(kept)\nstep().item()")
-    assert "The largest variables: kept (" in shown
-    assert "variables are kept" in recovers(nb, "%%ddp\ndist.destroy_process_group(); assert False")
+    result = recovered(nb, f"%%ddp\nif {full}: fill(kept)\nstep().item()", "out_of_memory")
+    assert "kept (" in result.remarks["out_of_memory"]["text"]  # the variable, and its size
+    assert "regrouped" in recovered(nb, "%%ddp\ndist.destroy_process_group(); assert False", "exception").remarks
     nb.ok("%%ddp\ndel kept")
     assert_trains(nb)
 
 
 @pytest.mark.gpu(needs=2)
 def test_replicas_are_repaired_on_a_full_gpu(nb):
-    nb.ok("%%ddp\nkept = []")
     cell = "%%ddp\nmodel(x.expand(32)).sum().backward()\nif rank == 1: fill(kept)\noptimizer.step()"
-    shown = recovers(nb, cell)
-    assert "were copied from rank 0, which had finished step 12, to rank 1" in shown
+    assert recovered(nb, cell, "out_of_memory").remarks["state_copied"]["step"] == 12
     nb.ok("%%ddp\ndel kept")
     assert_trains(nb)
 
 
 @pytest.mark.gpu(needs=2)
 def test_a_new_group_takes_memory_from_the_cache_or_is_refused_before_anyone_waits_in_nccl(nb):
-    nb.ok("%%ddp\nkept = []")
-    recovers(nb, "%%ddp --ranks 1\nfill(kept)")
-    assert "of GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
-    recovers(nb, "%%ddp --ranks 1\nfill(kept)")
+    recovered(nb, "%%ddp --ranks 1\nfill(kept)", "out_of_memory")
+    assert "OutOfMemoryError" in recovered(nb, "%%ddp\ndist.new_group()", "out_of_memory").error
+    recovered(nb, "%%ddp --ranks 1\nfill(kept)", "out_of_memory")
     nb.ok("%%ddp\ndel kept; dist.barrier(dist.new_group())")
 
 
@@ -92,37 +100,36 @@ def test_the_room_that_a_new_group_needs_follows_what_the_first_took(place, back
     nb = place.kernel(FAKEGPU_COMMUNICATOR_MIB="300")
     nb.ok(backend.start(2))
     nb.ok("%%ddp\nkept = torch.empty(torch.cuda.mem_get_info()[0] - (200 << 20), dtype=torch.uint8, device=device)")
-    assert "of GPU memory for NCCL" in recovers(nb, "%%ddp\ndist.new_group()")
+    assert "OutOfMemoryError" in recovered(nb, "%%ddp\ndist.new_group()", "out_of_memory").error
 
 
 @pytest.mark.pretend
 @pytest.mark.parametrize("full", ["True", "rank == 1"], ids=["all", "one"])
 def test_nccl_itself_may_run_out_of_memory_when_it_connects(nb, full):
-    nb.ok("%%ddp\nlarge, kept = torch.ones(1 << 20, device=device), []; dist.destroy_process_group()")
+    nb.ok("%%ddp\nlarge = torch.ones(1 << 20, device=device); dist.destroy_process_group()")
     cell = f"%%ddp\ntry: {full} and fill(kept)\nexcept torch.OutOfMemoryError: pass\ndist.all_reduce(large)"
-    shown = recovers(nb, cell)
-    assert all(text in shown for text in ("unhandled cuda error", "connected again")), shown
+    result = recovered(nb, cell)
+    assert "unhandled cuda error" in result.error  # NCCL's own text
+    assert "regrouped" in result.remarks
     nb.ok("%%ddp\ndel kept; torch.cuda.empty_cache(); dist.all_reduce(large.fill_(1))")
-    assert nb.each("large[-1].item()") == [4] * 4
+    assert nb.each("large[-1].item()") == [2, 2]
 
 
 def test_the_monitor_tells_a_full_gpu_from_a_full_cache(nb):
     def is_reported():
         return "memory" in [finding["kind"] for finding in nb.status()["findings"]]
 
-    nb.ok("%%ddp\nkept = []")
-    recovers(nb, "%%ddp --ranks 0\nfill(kept)")
+    recovered(nb, "%%ddp --ranks 0\nfill(kept)", "out_of_memory")
     until(is_reported)
     nb.ok("%%ddp\ndel kept")
     until(lambda: not is_reported())
-    gpu = nb.status()["ranks"][0]["gpu"]
+    gpu = until(lambda: (gpu := nb.status()["ranks"][0]["gpu"])["memory_used"] and gpu)
     assert gpu["memory_used"] > 0.95 * gpu["memory_total"]
 
 
 def test_restart_on_a_full_gpu_waits_for_the_old_ranks(nb):
-    nb.ok("%%ddp\nkept = []")
     old = nb.each("os.getpid()")
-    recovers(nb, "%%ddp\nfill(kept)")
+    recovered(nb, "%%ddp\nfill(kept)", "out_of_memory")
     nb.ok("%hpc_ddp restart")
     assert nb.each(f"any(map(__import__('psutil').pid_exists, {old}))") == [False] * len(old)
     nb.assert_sums()

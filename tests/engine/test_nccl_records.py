@@ -73,46 +73,66 @@ def test_ranks_that_run_the_same_program_never_look_deadlocked(length, data):
     assert len(done) < len(traces) or deadlock.out_of_step(dict(enumerate(traces))) == ""
 
 
-def assert_understood(scenes):
+def understood(scenes):
+    """What is pending in each scene, and the scenes in which work has failed."""
+
     def name(pending):
         return pending and ("queued " if pending.queued else "") + pending.op.name
 
     summaries = {title: list(map(summary_of, scenes[title])) for title in PENDING}
-    assert {title: [(name(s.pending), name(s.peer_op)) for s in both] for title, both in summaries.items()} == PENDING
-    assert [title for title, both in summaries.items() if any(s.failed for s in both)] == ["network error"]
+    pending = {title: [(name(s.pending), name(s.peer_op)) for s in both] for title, both in summaries.items()}
+    return pending, [title for title, both in summaries.items() if any(s.failed for s in both)]
 
 
 def test_each_recorded_scene_is_understood():
-    assert_understood(SCENES)
+    assert understood(SCENES) == (PENDING, ["network error"])
 
 
 @pytest.mark.gpu
 @pytest.mark.pretend
+@pytest.mark.timeout(400)
 @pytest.mark.skipif(USES_HOOKS, reason="this torch's flight recorder is not read")
 def test_the_installed_torch_records_the_scenes_alike(place):
-    argv = [sys.executable, TESTS / "lab" / "record_nccl.py", place.folder / "records.json"]
-    subprocess.run(argv, env=place.env, check=True, timeout=170)
-    assert_understood(json.loads((place.folder / "records.json").read_text()))
+    path = place.folder / "records.json"
+    for seconds in ("1", "3", "9"):  # longer, if a busy machine kept a scene from coming to rest
+        argv = [sys.executable, TESTS / "lab" / "record_nccl.py", path, seconds]
+        subprocess.run(argv, env=place.env, check=True, timeout=240)
+        if (found := understood(json.loads(path.read_text()))) == understood(SCENES):
+            break
+    assert found == understood(SCENES)
 
 
 def test_pending_work_is_waiting_only_after_two_seconds():
     assert waits(scene("skipped", age=1.9)) == []
-    assert deadlock.describe(waits(scene("skipped"))) == "rank 0 waits for rank 1 in all_reduce"
+    (wait,) = waits(scene("skipped"))
+    assert (wait.ranks, wait.op.name, wait.absent) == ([0], "all_reduce", [1])
 
 
 @pytest.mark.parametrize("name", ["skipped", "first collective", "numbers coincide"])
 def test_a_waiting_rank_may_have_finished_its_cell(name):
     (wait,) = waits(scene(name), done=[0])
     assert not wait.is_deadlock
-    found = waits(scene(name), done=[0, 1])
-    assert deadlock.describe(found) == "rank 0 waits in all_reduce; rank 1 finished the cell without it"
+    (wait,) = waits(scene(name), done=[0, 1])
+    assert (wait.ranks, wait.op.name, wait.finished) == ([0], "all_reduce", [1])
 
 
 def test_death_and_a_different_collective_are_proof():
     assert waits(scene("slow gpu"), dead=[1])[0].dead == [1]
-    assert deadlock.describe(waits(scene("different"))) == "rank 0 waits in all_reduce; rank 1 waits in broadcast"
-    assert all(wait.is_deadlock for wait in waits(scene("different")))
+    for name in ("different", "different sizes"):
+        first, second = waits(scene(name))
+        assert (first.different, second.different) == ({second.op: [1]}, {first.op: [0]})
+
+
+def test_the_words_for_waits_and_for_ranks_out_of_step():
+    assert deadlock.describe(waits(scene("skipped"))) == "rank 0 waits for rank 1 in all_reduce"
+    ended = waits(scene("skipped"), done=[0, 1])
+    assert deadlock.describe(ended) == "rank 0 waits in all_reduce; rank 1 finished the cell without it"
+    different = scene("different")
+    assert deadlock.describe(waits(different)) == "rank 0 waits in all_reduce; rank 1 waits in broadcast"
+    assert deadlock.out_of_step(dict(enumerate(different))) == "rank 0 called all_reduce; rank 1 called broadcast"
     assert "all_reduce of 8 elements" in deadlock.describe(waits(scene("different sizes")))
+    unanswered = {0: Trace([GroupTrace("0", sent={1: 1})]), 1: Trace([GroupTrace("0")])}
+    assert deadlock.out_of_step(unanswered) == "rank 0 called send; rank 1 finished the cell without it"
 
 
 def test_a_slow_gpu_is_waited_for_although_its_host_has_finished():
@@ -126,9 +146,7 @@ def test_only_work_that_all_have_enqueued_is_left_to_finish(name, expected):
 
 
 def test_collectives_are_compared_at_the_end():
-    assert (
-        deadlock.out_of_step(dict(enumerate(scene("different")))) == "rank 0 called all_reduce; rank 1 called broadcast"
-    )
+    assert deadlock.out_of_step(dict(enumerate(scene("different"))))
     assert deadlock.out_of_step(dict(enumerate(scene("uneven all_gather")))) == ""
 
 

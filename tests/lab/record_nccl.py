@@ -3,6 +3,7 @@
     tests/lab/fakegpu/fakegpu 2 .venv-cuda/bin/python tests/lab/record_nccl.py tests/data/nccl-records.json
 
 Each scene starts in a new group. It is recorded from another thread, once it has come to rest, and then aborted.
+A second argument gives it more seconds for that than one.
 """
 
 import contextlib
@@ -19,12 +20,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+REST = int(sys.argv[2]) if sys.argv[2:] else 1
 SCENES = {
     "in step": "dist.all_reduce(x); dist.broadcast(x, 0); dist.barrier()",
     "skipped": "dist.all_reduce(x)\nif rank == 0: dist.all_reduce(x); dist.broadcast(x, 0)",
     "different": "dist.all_reduce(x); dist.broadcast(x, 0) if rank else dist.all_reduce(x)",
     "different sizes": "dist.all_reduce(x); dist.all_reduce(x.repeat(1 + rank))",
-    "slow gpu": "dist.all_reduce(x); torch.cuda._sleep(4 * 10**9 * rank); dist.all_reduce(x)",
+    "slow gpu": "dist.all_reduce(x); torch.cuda._sleep(4 * 10**9 * REST * rank); dist.all_reduce(x)",
     "first collective": "if rank == 0: dist.all_reduce(x)",
     "first recv": "dist.all_reduce(x)\nif rank == 0: dist.recv(x, 1)",
     "numbers coincide": "dist.all_reduce(x)\nfor _ in range(2): pair(x)\nif rank == 0: dist.all_reduce(x)",
@@ -67,7 +69,7 @@ def record(name, rank, store):
     dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=torch.device("cuda", rank))
     player = threading.Thread(target=play, args=(SCENES[name], rank))
     player.start()
-    time.sleep(1)  # coming to rest has no sign but the record itself
+    time.sleep(REST)  # coming to rest has no sign but the record itself
     dump = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(True, False, False))
     group = str(list(SCENES).index(name))
     entries = [entry for entry in dump["entries"] if str(entry["pg_id"]) == group]

@@ -1,4 +1,4 @@
-"""Trainings with one known cause of slowness each, and healthy ones. The tests and a benchmark share them.
+"""Trainings with one known cause of slowness each. The tests and a benchmark share them.
 
 Work takes a fixed time, so that a busy machine changes little. On a GPU it is queued, and the host runs ahead.
 """
@@ -49,21 +49,6 @@ CAUSES = {
     ),
 }
 NEEDS_GPUS = ("a model left on the CPU",)
-HEALTHY = {
-    "DDP": "train()",
-    "FSDP2": """from torch.distributed.fsdp import fully_shard
-train(0.3, wrap=lambda net: [fully_shard(part) for part in (net.first, net.second, net)][-1])""",
-    "Lightning": """import lightning
-class Lit(lightning.LightningModule):
-    def __init__(self): super().__init__(); self.net = Net(0.15)
-    def training_step(self, batch): return self.net(**batch)['loss']
-    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.01)
-trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
-trainer.fit(Lit(), torch.utils.data.DataLoader(Samples()))""",
-    "Trainer": """import transformers
-arguments = transformers.TrainingArguments('out', save_strategy='no', report_to='none')
-transformers.Trainer(Net(0.15), arguments, train_dataset=Samples()).train()""",
-}
 
 
 def expected(name, size):
@@ -72,25 +57,17 @@ def expected(name, size):
 
 
 def watch(nb, code, is_enough, seconds=40):
-    """Runs the code in the background. Returns the snapshots until one is enough, and what the stopped cell shows."""
+    """Runs the code in the background, and returns the snapshots until they are enough or the time is up."""
     nb.ok(f"%%ddp --background\n{code}")
     seen, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline and not (seen and is_enough(seen)):
         time.sleep(0.5)
         seen.append(nb.status())
-    assert seen[-1]["state"] == "running", nb.run("%hpc_ddp wait").text
-    ended = nb.run("%hpc_ddp interrupt\n%hpc_ddp wait")
+        assert seen[-1]["state"] == "running", nb.run("%hpc_ddp wait").text
+    nb.run("%hpc_ddp interrupt\n%hpc_ddp wait")
     nb.ok("%%ddp\nkept = large = None")
-    return seen, ended
+    return seen
 
 
 def findings(snapshots):
     return [(each["kind"], each["ranks"]) for snapshot in snapshots for each in snapshot["findings"]]
-
-
-def has_lasted(snapshots):
-    return sum(bool(snapshot["findings"]) for snapshot in snapshots) >= 4
-
-
-def has_trained_for(seconds):
-    return lambda snapshots: sum(bool(snapshot["steps_per_second"]) for snapshot in snapshots) >= 2 * seconds

@@ -1,11 +1,13 @@
-"""Gives a session a torch in which one private name has gone, or takes other arguments.
+"""Gives a session a torch in which private names have gone, or take other arguments.
 
-A name is changed on our side, in each process that the forker makes. That is the same as torch changing it, and also
-works for the names of its C++ classes. The file `change` in the session's folder says which, as "gone NAME" or
-"signature NAME".
+A name is changed on our side, in each process that the fork server makes. That is the same as torch changing it, and
+also works for its C++ classes. The file `change` in the session's folder says which, with a line "gone NAME" or
+"signature NAME" for each change.
 """
 
 import ast
+import importlib
+import json
 import os
 import re
 import sys
@@ -30,6 +32,16 @@ def private_names(module):
 
 def patched_names(module):
     return sorted(set(re.findall(r'patches\.wrap\(.*"(\w+)", ', (COMPAT / f"{module}.py").read_text())))
+
+
+def changes(module):
+    """Without those of an earlier module, since a change applies to all modules."""
+
+    def of(each):
+        return [f"gone {name}" for name in private_names(each)] + [f"signature {name}" for name in patched_names(each)]
+
+    earlier = {change for each in modules() if each < module for change in of(each)}
+    return [change for change in of(module) if change not in earlier]
 
 
 def _renamed(value, name):
@@ -72,12 +84,37 @@ def _add_parameter(name):
     patches.wrap = wrap
 
 
+def _apply(change):
+    kind, name = change.split()
+    (_remove if kind == "gone" else _add_parameter)(name)
+
+
 def _change(forkserver=os.getpid()):  # noqa: B008
     if os.getppid() == forkserver and Path("change").exists():
-        kind, name = Path("change").read_text().split()
-        (_remove if kind == "gone" else _add_parameter)(name)
+        for change in Path("change").read_text().splitlines():
+            _apply(change)
 
 
 def install():
     if "hpc_session.engine.forkserver" in sys.orig_argv:
         os.register_at_fork(after_in_child=_change)
+
+
+def _print_failed_proofs(on_gpu, changes):
+    """A line for each change. That costs far less than a session's restart."""
+    from hpc_session.engine import proofs
+
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as in the fork server
+    for module in modules():
+        importlib.import_module(f"hpc_session.engine.compat.{module}")
+    proofs.compiler.preload()
+    for change in changes:
+        if not (pid := os.fork()):
+            _apply(change)
+            print(json.dumps(list(proofs.find_problems(on_gpu))), flush=True)
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    _print_failed_proofs(sys.argv[1] == "nccl", sys.argv[2:])
