@@ -11,12 +11,12 @@ from collections import Counter, defaultdict
 from statistics import median
 
 import oracle
+from oracle import VERDICTS
 from recipes import RECIPES
 
 from benchmarks.measure import everything, head, megabytes, new_place, row
 from benchmarks.workloads import machine
 
-VERDICTS = ("right", "right after sync", "named", "gloo aborted", "wrong")
 _ONE_RANKS = ("error", "out of memory")
 
 

@@ -1,9 +1,12 @@
 """Users' code runs unchanged, in surroundings that mislead frameworks: a one-task Slurm job in a pod."""
 
+import json
+import re
 import subprocess
 
 import pytest
 from harness import needs_fsdp2
+from training import assert_quiet, printed, repeats_gloo, repeats_nccl
 
 pytestmark = pytest.mark.both(needs=2)
 MISLEADING = {
@@ -50,6 +53,43 @@ if __name__ == '__main__':
     dist.destroy_process_group()
     sys.exit(0)
 """
+NOTEBOOK = [
+    "%env RATE=0.05\n%env MY_TOKEN=hush\n%cd data\nimport sys\nsys.path.append('src')",
+    """%%ddp
+import json, os, hpc_session
+x, y = (torch.from_numpy(array[:64]) for array in hpc_session.load_digits())
+def new_model():
+    torch.manual_seed(0)
+    return torch.nn.Linear(64, 10)
+loss_of, results = torch.nn.functional.cross_entropy, {}
+def keep(name, model): results[name] = [p.tolist() for p in model.parameters()]""",
+    "print('a plot')",
+    """%%ddp
+model = DDP(new_model().to(device)); optimizer = torch.optim.AdamW(model.parameters(), float(os.environ['RATE']))
+for _ in range(5):
+    optimizer.zero_grad(); loss_of(model(x[rank::2].to(device)), y[rank::2].to(device)).backward(); optimizer.step()
+keep('ddp', model)""",
+    """%%ddp
+import lightning as L
+class Net(L.LightningModule):
+    def __init__(self): super().__init__(); self.layer = new_model()
+    def training_step(self, batch, _): return loss_of(self.layer(batch[0]), batch[1])
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+trainer = L.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(net := Net(), torch.utils.data.DataLoader(list(zip(x, y)), batch_size=8))
+keep('lightning', net)""",
+    """%%ddp
+import transformers
+class Wrapped(torch.nn.Module):
+    def __init__(self): super().__init__(); self.layer = new_model()
+    def forward(self, x, labels): return {'loss': loss_of(self.layer(x), labels)}
+arguments = transformers.TrainingArguments('out', num_train_epochs=2, save_strategy='no', report_to='none')
+transformers.Trainer(net := Wrapped(), arguments, train_dataset=[dict(x=a, labels=b) for a, b in zip(x, y)]).train()
+keep('trainer', net)""",
+    """%%ddp --ranks 1
+import helper
+open('result', 'w').write(json.dumps([results, helper.V]))""",
+]
 
 
 @pytest.fixture(scope="module")
@@ -71,86 +111,10 @@ def assert_in_step(nb, rank, world_size, size=2):
     assert weights == [weights[0]] * size
 
 
-@pytest.mark.parametrize(
-    ("package", "arguments"),
-    [("lightning", ""), ("lightning", "devices=2, num_nodes=1, strategy='ddp', "), ("pytorch_lightning", "")],
-)
-@pytest.mark.packages("lightning", "pytorch_lightning")
-def test_lightning_trainer(nb, tmp_path, package, arguments):
-    result = nb.ok(LIGHTNING.format(package=package, arguments=arguments, folder=tmp_path))
-    assert_in_step(nb, "trainer.global_rank", "trainer.world_size")
-    assert nb.each("model.seen") == [48, 48]
-    assert [len(list(tmp_path.rglob(pattern))) for pattern in ("version_*", "*.ckpt")] == [1, 1]
-    assert sum("text/html" in data and "Epoch 0" in data["text/html"] for data in _last_versions(result)) == 1
+# Plain torch comes first: once the frameworks are imported, each script's end and each recovery has more to search.
 
 
-@pytest.mark.packages("lightning")
-def test_sigterm_stops_lightning_on_a_step_and_the_before_end_cell_saves(place, backend):
-    nb = place.kernel()
-    nb.ok(backend.start(2))
-    nb.ok(DATA)
-    nb.ok("%%ddp --before-end\nopen(f'saved{rank}', 'w').write(str([trainer.global_step, fingerprint(model)]))")
-    cell = LIGHTNING.format(package="lightning", arguments="enable_progress_bar=False, ", folder=place.folder)
-    cell = cell.replace("max_epochs=1", "max_epochs=-1").replace("return loss", "print('begun'); return loss")
-    nb.send(cell)
-    nb.wait(lambda result: "begun" in result.text)
-    next(each for each in place.processes("node") if "hpc_session.node" in each.cmdline()).terminate()
-    assert "The before-end cell has run" in nb.wait().error
-    assert (place.folder / "saved0").read_text() == (place.folder / "saved1").read_text()
-
-
-@pytest.mark.packages("lightning")
-def test_devices_that_contradict_the_session_are_an_error(nb):
-    assert "devices=3 and num_nodes=1 contradict" in nb.fails("%%ddp\nimport lightning\nlightning.Trainer(devices=3)")
-    nb.ok("%%ddp --ranks 0\nassert lightning.Trainer(devices=1).world_size == 1")
-
-
-@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
-@pytest.mark.packages("lightning", "lightning_fabric")
-def test_fabric(nb, package):
-    nb.ok(f"""%%ddp
-from {package} import Fabric
-fabric = Fabric(); fabric.launch()
-model = torch.nn.Linear(64, 10)
-model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
-for x, y in fabric.setup_dataloaders(torch.utils.data.DataLoader(Digits(), batch_size=8)):
-    optimizer.zero_grad(); fabric.backward(loss_of(model(x), y)); optimizer.step()""")
-    assert_in_step(nb, "fabric.global_rank", "fabric.world_size")
-
-
-@pytest.mark.packages("accelerate")
-def test_accelerate(nb):
-    nb.ok("""%%ddp
-from accelerate import Accelerator
-accelerator = Accelerator()
-model = torch.nn.Linear(64, 10)
-loader = torch.utils.data.DataLoader(Digits(), batch_size=8)
-model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
-for x, y in loader:
-    optimizer.zero_grad(); accelerator.backward(loss_of(model(x), y)); optimizer.step()
-accelerator.end_training()""")
-    assert_in_step(nb, "accelerator.process_index", "accelerator.num_processes")
-    nb.assert_sums()
-
-
-@pytest.mark.packages("accelerate", "transformers")
-def test_hugging_face_trainer_on_a_pretrained_model(nb, tmp_path, pretrained):
-    result = nb.ok(f"""%%ddp
-import transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained({pretrained!r})
-model = transformers.AutoModelForSequenceClassification.from_pretrained({pretrained!r}, num_labels=2)
-rows = [dict(tokenizer(f'sentence number {{n}}'), label=n % 2) for n in range(16)]
-before = fingerprint(model)
-arguments = transformers.TrainingArguments(
-    '{tmp_path}', per_device_train_batch_size=4, num_train_epochs=1, save_strategy='no', report_to='none')
-trainer = transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
-steps = trainer.train().global_step
-assert steps == 2 and fingerprint(model) != before""")
-    assert_in_step(nb, "arguments.process_index", "arguments.world_size")
-    bars = [html for data in result.displays if "<progress" in (html := data.get("text/html", ""))]
-    assert len([html for html in bars if "Training Loss" in html]) == 1, bars
-
-
+@repeats_gloo
 def test_plain_ddp_with_loader_workers_on_a_dataset_from_a_cell(nb):
     nb.ok("""%%ddp
 sampler = torch.utils.data.DistributedSampler(Digits())
@@ -161,6 +125,7 @@ for x, y in torch.utils.data.DataLoader(Digits(), 8, sampler=sampler, num_worker
 
 
 @needs_fsdp2
+@repeats_gloo
 def test_fsdp2_matches_one_process_across_a_recovery_and_is_pulled_whole(nb):
     nb.ok("""%%ddp
 import copy
@@ -177,15 +142,17 @@ step(whole, slice(None)); step(sharded, slice(rank, None, 2))""")
     nb.ok("""%%ddp
 step(whole, slice(None)); step(sharded, slice(rank, None, 2))
 for a, b in zip(whole.parameters(), sharded.parameters()): torch.testing.assert_close(a, b.full_tensor())""")
-    assert "sharded over the ranks" in nb.fails("%hpc_ddp pull sharded")
+    assert "--gather" in nb.fails("%hpc_ddp pull sharded")
     nb.ok("%%ddp\nunordered = dict(list(sharded.state_dict().items())[:: 1 - 2 * rank])")
-    assert "in different orders" in nb.fails("%hpc_ddp pull unordered --gather")
+    assert "unordered" in nb.fails("%hpc_ddp pull unordered --gather")
+    assert not nb.value("'unordered' in globals()")
     nb.ok("%%ddp\nstate, inputs = sharded.state_dict(), Digits.x\nsharded(inputs.to(device))")
     nb.ok("import torch\n%hpc_ddp pull sharded state whole inputs --gather --rank 1")
     nb.ok("torch.testing.assert_close([sharded(inputs), state], [whole(inputs), whole.state_dict()])")
     nb.ok("assert type(sharded) is torch.nn.Sequential; sharded(inputs).sum().backward(); sharded.state_dict()")
 
 
+@repeats_gloo
 def test_async_save_and_collectives_on_cpu_tensors(nb, tmp_path, backend):
     nb.ok(f"""%%ddp
 import torch.distributed.checkpoint as dcp
@@ -204,51 +171,33 @@ formats.dcp_to_torch_save('{tmp_path}', 'whole.pt')""")
 def test_a_backend_that_is_asked_for_is_honoured_or_refused(nb, backend):
     def ask(name):
         cell = f"%%ddp\ndist.init_process_group({name!r}); given = dist.get_backend_config()\n"
-        return nb.ok(cell + "model(torch.ones(1, 2, device=device) * rank).sum().backward()").text, nb.each("given")[0]
+        return nb.ok(cell + "model(torch.ones(1, 2, device=device) * rank).sum().backward()"), nb.each("given")[0]
 
     nb.ok("%%ddp\nmodel = DDP(torch.nn.Linear(2, 1).to(device))")
     said, given = ask("gloo")
     assert given == "cpu:gloo,cuda:gloo"
-    assert ("The next cells use nccl again" in said) == backend.on_gpu
-    assert ask("cpu:gloo,cuda:nccl") == ("", f"cpu:gloo,cuda:{backend.name}")
+    assert ("back_on_nccl" in said.remarks) == backend.on_gpu
+    said, given = ask("cpu:gloo,cuda:nccl")
+    assert given == f"cpu:gloo,cuda:{backend.name}"
+    assert_quiet(said)
     said, given = ask("nccl")
     assert given == f"cpu:gloo,cuda:{backend.name}"
-    assert said == "" if backend.on_gpu else "asked for nccl, but these ranks compute on the CPU" in said
+    assert (not said.remarks, bool(printed(said))) == (
+        True,
+        not backend.on_gpu,
+    )  # CPU ranks warn that they use gloo instead
     assert nb.each("model.module.weight.grad.tolist()") == [[[1.5, 1.5]]] * 2
     for name in ("mpi", "nonsense", "cpu:nccl"):
-        assert f"backend {name!r}, but a session can only use" in nb.fails(f"%%ddp\ndist.init_process_group({name!r})")
+        error = nb.fails(f"%%ddp\ndist.init_process_group({name!r})", kind="exception")
+        assert re.search(f"{name!r}.*gloo", error.splitlines()[0])
 
 
-def test_an_exported_script_gives_the_notebooks_result_under_torchrun(nb, shared_place, backend):
-    nb.ok("%hpc_ddp restart")
-    nb.ok(DATA)
-    nb.ok("%hpc_ddp export plain.py")
-    assert f'else "{backend.name}"' in (shared_place.folder / "plain.py").read_text()
-    nb.ok("""%%ddp
-import json
-dist.init_process_group()
-torch.manual_seed(0)
-model = DDP(torch.nn.Linear(64, 10).to(device)); optimizer = torch.optim.Adam(model.parameters(), 0.1)
-for _ in range(5):
-    optimizer.zero_grad()
-    loss_of(model(Digits.x[rank::2].to(device)), Digits.y[rank::2].to(device)).backward(); optimizer.step()
-alone = dist.new_group([0], backend='gloo')
-count = torch.ones(1); dist.all_reduce(count)""")
-    nb.ok("%%ddp\ndist.init_process_group('gloo'); dist.all_reduce(count); name = dist.get_backend()")
-    nb.ok("%%ddp --ranks 1\nopen('result', 'w').write(json.dumps([fingerprint(model), count.item(), name]))")
-    expected = (shared_place.folder / "result").read_text()
-    assert expected.endswith('4.0, "gloo"]')
-    (shared_place.folder / "result").unlink()
-    nb.ok("%hpc_ddp export exported.py")
-    subprocess.run(["bash", "exported.sh"], cwd=shared_place.folder, env=shared_place.env, check=True, timeout=150)
-    assert (shared_place.folder / "result").read_text() == expected
-
-
+@repeats_gloo
 def test_code_for_torchrun_runs_twice_as_a_script_and_as_a_cell(nb, shared_place):
     (shared_place.folder / "train.py").write_text(SCRIPT)
     for _ in range(2):
-        assert "[0-1] total 1.2" in nb.ok("%hpc_ddp run train.py --lr 0.1").lines
-        assert "[0-1] total 1.0" in nb.ok(f"%%ddp\n{SCRIPT}").lines
+        for cell, line in (("%hpc_ddp run train.py --lr 0.1", "total 1.2"), (f"%%ddp\n{SCRIPT}", "total 1.0")):
+            assert [line in lines for lines in printed(nb.ok(cell)).values()] == [True, True]
     twice = "%%ddp\nfor _ in range(2): dist.init_process_group(); dist.barrier(); dist.destroy_process_group()"
     nb.ok(twice)
     nb.assert_sums()
@@ -256,6 +205,125 @@ def test_code_for_torchrun_runs_twice_as_a_script_and_as_a_cell(nb, shared_place
     assert 'train.py", line 2' in nb.fails("%hpc_ddp run train.py")
 
 
+# Frameworks
+
+
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [
+        pytest.param("lightning", "", marks=repeats_gloo),
+        pytest.param("lightning", "devices=2, num_nodes=1, strategy='ddp', ", marks=repeats_gloo),
+        pytest.param("pytorch_lightning", "", marks=repeats_nccl),
+    ],
+)
+@pytest.mark.packages("lightning", "pytorch_lightning")
+def test_lightning_trainer(nb, tmp_path, package, arguments):
+    result = nb.ok(LIGHTNING.format(package=package, arguments=arguments, folder=tmp_path))
+    assert_in_step(nb, "trainer.global_rank", "trainer.world_size")
+    assert nb.each("model.seen") == [48, 48]
+    assert [len(list(tmp_path.rglob(pattern))) for pattern in ("version_*", "*.ckpt")] == [1, 1]
+    assert sum("text/html" in data and "Epoch 0" in data["text/html"] for data in _last_versions(result)) == 1
+
+
+@pytest.mark.packages("lightning")
+@repeats_gloo
+def test_devices_that_contradict_the_session_are_an_error(nb):
+    assert re.search("devices=3.*num_nodes=1", nb.fails("%%ddp\nimport lightning\nlightning.Trainer(devices=3)"))
+    nb.ok("%%ddp --ranks 0\nassert lightning.Trainer(devices=1).world_size == 1")
+
+
+@pytest.mark.parametrize(
+    "package",
+    [pytest.param("lightning.fabric", marks=repeats_gloo), pytest.param("lightning_fabric", marks=repeats_nccl)],
+)
+@pytest.mark.packages("lightning", "lightning_fabric")
+def test_fabric(nb, package):
+    nb.ok(f"""%%ddp
+from {package} import Fabric
+fabric = Fabric(); fabric.launch()
+model = torch.nn.Linear(64, 10)
+model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+for x, y in fabric.setup_dataloaders(torch.utils.data.DataLoader(Digits(), batch_size=8)):
+    optimizer.zero_grad(); fabric.backward(loss_of(model(x), y)); optimizer.step()""")
+    assert_in_step(nb, "fabric.global_rank", "fabric.world_size")
+
+
+@pytest.mark.packages("accelerate")
+@repeats_gloo
+def test_accelerate(nb):
+    nb.ok("""%%ddp
+from accelerate import Accelerator
+accelerator = Accelerator()
+model = torch.nn.Linear(64, 10)
+loader = torch.utils.data.DataLoader(Digits(), batch_size=8)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+for x, y in loader:
+    optimizer.zero_grad(); accelerator.backward(loss_of(model(x), y)); optimizer.step()
+accelerator.end_training()""")
+    assert_in_step(nb, "accelerator.process_index", "accelerator.num_processes")
+    nb.assert_sums()
+
+
+@pytest.mark.packages("accelerate", "transformers")
+@repeats_gloo
+def test_hugging_face_trainer_on_a_pretrained_model(nb, tmp_path, pretrained):
+    result = nb.ok(f"""%%ddp
+import transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained({pretrained!r})
+model = transformers.AutoModelForSequenceClassification.from_pretrained({pretrained!r}, num_labels=2)
+rows = [dict(tokenizer(f'sentence number {{n}}'), label=n % 2) for n in range(16)]
+before = fingerprint(model)
+arguments = transformers.TrainingArguments(
+    '{tmp_path}', per_device_train_batch_size=4, num_train_epochs=1, save_strategy='no', report_to='none')
+trainer = transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+steps = trainer.train().global_step
+assert steps == 2 and fingerprint(model) != before""")
+    assert_in_step(nb, "arguments.process_index", "arguments.world_size")
+    bars = [html for data in result.displays if "<progress" in (html := data.get("text/html", ""))]
+    assert len([html for html in bars if "Training Loss" in html]) == 1, bars
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.packages("lightning", "transformers")
+@repeats_gloo
+def test_a_saved_notebooks_job_ends_with_the_notebooks_weights(nb, shared_place, backend):
+    """It is here since these ranks have imported the frameworks already."""
+    folder = shared_place.folder
+    (folder / "data/src").mkdir(parents=True)
+    (folder / "data/src/helper.py").write_text("V = 7")
+    (folder / "helper.py").write_text("V = 'beside the script'")
+    for cell in (*NOTEBOOK, "%cd .."):
+        nb.ok(cell)
+    expected = (folder / "data/result").read_text()
+    (folder / "data/result").unlink()
+    cells = [
+        {"cell_type": "code", "source": cell} for cell in (f"%load_ext hpc_session\n{backend.start(1)}", *NOTEBOOK)
+    ]
+    (folder / "saved.ipynb").write_text(json.dumps({"nbformat": 4, "cells": cells}))
+    said = shared_place.shell("export", "saved.ipynb", "saved.py", *backend.start(2).split()[2:])
+    assert re.search(r"cell 4.*print\('a plot'\)", said) and said.count("MY_TOKEN") == 1
+    assert [path.name for path in folder.glob("saved.*") if "hush" in path.read_text() and path.suffix != ".ipynb"] == [
+        "saved.env"
+    ]
+    subprocess.run(["bash", "saved.sh"], cwd=folder, env=shared_place.env, check=True, timeout=360)
+    assert (folder / "data/result").read_text() == expected
+
+
+@repeats_gloo
+@pytest.mark.packages("lightning")
+def test_sigterm_stops_lightning_on_a_step_and_the_before_end_cell_saves(nb, shared_place):
+    """It ends the shared session, so it comes last of those that use it."""
+    folder = shared_place.folder
+    nb.ok("%%ddp --before-end\nopen(f'saved{rank}', 'w').write(str([trainer.global_step, fingerprint(model)]))")
+    cell = LIGHTNING.format(package="lightning", arguments="enable_progress_bar=False, ", folder=folder)
+    nb.send(cell.replace("max_epochs=1", "max_epochs=-1").replace("return loss", "print('begun'); return loss"))
+    nb.wait(lambda result: "begun" in result.text)
+    next(each for each in shared_place.processes("node") if "hpc_session.node" in each.cmdline()).terminate()
+    assert (nb.wait().kind, shared_place.end_kind()) == ("ended", "signal")
+    assert (folder / "saved0").read_text() == (folder / "saved1").read_text()
+
+
+@repeats_gloo
 @pytest.mark.cluster
 def test_lightning_on_uneven_nodes_from_inside_a_real_one_task_step(place, backend):
     job = ["salloc", "-N2", "--gpus=3", "--cpus-per-gpu=1", "srun", "-N1", "-n1", "--gpus=1"]

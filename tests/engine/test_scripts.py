@@ -1,13 +1,15 @@
 """`run` and `export`, against torchrun and against the notebook's own results."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 from harness import until
+from training import assert_quiet, printed, repeats_gloo
 
-pytestmark = pytest.mark.both(needs=2)
+both = pytest.mark.both(needs=2)
 PROJECT = """
 import atexit, gzip, json, logging, os, sys, threading, time, weakref
 import torch, torch.distributed as dist, torch.multiprocessing as mp
@@ -33,42 +35,24 @@ weights = torch.ones(3); torch.probe = weakref.ref(weights); torch.held = [lambd
 torch.autocast('cpu').__enter__()
 dist.destroy_process_group()
 """
-DATA = """%%ddp
-import json, hpc_session
-x, y = (torch.from_numpy(array[:64]) for array in hpc_session.load_digits())
-def new_model():
-    torch.manual_seed(0)
-    return torch.nn.Linear(64, 10)
-loss_of, results = torch.nn.functional.cross_entropy, {}
-def keep(name, model): results[name] = [p.tolist() for p in model.parameters()]"""
-TRAININGS = [
+CELLS = [
+    "%env RATE=0.05\n%env MY_TOKEN=hush\n%cd data\nimport sys\nsys.path.append('src')",
     """%%ddp
-model = DDP(new_model().to(device)); optimizer = torch.optim.AdamW(model.parameters(), float(os.environ['RATE']))
+import json, os
+dist.init_process_group()
+torch.manual_seed(0)
+model = DDP(torch.nn.Linear(8, 2).to(device))
+optimizer = torch.optim.AdamW(model.parameters(), float(os.environ['RATE']))
 for _ in range(5):
-    optimizer.zero_grad(); loss_of(model(x[rank::2].to(device)), y[rank::2].to(device)).backward(); optimizer.step()
-keep('ddp', model)
+    optimizer.zero_grad(); model(torch.randn(4, 8)[rank::2].to(device)).pow(2).mean().backward(); optimizer.step()
+alone = dist.new_group([0], backend='gloo')
+count = torch.ones(1); dist.all_reduce(count)
 import sys; sys.exit(0)""",
-    """%%ddp
-import lightning as L
-class Net(L.LightningModule):
-    def __init__(self): super().__init__(); self.layer = new_model()
-    def training_step(self, batch, _): return loss_of(self.layer(batch[0]), batch[1])
-    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
-trainer = L.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False)
-trainer.fit(net := Net(), torch.utils.data.DataLoader(list(zip(x, y)), batch_size=8))
-keep('lightning', net)""",
-    """%%ddp
-import transformers
-class Wrapped(torch.nn.Module):
-    def __init__(self): super().__init__(); self.layer = new_model()
-    def forward(self, x, labels): return {'loss': loss_of(self.layer(x), labels)}
-arguments = transformers.TrainingArguments('out', num_train_epochs=2, save_strategy='no', report_to='none')
-transformers.Trainer(net := Wrapped(), arguments, train_dataset=[dict(x=a, labels=b) for a, b in zip(x, y)]).train()
-keep('trainer', net)
-rank = 'of a LoRA'""",
+    "print('a plot')",
+    "%%ddp\ndist.init_process_group('gloo'); dist.all_reduce(count); name = dist.get_backend(); rank = 'of a LoRA'",
     """%%ddp --ranks 1
 import time; time.sleep(0.5); import helper
-open('result', 'w').write(json.dumps([results, helper.V]))""",
+open('result', 'w').write(json.dumps([[p.tolist() for p in model.parameters()], helper.V, count.item(), name]))""",
     "%%ddp\nassert os.path.exists('result')",
 ]
 
@@ -86,12 +70,18 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+def on_both(line):
+    return {0: [line], 1: [line]}
+
+
 def save_notebook(path, cells):
     made = [cell if isinstance(cell, dict) else {"source": cell.splitlines(keepends=True)} for cell in cells]
     path.write_text(json.dumps({"nbformat": 4, "cells": [{"cell_type": "code"} | cell for cell in made]}))
 
 
 @pytest.mark.packages("accelerate")
+@both
+@repeats_gloo
 def test_a_second_run_is_like_a_torchrun(nb, shared_place):
     def files(folder, name):
         found = {path.name[1:]: path.read_bytes() for path in folder.glob(f"{name}-*")}
@@ -101,11 +91,11 @@ def test_a_second_run_is_like_a_torchrun(nb, shared_place):
     write(folder, {"pkg/__init__.py": "", "pkg/train.py": PROJECT, "pkg/settings.py": "RATE = 1"})
     nb.ok("%cd project")
     nb.ok("%%ddp\nimport pkg.settings; cells = 1")
-    assert nb.ok("%hpc_ddp run -m pkg.train a no").text == ""
+    assert_quiet(nb.ok("%hpc_ddp run -m pkg.train a no"))
     assert nb.each("torch.probe() is None") == [True, True]
     first = files(folder, "a")
     write(folder, {"pkg/settings.py": "RATE = 222"})
-    assert nb.ok("%hpc_ddp run -m pkg.train b bf16").text == ""
+    assert_quiet(nb.ok("%hpc_ddp run -m pkg.train b bf16"))
     ours = files(folder, "b")
     for path in folder.glob("b-*"):
         path.unlink()
@@ -119,6 +109,8 @@ def test_a_second_run_is_like_a_torchrun(nb, shared_place):
     nb.assert_sums()
 
 
+@both
+@repeats_gloo
 def test_a_scripts_helpers_end_with_it_and_its_modules_come_first(nb, shared_place):
     script = """
 import comm, concurrent.futures, multiprocessing, os, threading, time
@@ -129,58 +121,58 @@ def spin():
     while not STOP: time.sleep(0.01)
 STOP = False; threading.Thread(target=spin, name='spin', daemon=True).start()"""
     write(shared_place.folder, {"helpers/comm.py": "V = -3", "helpers/main.py": script})
-    assert nb.ok("%hpc_ddp run helpers/main.py").text == "[0-1] 3"
+    assert printed(nb.ok("%hpc_ddp run helpers/main.py")) == on_both("3")
     assert len(list(shared_place.folder.glob("child?"))) == 2
-    assert nb.ok("%%ddp\nimport comm, multiprocessing, threading; comm.create_comm;").text == ""
+    assert_quiet(nb.ok("%%ddp\nimport comm, multiprocessing, threading; comm.create_comm;"))
     left = "[len(multiprocessing.active_children()), 'spin' in str(threading.enumerate())]"
-    until(lambda: nb.each(left) == [[0, False]] * 2, 10)
+    until(lambda: nb.each(left) == [[0, False]] * 2)
 
 
+@both
+@repeats_gloo
 def test_the_options_of_run(nb, shared_place):
     write(shared_place.folder, {"echo.py": "import sys; print(sys.argv[1:], 'given' in globals()); made = 1"})
     nb.ok("%%ddp\ngiven = 1")
-    assert nb.ok("%hpc_ddp run echo.py --help -i").text == "[0-1] ['--help', '-i'] False"
-    assert nb.ok("%hpc_ddp run -i echo.py").text == "[0-1] [] True"
+    assert printed(nb.ok("%hpc_ddp run echo.py --help -i")) == on_both("['--help', '-i'] False")
+    assert printed(nb.ok("%hpc_ddp run -i echo.py")) == on_both("[] True")
     assert nb.each("made") == [1, 1]
     write(shared_place.folder, {"patch.py": "import torch; torch.nn.Identity.forward = lambda self, x: 2 * x"})
-    assert "has replaced torch.nn.modules.linear.Identity.forward" in nb.ok("%hpc_ddp run patch.py").text
+    assert "torch.nn.modules.linear.Identity.forward" in nb.ok("%hpc_ddp run patch.py").text
     assert "--fresh  " in nb.ok("%hpc_ddp run --help").text
-    assert "There is no module no.such" in nb.fails("%hpc_ddp run -m no.such")
-    assert "torchrun's aren't needed" in nb.fails("%hpc_ddp run --nproc_per_node=2 echo.py")
-    assert nb.ok("%hpc_ddp run --fresh -i echo.py").lines == ["[0-1] [] False"]
+    assert "no.such" in nb.fails("%hpc_ddp run -m no.such")
+    assert re.search("--nproc_per_node.*torchrun", nb.fails("%hpc_ddp run --nproc_per_node=2 echo.py", kind="usage"))
+    assert printed(nb.ok("%hpc_ddp run --fresh -i echo.py")) == on_both("[] False")
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.packages("lightning", "transformers")
-def test_exported_jobs_end_with_the_notebooks_weights(nb, shared_place, backend):
+@both
+@repeats_gloo
+def test_an_exported_session_gives_the_notebooks_result_under_torchrun(nb, shared_place, backend):
     folder = shared_place.folder
     write(folder, {"data/src/helper.py": "V = 7", "helper.py": "V = 'beside the script'"})
-    cells = [
-        "%env RATE=0.05\n%env MY_TOKEN=hush\n%cd data\nimport sys\nsys.path.append('src')",
-        "%%ddp\nimport os",
-        DATA,
-    ]
-    cells += ["print('a plot')", *TRAININGS]
     nb.ok("%hpc_ddp restart")
-    for cell in cells:
+    nb.ok("%%ddp\nfirst = 1\n%hpc_ddp export plain.py")
+    assert f'else "{backend.name}"' in (folder / "plain.py").read_text()
+    for cell in CELLS:
         nb.ok(cell)
     failed = nb.run("%%ddp\nmodle").reply["execution_count"]
     nb.ok("%cd ..")
     expected = (folder / "data/result").read_text()
+    assert json.loads(expected)[1:] == [7, 4, "gloo"]
+    (folder / "data/result").unlink()
     said = nb.ok("%hpc_ddp export ran.py").text
-    assert f"cell {failed}, the failed cell that starts with modle" in said
-    assert "in the notebook itself" in said
-    save_notebook(folder / "saved.ipynb", [f"%load_ext hpc_session\n{backend.start(1)}", *cells])
-    said += shared_place.shell("export", "saved.ipynb", "saved.py", *backend.start(2).split()[2:])
-    assert "code cell 5, the local cell that starts with print('a plot')" in said
-    assert said.count("MY_TOKEN") == 2
-    assert not any(
-        "hush" in path.read_text() for pattern in ("ran.*[hy]", "saved.*[hy]") for path in folder.glob(pattern)
-    )
-    for name in ("ran", "saved")[backend.on_gpu :]:  # the two differ in nothing that a GPU could show
-        (folder / "data/result").unlink()
-        subprocess.run(["bash", f"{name}.sh"], cwd=folder, env=shared_place.env, check=True, timeout=180)
-        assert (folder / "data/result").read_text() == expected
+    assert re.search(rf"cell {failed}\b.*modle", said) and said.count("MY_TOKEN") == 1
+    assert [path.name for path in folder.glob("ran.*") if "hush" in path.read_text()] == ["ran.env"]
+    subprocess.run(["bash", "ran.sh"], cwd=folder, env=shared_place.env, check=True, timeout=150)
+    assert (folder / "data/result").read_text() == expected
+
+
+@both
+@repeats_gloo
+def test_the_words_for_what_an_export_leaves_out(nb):
+    nb.ok("%%ddp\nkept = 1")
+    nb.fails("%%ddp\nlost")
+    said = nb.ok("%hpc_ddp export told.py").text
+    assert "the failed cell that starts with lost" in said and "in the notebook itself" in said
 
 
 def test_a_saved_notebook_is_read_as_it_would_run(place):
@@ -191,19 +183,11 @@ def test_a_saved_notebook_is_read_as_it_would_run(place):
     cells = [start, "first = 1\n%hpc_ddp push n\n!ls", "%%local\nplot()", tagged, failed, "%%ddp --before-end\nsave()"]
     save_notebook(place.folder / "a.ipynb", [*cells, "%%ddp --ranks 3\nlast = 1", "%hpc_ddp auto off", "local = 1"])
     said = place.shell("export", "a.ipynb", "a.py", "--gpus", "16", "--time", "12h")
-    for part in (
-        "variable n;",
-        "!ls, in code cell 2",
-        "3, the local",
-        "4, the tagged",
-        "Check code cell 5",
-        "6, the before",
-        "9, the local",
-    ):
-        assert part in said
+    assert sorted(map(int, re.findall(r"cell (\d+)", said))) == [1, 2, 3, 4, 5, 6, 9]
+    assert re.search(r"\bn\b", said) and re.search("!ls.*cell 2", said) and re.search("cell 4.*raises-exception", said)
     script, job = (place.folder / "a.py").read_text(), (place.folder / "a.sh").read_text()
     assert [script.count(text) for text in ("first = 1", "last = 1", "plot", "save()", "local = ")] == [1, 1, 0, 0, 0]
     assert all(text in job for text in ("a100:16", "12:00:00", "--partition=long"))
-    assert "add --force" in place.shell("export", "a.ipynb", "a.py", status=1)
-    assert "runs on rank 3" in place.shell("export", "a.ipynb", "a.py", "--force", "--gpus", "2", status=1)
-    assert "not a Jupyter notebook" in place.shell("export", "a.py", "b.py", status=1)
+    assert "--force" in place.shell("export", "a.ipynb", "a.py", status=1)
+    assert "rank 3" in place.shell("export", "a.ipynb", "a.py", "--force", "--gpus", "2", status=1)
+    assert ".ipynb" in place.shell("export", "a.py", "b.py", status=1)

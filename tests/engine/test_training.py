@@ -4,9 +4,11 @@ import re
 
 import pytest
 from harness import needs_fsdp2
+from training import PATIENT_STOP, assert_quiet, printed, repeats_gloo, repeats_nccl
 
 pytestmark = pytest.mark.both(needs=2)
-MODEL = """%%ddp
+MODEL = """
+for name in [n for n, v in globals().items() if isinstance(v, torch.nn.Module)]: del globals()[name]
 import copy, os, threading, time
 from torch import nn
 torch.manual_seed(0)
@@ -19,6 +21,9 @@ def step():
     optimizer.zero_grad(); loss().backward(); optimizer.step()
 def weights(of=None): return [p.double().pow(2).sum().item() for p in (of or model).parameters()]
 def steps(of=None): return int(next(iter((of or optimizer).state.values()))["step"])
+def wait_for(name):
+    while not os.path.exists(name): time.sleep(0.02)
+def settle(): torch.ones(1, device=device).item()  # so that the fingerprints have left the GPU
 step(); step()
 """
 
@@ -32,8 +37,7 @@ def shared_ranks(shared_place, backend):
 
 @pytest.fixture(autouse=True)
 def model(nb):
-    nb.ok("%%ddp\nfor name in [n for n, v in globals().items() if isinstance(v, torch.nn.Module)]: del globals()[name]")
-    nb.ok(MODEL)
+    nb.ok(f"%%ddp\n{PATIENT_STOP}{MODEL}")
 
 
 def same(nb, expression):
@@ -41,40 +45,57 @@ def same(nb, expression):
     return first == second
 
 
-def notices(result):
-    return str(result.of("display_data", "update_display_data"))
+def remarks(nb, cell):
+    nb.fails(cell)
+    return nb.result.remarks
+
+
+def synced(remark):
+    """The names in its command, and the rank that they come from."""
+    *names, _, source = remark["command"].removeprefix("%hpc_ddp sync ").split()
+    return sorted(names), int(source)
+
+
+def press_stop_in_a_step(nb):
+    nb.wait(lambda result: len(printed(result)) == 2)
+    nb.interrupt()
+    nb.wait(lambda result: "finishing_step" in result.notices)
 
 
 # The stop button
 
 
-def test_a_long_step_is_announced_and_finished_with_the_rest_of_its_loop(nb):
-    result = nb.stop("""%%ddp
+@repeats_gloo
+def test_a_long_step_is_announced_and_finished_with_the_rest_of_its_loop(nb, shared_place):
+    nb.send("""%%ddp
 done = 0
 while True:
     optimizer.zero_grad(); loss().backward()
-    if done == 2: print('begun')
-    time.sleep(0.8 if done < 2 else 1.8); optimizer.step(); done += 1""")
-    assert "Finishing step 5; press again to stop now." in notices(result)
-    assert result.error.splitlines()[1:] == ["Training stopped after step 5 on every rank, and can go on from there."]
+    if done == 2: print('begun'); wait_for('announced')
+    optimizer.step(); done += 1""")
+    press_stop_in_a_step(nb)
+    nb.wait(lambda result: "step 5" in result.text)
+    (shared_place.folder / "announced").touch()
+    assert {kind: remark["step"] for kind, remark in nb.wait().remarks.items()} == {"stopped_on_step": 5}
     assert nb.each("(done, steps())") == [[3, 5]] * 2
 
 
-def test_a_second_press_stops_at_once_and_still_lets_the_clean_up_finish(nb):
+@repeats_nccl
+def test_a_second_press_stops_at_once_and_still_lets_the_clean_up_finish(nb, shared_place):
     nb.send("""%%ddp
 try:
-    for pause in (1.5, 1.5, 600):
-        step(); print('begun' * (pause > 2)); time.sleep(pause)
+    step(); print('begun'); time.sleep(600)
 except KeyboardInterrupt:
-    time.sleep(4.5); saved = steps()""")
-    nb.wait(lambda result: "begun" in result.text)
+    wait_for('cleaned'); saved = steps()""")
+    press_stop_in_a_step(nb)
     nb.interrupt()
-    nb.wait(lambda result: "Finishing step 6" in result.text)
-    nb.interrupt()
-    assert "could not" not in nb.wait().error
-    assert nb.each("saved") == [5, 5]
+    nb.wait(lambda result: "cleaning_up" in result.notices)
+    (shared_place.folder / "cleaned").touch()
+    assert nb.wait().remarks["stopped_midway"]["step"] == 3
+    assert nb.each("saved") == [3, 3]
 
 
+@repeats_nccl
 def test_two_optimizers_land_at_the_end_of_their_round_also_when_compiled(nb):
     nb.ok("""%%ddp
 critic = DDP(net()); second = torch.optim.Adam(critic.parameters())
@@ -86,12 +107,13 @@ def both():
     second.zero_grad(); critic(torch.ones(2, 4, device=device)).sum().backward(); second.step()
 both(); frames = counts["total"]""")
     result = nb.stop("%%ddp\nboth(); print('begun')\nwhile True: both()")
-    assert "Training stopped after" in result.error
-    assert result.lines == ["[0-1] begun"]
+    assert "stopped_on_step" in result.remarks
+    assert printed(result) == {0: ["begun"], 1: ["begun"]}
     assert nb.each("(steps() - steps(second), counts['total'] - frames)") == [[2, 0]] * 2
 
 
 @pytest.mark.packages("accelerate")
+@repeats_nccl
 def test_a_stop_waits_for_the_scheduler_and_keeps_accelerates_batches_whole(nb):
     nb.ok("%%ddp\nscheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1000)")
     nb.stop("%%ddp\nwhile True: step(); loss().item(); scheduler.step(); steps() == 5 and print('begun')")
@@ -108,6 +130,7 @@ def batch():
     assert nb.each("accelerator.step % 3") == [0, 0]
 
 
+@repeats_gloo
 def test_watching_the_steps_keeps_no_tensor_alive(nb):
     nb.ok("""%%ddp
 import gc, weakref
@@ -127,11 +150,12 @@ alive = [output() is not None for output in outputs]; gc.enable()""")
 def test_a_forward_pass_waits_for_its_backward_pass_through_any_unrelated_failure(nb):
     nb.ok("%%ddp\noptimizer.zero_grad(); waiting = loss()")
     nb.fails("%%ddp\nprnt(waiting)")
-    assert "connected again" in nb.fails("%%ddp\nassert rank\ndist.barrier()")
+    assert "regrouped" in remarks(nb, "%%ddp\nassert rank\ndist.barrier()")
     nb.ok("%%ddp\nwaiting.backward()")
     assert same(nb, "model.module[0].weight.grad.tolist()")
 
 
+@repeats_gloo
 def test_a_repair_leaves_what_differs_on_purpose(nb):
     nb.ok("""%%ddp
 module = net()
@@ -144,36 +168,36 @@ optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 0.01)
 def loss(): return head(model(torch.randn(2, 4, device=device))).pow(2).mean()
 def own(): return str([weights(head), optimizer.state[head.bias], module.mask, module.tiny, module.seen])
 step()""")
-    error = nb.fails(
-        "%%ddp\noptimizer.zero_grad(); loss().backward()\nif rank == 1: before = own(); 1 / 0\noptimizer.step()"
+    said = remarks(
+        nb, "%%ddp\noptimizer.zero_grad(); loss().backward()\nif rank == 1: before = own(); 1 / 0\noptimizer.step()"
     )
-    assert "were copied from rank 0" in error
-    assert "also trains parameters outside DDP. Those were left alone, so on rank 1 they have missed step 2" in error
+    assert {"state_copied", "own_weights_behind"} <= said.keys()
     assert nb.each("rank == 0 or own() == before") == [True, True]
     assert same(nb, "module[0].weight.tolist(), optimizer.state[module[0].weight]['exp_avg'].tolist()")
 
 
 @pytest.mark.parametrize(
-    ("cell", "reason", "source"),
+    ("cell", "source"),
     [
-        ("with model.no_sync(): step(); loss().backward()\nassert rank != 1\noptimizer.step()", "differ on purpose", 0),
-        ("with model.no_sync(): loss().backward()\nassert rank != 1\noptimizer.step()", "no rank is known", 0),
-        ("(loss() * float('nan') if rank else loss()).backward()\nassert rank != 1\noptimizer.step()", "NaN", 1),
-        ("loss().backward()\nassert rank != 1\noptimizer.step(); model.module[0].bias.data += 1", "no rank is", 0),
-        ("loss().backward()\nif rank == 0: model.module[0].weight.data.zero_(); 1 / 0\noptimizer.step()", "purpose", 1),
+        ("with model.no_sync(): step(); loss().backward()\nassert rank != 1\noptimizer.step()", 0),
+        ("with model.no_sync(): loss().backward()\nassert rank != 1\noptimizer.step()", 0),
+        ("(loss() * float('nan') if rank else loss()).backward()\nassert rank != 1\noptimizer.step()", 1),
+        ("loss().backward()\nassert rank != 1\noptimizer.step(); model.module[0].bias.data += 1", 0),
+        ("loss().backward()\nif rank == 0: model.module[0].weight.data.zero_(); 1 / 0\noptimizer.step()", 1),
     ],
     ids=["local steps", "unreduced", "only the failed rank is finite", "changed since", "updated by hand"],
 )
-def test_nothing_is_copied_from_a_rank_that_is_not_known_to_be_right(nb, cell, reason, source):
-    error = nb.fails(f"%%ddp\ntry:\n    {cell.replace(chr(10), chr(10) + '    ')}\nfinally: left = weights()")
-    assert re.search(f"model and optimizer differ among the ranks.*Nothing was copied, since .*{reason}", error), error
+@repeats_nccl
+def test_nothing_is_copied_from_a_rank_that_is_not_known_to_be_right(nb, cell, source):
+    said = remarks(nb, f"%%ddp\ntry:\n    {cell.replace(chr(10), chr(10) + '    ')}\nfinally: left = weights()")
+    assert synced(said["state_differs"]) == (["model", "optimizer"], source)
     assert nb.each("str(left) == str(weights())") == [True, True]
-    nb.ok(command := re.search("`(.*sync.*)`", error)[1])
-    assert command == f"%hpc_ddp sync model optimizer --from {source}"
+    nb.ok(said["state_differs"]["command"])
     nb.ok("%%ddp\nstep()")
     assert same(nb, "weights()")
 
 
+@repeats_gloo
 def test_a_first_step_is_copied_with_its_layout_past_an_average_of_one_rank_and_a_lazy_module(nb):
     nb.ok("""%%ddp
 model, lazy = DDP(nn.Conv2d(3, 2, 3).to(device, memory_format=torch.channels_last)), nn.LazyLinear(3)
@@ -181,9 +205,9 @@ optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
 average = torch.optim.swa_utils.AveragedModel(model.module)
 for _ in range(5 * (rank == 0)): average.update_parameters(model.module)
 def loss(): return model(torch.randn(2, 3, 4, 4, device=device)).pow(2).mean()""")
-    error = nb.fails("%%ddp\nloss().backward()\nassert rank\noptimizer.step()")
-    assert "model and optimizer were copied from rank 1" in error
-    assert "could not" not in error
+    said = remarks(nb, "%%ddp\nloss().backward()\nassert rank\noptimizer.step()")
+    assert said["state_copied"]["step"] == 1
+    assert not said.keys() & {"unchecked", "state_differs"}
     assert nb.each("int(average.n_averaged)") == [5, 0]
     nb.ok("%%ddp\nstep(); step()")
     assert same(nb, "weights(), optimizer.state[model.module.weight]['exp_avg'].stride()")
@@ -195,36 +219,50 @@ def test_weights_that_are_updated_by_hand_never_take_in_an_aborted_gradient(nb):
     assert nb.each("weights() == before") == [True, True]
 
 
+@repeats_nccl
 def test_counters_and_a_hand_made_average_are_named_and_left(nb):
-    error = nb.fails("""%%ddp
+    said = remarks(
+        nb,
+        """%%ddp
 seed, done, progress, average = rank, 0, {"tokens": 0}, copy.deepcopy(model.module)
 while True:
     optimizer.zero_grad(); loss().backward()
     assert (rank, done) != (1, 2)
     optimizer.step(); done += 1; progress["tokens"] += 8
-    for mean, weight in zip(average.parameters(), model.parameters()): mean.data.lerp_(weight, 0.5)""")
-    assert "done (3 on rank 0, but 2 on rank 1); progress.tokens (24 on rank 0, but 16 on rank 1); average." in error
+    for mean, weight in zip(average.parameters(), model.parameters()): mean.data.lerp_(weight, 0.5)""",
+    )
+    assert synced(said["variables_differ"]) == (["average", "done", "progress.tokens"], 0)
     assert nb.each("done") == [3, 2]
-    nb.ok(re.search("`(.*sync.*)`", error)[1])
+    nb.ok(said["variables_differ"]["command"])
     assert same(nb, "done, progress, weights(average), weights()")
 
 
-@pytest.mark.parametrize(("wait", "source"), [("pass", "1"), ("dist.barrier()", "RANK")])
-def test_a_counter_is_not_taken_from_a_rank_that_left_the_loop_before_it_counted(nb, wait, source):
+@pytest.mark.parametrize(
+    ("wait", "kind", "command"),
+    [("pass", "variables_differ", "%hpc_ddp sync done --from 1"), ("dist.barrier()", "variables_unknown", None)],
+)
+@repeats_nccl
+def test_a_counter_is_not_taken_from_a_rank_that_left_the_loop_before_it_counted(nb, wait, kind, command):
     nb.ok("%%ddp\ndone = 2 + rank")  # as if the cell had failed like this before
-    error = nb.fails(f"""%%ddp
+    said = remarks(
+        nb,
+        f"""%%ddp
 done = 0
 while True:
     step()
     if (rank, done) == (0, 2): break
     done += 1
-    {wait}""")
-    assert "done (2 on rank 0, but 3 on rank 1)" in error
-    assert re.findall("sync done --from (.*)`", error) == [source]
+    {wait}""",
+    )
+    assert said[kind].get("command") == command
+    assert nb.each("done") == [2, 3]
 
 
+@repeats_gloo
 def test_a_rate_a_teacher_and_an_average_in_a_dict_are_named_but_no_loss_or_idle_model(nb):
-    error = nb.fails("""%%ddp
+    said = remarks(
+        nb,
+        """%%ddp
 student, teacher, idle, rate, total = net(), net().requires_grad_(False), net(), 0.5, 0.0
 student[1].teacher = teacher
 model = DDP(student); optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -234,21 +272,25 @@ for turn in "abcd":
     (last := loss()).backward(); total += last.item()
     assert (rank, turn) != (1, "c")
     optimizer.step(); rate /= 2
-    for mean in (*average.values(), *model.module[1].teacher.parameters()): mean.data += 1""")
-    assert sorted(re.search("`%hpc_ddp sync (.*) --from 0`", error)[1].split()) == ["average", "model", "rate"]
+    for mean in (*average.values(), *model.module[1].teacher.parameters()): mean.data += 1""",
+    )
+    assert synced(said["variables_differ"]) == (["average", "model", "rate"], 0)
 
 
 @pytest.mark.parametrize(
     ("wrap", "last", "expected"),
     [
-        ("DDP", 9, "were copied from rank 0"),
-        ("DDP", 2, "rank 0 finished step 3; rank 1 finished step 2.*\n.*sync model --from 0"),
-        pytest.param("shard", 9, "not on the same step", marks=needs_fsdp2),
-        pytest.param("shard", 2, "not on the same step", marks=needs_fsdp2),
+        ("DDP", 9, {"state_copied": None}),
+        ("DDP", 2, {"steps_differ": None, "variables_differ": "%hpc_ddp sync model --from 0"}),
+        pytest.param("shard", 9, {"steps_differ": None}, marks=needs_fsdp2),
+        pytest.param("shard", 2, {"steps_differ": None}, marks=needs_fsdp2),
     ],
 )
+@repeats_nccl
 def test_an_optimizer_inside_a_function_is_repaired_or_named(nb, wrap, last, expected):
-    error = nb.fails(f"""%%ddp
+    said = remarks(
+        nb,
+        f"""%%ddp
 def shard(module):
     from torch.distributed.fsdp import fully_shard
     return fully_shard(module, mesh=torch.distributed.init_device_mesh(device.type, (2,)))
@@ -256,10 +298,12 @@ model = {wrap}(net())
 def train():
     own = torch.optim.Adam(model.parameters())
     for turn in range({last} + 1): loss().backward(); assert (rank, turn) != (1, 2); own.step()
-train()""")
-    assert re.search(expected, error), error
+train()""",
+    )
+    assert expected.items() <= {kind: remark.get("command") for kind, remark in said.items()}.items()
 
 
+@repeats_nccl
 def test_state_that_a_copy_would_miss_is_named(nb):
     nb.ok("""%%ddp
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
@@ -267,19 +311,21 @@ model = DDP(net())
 model.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=50), power.powerSGD_hook)
 optimizer = torch.optim.Adam(model.parameters())
 optimizer.slow = [weight.detach().clone() for weight in model.parameters()]""")
-    error = nb.fails("%%ddp\nstep(); loss().backward(); assert rank != 1; optimizer.step(); step()")
-    assert "Nothing was copied, since the optimizer keeps state of its own kind. Load a checkpoint." in error
-    assert "hook of the DDP model around Sequential has seen more iterations" in error
-    assert "which sync can't copy" in nb.fails("%hpc_ddp sync optimizer")
+    said = remarks(nb, "%%ddp\nstep(); loss().backward(); assert rank != 1; optimizer.step(); step()")
+    assert "command" not in said["state_differs"]
+    assert "Sequential" in said["cannot_reset"]["text"]
+    assert "slow" in nb.fails("%hpc_ddp sync optimizer", kind="cannot_copy")
 
 
+@repeats_nccl
 def test_a_scheduler_that_all_ranks_have_left_behind_is_named(nb):
     nb.ok("%%ddp\nscheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)")
-    error = nb.fails("%%ddp\nfor i in range(9): step(); assert i != 3; scheduler.step()")
-    assert "scheduler has not yet followed step 6" in error
+    said = remarks(nb, "%%ddp\nfor i in range(9): step(); assert i != 3; scheduler.step()")
+    assert said["scheduler_behind"]["step"] == 6
 
 
 @pytest.mark.parametrize("iteration", [0, 1, 2])
+@repeats_nccl
 def test_a_static_graph_and_its_hook_survive_a_failure_in_an_early_iteration(nb, iteration):
     nb.ok("""%%ddp
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -289,7 +335,7 @@ optimizer = torch.optim.Adam(model.parameters(), 0.01)""")
     nb.fails(
         f"%%ddp\nfor i in range(5):\n    waiting = loss(); assert (rank, i) != (1, {iteration}); waiting.backward()"
     )
-    assert nb.ok("%%ddp\ncalls.clear()\nfor _ in range(4): step()").text == ""
+    assert_quiet(nb.ok("%%ddp\ncalls.clear()\nfor _ in range(4): step()"))
     assert same(nb, "weights()")
     assert nb.each("len(calls)") == [4, 4]
 
@@ -312,7 +358,7 @@ named = collections.namedtuple("Named", "group")(pair)
 def total(group):
     x = torch.ones(1, device=device); dist.all_reduce(x, group=group); return x.item()""")
     for _ in range(2):
-        assert "connected again" in nb.fails("%%ddp\nassert rank\ntotal(pair)")
+        assert "regrouped" in remarks(nb, "%%ddp\nassert rank\ntotal(pair)")
     handles = "world, held[0].group, Slotted.shared, held[1]['a'][1][0], *held[2], *held[3], held[4](), held[5]()"
     assert nb.each(f"[total(each) for each in ({handles}, by_default(), named.group)]") == [[2] * 10] * 2
     assert nb.each("(rank and total(alone), total(dist.new_group()))") == [[0, 2], [1, 2]]
@@ -323,22 +369,24 @@ def total(group):
 
 
 @pytest.mark.torch("2.8", "gloo doesn't record which thread made a call")
+@repeats_gloo
 def test_a_slow_async_save_is_no_deadlock_and_outlives_a_typo(nb, shared_place):
     result = nb.ok("""%%ddp
 import torch.distributed.checkpoint as dcp
 class Slow(dcp.FileSystemWriter):
     def write_data(self, *arguments):
-        while rank == 1 and not os.path.exists("written"): time.sleep(0.05)
+        if rank == 1: wait_for("written")
         return super().write_data(*arguments)
 saving = dcp.async_save({f"w{rank}": torch.ones(9)}, storage_writer=Slow("saved"))
 time.sleep(3 * (rank == 0))""")
-    assert result.text == ""
-    assert "connected again" not in nb.fails("%%ddp\nprnt(1)")
+    assert_quiet(result)
+    assert "regrouped" not in remarks(nb, "%%ddp\nprnt(1)")
     (shared_place.folder / "written").touch()
-    assert nb.ok("%%ddp\nsaving.result();").text == ""
+    assert_quiet(nb.ok("%%ddp\nsaving.result();"))
     assert (shared_place.folder / "saved/.metadata").exists()
 
 
+@repeats_nccl
 def test_a_new_group_says_that_it_has_cut_a_thread_off(nb):
     nb.ok("""%%ddp
 end = threading.Event()
@@ -346,19 +394,19 @@ def later():
     end.wait()
     if rank < 0: dist.barrier()
 threading.Thread(target=later).start()""")
-    assert (
-        "A background thread was using"
-        in nb.stop("%%ddp\nprint('begun'); dist.barrier() if rank else time.sleep(99)").error
-    )
+    result = nb.stop("%%ddp\nif rank: work = dist.barrier(async_op=True); print('begun'); work.wait()\ntime.sleep(600)")
+    assert "background_aborted" in result.remarks
     nb.ok("%%ddp\nend.set()")
 
 
+@repeats_nccl
 def test_a_thread_may_answer_a_collective_but_an_unrelated_one_hides_no_deadlock(nb):
     nb.ok("""%%ddp
 def later(): time.sleep(3); dist.all_reduce(torch.ones(1))
 threading.Thread(target=later).start() if rank else dist.all_reduce(torch.ones(1))""")
     nb.ok("%%ddp\nend = threading.Event(); threading.Thread(target=lambda: end.wait() or end.recv()).start()")
-    assert "rank 1 finished the cell without it" in nb.fails("%%ddp\nif rank == 0: dist.barrier()")
+    nb.fails("%%ddp\nif rank == 0: dist.barrier()", kind="deadlock")
+    assert nb.result.culprits == [1]
     nb.ok("%%ddp\nend.set()")
 
 
@@ -376,12 +424,14 @@ threading.Thread(target=later).start() if rank else dist.all_reduce(torch.ones(1
     ],
     ids=["module", "rate", "loaded", "noise", "no optimizer"],
 )
-def test_drift_is_told_once_with_its_cause(nb, cell, cause):
-    shown = "".join(nb.ok(f"%%ddp\n{code}").text for code in (cell, "time.sleep(0.3); step()", "step()"))
-    assert shown.count("The replicas of model have drifted apart") == 1
-    assert cause in shown
+@repeats_gloo
+def test_drift_is_told_once_in_the_words_of_its_cause(nb, cell, cause):
+    results = [nb.ok(f"%%ddp\n{code}\nsettle()") for code in (cell, "step()", "step()")]
+    (told,) = [result for result in results for kind in result.notices if kind == "drift"]
+    assert cause in told.text and "`%hpc_ddp sync model`" in told.text
 
 
+@repeats_nccl
 def test_a_sweep_and_a_join_are_no_drift_and_the_watch_goes_on_afterwards(nb):
     result = nb.ok("""%%ddp
 for trial in range(4):
@@ -391,15 +441,17 @@ for trial in range(4):
         for _ in range(3): step(); time.sleep(0.02)
 with model.join():
     for _ in range(2 + 2 * rank): step()""")
-    assert result.text + nb.ok("%%ddp\ntime.sleep(0.3); step()").text == ""
-    assert "drifted" in nb.ok("%%ddp\nmodel.module[0].bias.data += rank; step(); time.sleep(0.3)").text
+    assert_quiet(result)
+    assert_quiet(nb.ok("%%ddp\nstep(); settle()"))
+    assert "drift" in nb.ok("%%ddp\nmodel.module[0].bias.data += rank; step(); settle()").notices
 
 
+@repeats_gloo
 def test_drift_is_told_while_the_cell_runs_unless_it_is_silenced(nb):
     loop = "%%ddp\noptimizer.param_groups[0]['lr'] = 0.01 * (1 + rank)\n"
-    assert nb.ok(f"{loop}model.hpc_ddp_watch = False\nfor _ in range(20): step()").text == ""
+    assert_quiet(nb.ok(f"{loop}model.hpc_ddp_watch = False\nfor _ in range(20): step()\nsettle()"))
     nb.send(f"{loop}model.hpc_ddp_watch = True\nwhile True: step()")
-    nb.wait(lambda result: "drifted apart" in result.text)
+    nb.wait(lambda result: "drift" in result.notices)
     nb.interrupt()
     nb.wait()
 
@@ -407,7 +459,8 @@ def test_drift_is_told_while_the_cell_runs_unless_it_is_silenced(nb):
 # compare and sync
 
 
-def test_compare_says_where_variables_differ(nb):
+@repeats_gloo
+def test_compare_gives_verdicts_and_says_in_words_where_variables_differ(nb):
     nb.ok("""%%ddp
 import collections, types, numpy
 epoch, swapped, normed = rank, torch.tensor([1.0, 2.0], device=device).roll(rank), nn.BatchNorm1d(1)
@@ -427,14 +480,16 @@ if rank == 0: lonely = 1""")
         "normed has equal parameters. Its buffers differ on every rank, in running_mean, as running statistics "
         "usually do.",
     } <= set(usual), usual
-    assert not any(line.startswith("rank ") for line in usual)
+    assert "rank" not in [line.split()[0] for line in usual]  # the variable
     nb.ok("import hpc_session; found = hpc_session.current().compare('swapped', 'nested', 'odd', 'lock', 'odd.a')")
     assert "odd differs on every rank, in d.f." in nb.result.lines
     assert nb.value("found") == {"swapped": False, "nested": True, "odd": False, "lock": None, "odd.a": True}
-    assert all("differs" in line for line in nb.ok("%hpc_ddp compare keys empty").lines)
-    assert "No rank has a variable modle" in nb.fails("%hpc_ddp compare modle")
+    nb.ok("found = hpc_session.current().compare('keys', 'empty')")
+    assert nb.value("found") == {"keys": False, "empty": False}
+    assert "modle" in nb.fails("%hpc_ddp compare modle", kind="no_variable")
 
 
+@repeats_gloo
 def test_sync_copies_in_place_or_changes_nothing(nb):
     nb.ok("""%%ddp
 model.hpc_ddp_watch = False
@@ -446,16 +501,16 @@ nets, spread = {"a": model}, torch.full([1], 1.0 + rank, device=device).expand(4
 history, wide, lock = [rank] * (1 + rank), nn.Linear(1, 1 + rank), threading.Lock()
 if rank == 1: only, best = {"x": torch.ones(40, device=device)}, net()""")
     expected = nb.each("weights(), steps(), optimizer.param_groups[0]['lr'], scheduler.last_epoch")[1]
-    for words, problem in [
-        ("history wide --from 1", "Nothing was copied: on rank 0, wide is built differently"),
-        ("history lock --from 1", "Nothing was copied: on rank 1, it can't be pickled"),
-        ("best --from 1", "best is missing, or of another kind, on rank 0"),
-        ("nets", "nets holds a model, an optimizer or the like, at a"),
-        ("only", "Rank 0 has no variable only"),
-        ("rank", "Each rank has its own rank"),
-        ("table --from 0-1", "takes one rank"),
+    for words, kind, value in [
+        ("best --from 1", "cannot_copy", "best.*rank 0"),
+        ("nets", "cannot_copy", "nets"),
+        ("only", "no_variable", "only"),
+        ("rank", "usage", "rank"),
+        ("table --from 0-1", "usage", "--from"),
     ]:
-        assert problem in nb.fails(f"%hpc_ddp sync {words}")
+        assert re.search(value, nb.fails(f"%hpc_ddp sync {words}", kind=kind))
+    assert re.search("rank 0.*wide", nb.fails("%hpc_ddp sync history wide --from 1"))
+    assert re.search("rank 1.*lock", nb.fails("%hpc_ddp sync history lock --from 1"))
     assert nb.each("history") == [[0], [1, 1]]
     nb.ok("%hpc_ddp sync model optimizer scheduler table history only spread --from 1")
     assert nb.each("spread.sum().item()") == [80, 80]
@@ -468,19 +523,29 @@ if rank == 1: only, best = {"x": torch.ones(40, device=device)}, net()""")
     assert same(nb, "weights()")
 
 
+@repeats_nccl
+def test_a_refusal_by_the_ranks_keeps_its_kind(nb):
+    nb.ok("%%ddp\nwide = nn.Linear(1, 1 + rank)")
+    nb.fails("%hpc_ddp sync wide", kind="cannot_copy")
+
+
 # A death
 
 
 @needs_fsdp2
-def test_survivors_are_told_which_state_is_whole_and_shards_are_never_synced(nb):
+@repeats_gloo
+def test_survivors_are_told_in_words_which_state_is_whole_and_shards_are_never_synced(nb):
     nb.ok("""%%ddp
 from torch.distributed.fsdp import fully_shard
 sharded = fully_shard(net(), mesh=torch.distributed.init_device_mesh(device.type, (2,)))
 partial = torch.optim.Adam(sharded.parameters())
 sharded(torch.ones(4, device=device)).sum().backward(); partial.step()""")
-    assert "sharded is sharded, and shards can't be compared" in nb.ok("%hpc_ddp compare sharded").text
-    assert "partial is sharded, so no rank has a copy" in nb.fails("%hpc_ddp sync partial")
-    error = nb.fails("%%ddp\nstep(); left = weights()\nif rank == 1: os.kill(os.getpid(), 9)\nstep()")
+    assert (
+        "shards can't be compared" in nb.ok("import hpc_session; found = hpc_session.current().compare('sharded')").text
+    )
+    assert nb.value("found") == {"sharded": None}
+    nb.fails("%hpc_ddp sync partial", kind="cannot_copy")
+    error = nb.fails("%%ddp\nstep(); left = weights()\nif rank == 1: os.kill(os.getpid(), 9)\nstep()", kind="died")
     assert "Of optimizer and its weights, each holds a whole replica: rank 0 finished step 3." in error
     assert re.search("Of partial and its weights, each rank holds only its own part.*earlier checkpoint", error)
     assert nb.ok("%%ddp --ranks 0\nprint(left == weights())").lines == ["[0] True"]

@@ -7,38 +7,73 @@ from dataclasses import dataclass
 from recipes import COMMON
 
 KINDS = ("stop", "error", "out of memory", "skipped collective", "other collective", "typo")
-AFTERWARDS = 10
+VERDICTS = ("right", "right after advice", "named", "gloo aborted", "wrong")
 # DDP regroups its gradients in its first steps, and that changes the order in which three or more ranks' are added.
 _WARM_UP = 3
 _LONGEST_STOP = 100
-_BEYOND_SYNC = re.compile(
-    r"not on the same step|was broken off|has not yet followed|can't be reset|did not match|\. Load a|--from RANK"
-)
-_PATIENCE = (
-    8  # seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop
-)
+# Seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop.
+_PATIENCE = 8
 # When the stray broadcast meets one of another size, gloo ends the process, as it does under torchrun.
-_GLOO_ABORTED = re.compile(r"died \(SIGABRT\).*op\.preamble\.length <= op\.nbytes", re.DOTALL)
-_ADVICE = re.compile(r"`(%hpc_ddp sync [^`]+)`")
+_GLOO_ABORTED = "op.preamble.length <= op.nbytes"
+_STRAY = ("skipped collective", "other collective")
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    rank: int = 0
+    rank: int | None = 0  # None: all
     point: str = "begin"
     after: int = 1  # whole steps of its cell
     delay: float = 0  # for a stop
 
+    @property
+    def next_update(self):
+        """The first step that writes after it, counted from 0."""
+        return _WARM_UP + self.after + (self.point in ("stepped", "scheduled"))
+
 
 @dataclass
 class Finding:
-    """`verdict` is "right", "right after sync", "named", "gloo aborted" or "wrong"."""
+    """`verdict` is one of `VERDICTS`, and `kinds` are those of the remarks."""
 
     verdict: str
+    kinds: set[str]
     message: str
     seconds: float | None
     detail: str = ""
+
+
+def untrue(kinds, fault, updates, is_whole):
+    """Those of the remarks that what is left doesn't bear out.
+
+    `updates` has each rank's latest step that began to write, and whether it was left there. The recipe notes them
+    itself. `is_whole`: all ranks have the state of one step of the run without faults.
+    """
+    is_spoilt = not is_whole or any(is_open for _, is_open in updates)
+    facts = {
+        "steps_differ": len(set(updates)) > 1,
+        "half_updated": is_spoilt,
+        "state_differs": is_spoilt,
+        "variables_unknown": not is_whole,
+        "cannot_reset": fault.kind not in ("stop", "typo"),  # which break no iteration off
+        "mispaired": fault.kind in _STRAY,
+    }
+    return sorted(kind for kind in kinds if not facts[kind])
+
+
+def _dead_ends(remarks, fault, updates):
+    """The kinds of the remarks that leave the user only a checkpoint, or a choice."""
+    found = {"steps_differ", "half_updated", "variables_unknown", "cannot_reset"}
+    if not remarks.get("state_differs", {}).get("command"):
+        found.add("state_differs")
+    if any(step >= fault.next_update for step, _ in updates):  # or its advice is to train on
+        found.add("mispaired")
+    return found & remarks.keys()
+
+
+def _advice(remarks):
+    cells = [remark["command"] for remark in remarks.values() if remark.get("command")]
+    return cells + ["%%ddp\nscheduler.step()"] * ("scheduler_behind" in remarks)
 
 
 def draw(chance, recipe, size, kind=None):
@@ -49,8 +84,9 @@ def draw(chance, recipe, size, kind=None):
 
 
 class Trial:
-    def __init__(self, nb, recipe):
-        self.nb, self.recipe = nb, recipe
+    def __init__(self, nb, recipe, afterwards=10):
+        """`afterwards`: for so many steps the training must stay right."""
+        self.nb, self.recipe, self._afterwards = nb, recipe, afterwards
         nb.ok(f"{COMMON}\n{recipe.once}", 300)
         self._expected = [[]]  # by rank, then by step
 
@@ -68,27 +104,36 @@ class Trial:
 
     def strike(self, fault):
         self._build()
-        message, seconds = self._run(fault)
-        if fault.kind == "other collective" and _GLOO_ABORTED.search(message):
-            return Finding("gloo aborted", message, seconds)
-        if self.nb.status()["state"] != "ready":
-            return Finding("wrong", message, seconds, "the session is broken")
-        if _BEYOND_SYNC.search(message):
-            return Finding("named", message, seconds)
-        for command in (advice := _ADVICE.findall(message)):
-            self.nb.ok(command)
-        if (result := self.nb.run(f"%%ddp\n_trail = trail({AFTERWARDS})")).status != "ok" or "drifted" in result.text:
-            return Finding("wrong", message, seconds, result.text)
-        if detail := self._mismatch(self.nb.each("_trail"), message, fault):
-            return Finding("wrong", message, seconds, detail)
-        return Finding("right after sync" if advice else "right", message, seconds)
+        result, seconds = self._run(fault)
+        verdict, detail = self._grade(fault, result)
+        return Finding(verdict, set(result.remarks), result.error, seconds, detail)
 
-    def _mismatch(self, trails, message, fault):
+    def _grade(self, fault, result):
+        nb, remarks = self.nb, result.remarks
+        if (fault.kind, result.cause) == ("other collective", "died") and _GLOO_ABORTED in result.error:
+            return "gloo aborted", ""
+        if nb.status()["state"] != "ready":
+            return "wrong", "the session is broken"
+        if fault.kind == "stop" and "stopped_on_step" not in remarks:
+            return "wrong", "the stop named no step"
+        updates = [tuple(each) for each in nb.each("_update['step'], _update['is_open']")] if remarks else []
+        if kinds := _dead_ends(remarks, fault, updates):
+            false = untrue(kinds, fault, updates, is_whole=not self._mismatch(nb.each("trail(0)")))
+            return ("wrong", f"{false} is not true of {updates}") if false else ("named", "")
+        advice = _advice(remarks)
+        for cell in (*advice, f"%%ddp\n_trail = trail({self._afterwards})"):
+            if (later := nb.run(cell)).status != "ok" or "drift" in later.notices:
+                return "wrong", later.text
+        trails = nb.each("_trail")
+        if others := {remark["step"] for remark in remarks.values() if "step" in remark} - {trails[0][0][0]}:
+            return "wrong", f"it goes on from step {trails[0][0][0]}, but the remarks name {others}"
+        if detail := self._mismatch(trails):
+            return "wrong", detail
+        return "right after advice" if advice else "right", ""
+
+    def _mismatch(self, trails):
         first = trails[0][0][0]
-        said = re.search(r"stopped after step (\d+) on every rank", message)
-        if fault.kind == "stop" and (int(said[1]) if said else None) != first:
-            return f"the stop did not say step {first}"
-        for rank, (trail, oracle) in enumerate(zip(trails, self._oracle(first + AFTERWARDS), strict=True)):
+        for rank, (trail, oracle) in enumerate(zip(trails, self._oracle(first + len(trails[0]) - 1), strict=True)):
             for step, (position, sums) in enumerate(trail, start=first):
                 if position != step:
                     return f"rank {rank} is at step {position}, not {step}"
@@ -97,14 +142,15 @@ class Trial:
         return ""
 
     def _run(self, fault):
-        """Returns the message, and the seconds from the fault to the cell's end."""
+        """Returns the cell's result, and the seconds from the fault to the cell's end."""
         nb, step = self.nb, _WARM_UP + fault.after
         if fault.kind == "typo":
             if self.recipe.can_pause:
                 nb.ok(f"%%ddp\ntrain({fault.after}); paused = points(1)\nwhile next(paused) != {fault.point!r}: pass")
-            message = nb.fails("%%ddp\nprnt(1)")
+            nb.fails("%%ddp\nprnt(1)", kind="exception")
+            result = nb.result
             nb.ok("%%ddp\nlist(paused);") if self.recipe.can_pause else None
-            return message, None
+            return result, None
         plan = f"%%ddp\n_fault.update(kind={fault.kind!r}, rank={fault.rank}, point={fault.point!r}, step={step})"
         if fault.kind == "stop":
             nb.send(f"{plan}\ntrain({_LONGEST_STOP})")
@@ -112,13 +158,14 @@ class Trial:
             time.sleep(fault.delay)
             struck = time.time()
             nb.interrupt()
-            return nb.wait().error, time.time() - struck
+            return nb.wait(), time.time() - struck
         nb.send(f"{plan}\ntrain({fault.after + 3})")
-        result = nb.wait(lambda result: time.time() - _struck(result, time.time()) > _PATIENCE, may_end=True)
+        patience = _PATIENCE if fault.kind in _STRAY else float("inf")
+        result = nb.wait(lambda result: time.time() - _struck(result, time.time()) > patience, may_end=True)
         if not result.status:
             nb.interrupt()
             nb.wait()
-        return result.error, time.time() - _struck(result, 0) if result.error and _struck(result, 0) else None
+        return result, time.time() - _struck(result, 0) if result.error and _struck(result, 0) else None
 
 
 def _struck(result, otherwise):

@@ -11,7 +11,7 @@ import contextlib, hashlib, time
 from torch import nn
 from torch.distributed.tensor import DTensor, init_device_mesh
 schedulers = torch.optim.lr_scheduler
-_fault = {}
+_fault, _update = {}, {}  # the second: the latest step that began to write, and whether it still does
 
 class Leave(BaseException):
     pass
@@ -20,8 +20,8 @@ def strike(point):
     if _fault.get("kind") == "stop":
         if (point, _fault["now"]) == ("begin", _fault["step"] + 1):
             print("begun", flush=True)
-        return time.sleep(0.001 if _fault["now"] < _fault["step"] + 20 else 0.03)
-    if (_fault.get("rank"), _fault.get("point"), _fault.get("step")) != (rank, point, _fault.get("now")):
+        return time.sleep(0.001 + 0.005 * max(0, _fault["now"] - _fault["step"] - 10))  # ever slower, for a late stop
+    if (_fault.get("point"), _fault.get("step")) != (point, _fault.get("now")) or _fault["rank"] not in (rank, None):
         return
     kind = _fault.pop("kind", None)
     if kind:
@@ -49,8 +49,16 @@ def net(*middle):
 def ddp(module, **options):
     return DDP(module, bucket_cap_mb=0.0002, **options)  # several buckets
 
+def begin_update():
+    _update.update(step=_fault["now"], is_open=True)
+
+def end_update(*_):
+    strike("in step")
+    _update["is_open"] = False
+
 def trapped(optimizer):
-    optimizer.register_step_post_hook(lambda *_: strike("in step"))
+    optimizer.register_step_pre_hook(lambda _, args, kwargs: None if kwargs.get("closure") else begin_update())
+    optimizer.register_step_post_hook(end_update)
     return optimizer
 
 def batch(n, part=0, reader=rank):
@@ -393,6 +401,8 @@ class Learner(lightning.LightningModule):
         strike("loss")
     def on_after_backward(self):
         strike("reduced")
+    def on_before_optimizer_step(self, _):  # the passes are inside the step, as its closure
+        begin_update()
     def on_train_batch_end(self, *_):
         strike("stepped")
 model = Learner()

@@ -1,6 +1,17 @@
-"""A small DDP model for the tests on GPUs."""
+"""Small DDP models, and what the tests of training assert alike."""
 
 import re
+
+import pytest
+
+from hpc_session.util.units import parse_ranks
+
+# With --lean, such a test runs on the other backend only.
+repeats_gloo, repeats_nccl = pytest.mark.repeats("gloo"), pytest.mark.repeats("nccl")
+# For a cell. A stop then waits for its step, however slow the machine is.
+PATIENT_STOP = """from hpc_session.engine.training import graceful_stop as _stop
+_stop._TO_BEGIN = _stop._TO_GIVE_UP = 600.0
+"""
 
 MODEL = """%%ddp
 import os, time
@@ -27,12 +38,30 @@ def assert_trains(nb):
     nb.assert_sums()
 
 
-def recovers(nb, cell):
-    """Runs a cell that must fail without noise, and leave the session ready. Returns all that it showed."""
+def printed(result):
+    """Each rank's own lines. Whether equal ones are shown as one depends on when they arrive."""
+    found = {}
+    for label, text in re.findall(r"(?m)^\[([\d, -]+)\] (.*)", "\n".join(result.lines)):
+        for rank in parse_ranks(label.replace(" ", ""), 64):
+            found.setdefault(rank, []).append(text)
+    return found
+
+
+def assert_quiet(result):
+    """On a busy machine, any wait may be long enough to be announced."""
+    assert not (printed(result) or result.remarks or set(result.notices) - {"waiting"}), result.text
+
+
+def recovers(nb, cell, kind=None):
+    """Runs a cell that must fail without noise, and leave the session ready.
+
+    Returns all that it showed. `nb.result` has the rest.
+    """
     result = nb.run(cell)
-    assert result.status == "error", result.text
+    assert result.status == "error" and kind in (None, result.kind), result.text
     assert not re.search(r"frame #|\.cpp:\d+\] (?!memory)|Exception in thread|hpc_session/", result.text), result.text
     assert nb.status()["state"] == "ready", result.text
+    nb.result = result
     return result.text
 
 
