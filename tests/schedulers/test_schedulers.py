@@ -79,7 +79,7 @@ def give_back(place, site, nb):
     until(lambda: not site.live_jobs())
 
 
-@pytest.mark.parametrize("site", [like_another("slurm"), "torque", "lsf", "csm", "flux"], indirect=True)
+@pytest.mark.parametrize("site", [like_another("slurm"), "torque", "lsf", like_another("csm"), "flux"], indirect=True)
 def test_detects_submits_sums_and_gives_the_job_back(place, site):
     nb = site.kernel(place)
     hosts = submit_and_sum(place, site, nb, "--gpus 6" + " --gpus-per-node 4" * (site.dialect in ("csm", "torque")))
