@@ -78,7 +78,7 @@ def test_ranks_train_on_two_nodes_under_the_monitor_and_export_a_batch_job(place
         gpus.set(*range(base, base + 4), host=host)
     nb = place.kernel("login")
     started = nb.ok(f"{START} --gpus a100:4 --nodes 2 --time 1h30m --mem 8gb --cpus-per-gpu 2 --partition gpu  # four")
-    assert "gpu01, gpu02" in started.text
+    assert all(value in started.text for value in ("4 ranks", "4 GPUs", "gpu01, gpu02"))
     assert nb.each(HOSTS) == ["gpu01"] * 2 + ["gpu02"] * 2
     variables = "[__import__('os').environ[k] for k in 'SLURM_PROCID SLURM_LOCALID CUDA_VISIBLE_DEVICES'.split()]"
     assert nb.each(variables) == [[str(rank), str(rank % 2), "0,1"] for rank in range(4)]
