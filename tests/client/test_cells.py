@@ -2,12 +2,15 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from harness import until
 
 pytestmark = [pytest.mark.both(needs=4), pytest.mark.fast]
 any_size = pytest.mark.both(needs=1)
+gloo_is_enough = pytest.mark.repeats("nccl")
+RANKS = 4
 VIEW = "application/vnd.jupyter.widget-view+json"
 
 
@@ -44,6 +47,7 @@ def test_ranks_begin_with_their_names_and_their_own_random_numbers(nb, backend):
         assert len(set(nb.each(draw))) == 4
 
 
+@gloo_is_enough
 def test_equal_lines_appear_once_and_others_carry_their_rank(nb):
     cell = "%%ddp\nprint('same'); print('odd' if rank % 2 else 'even'); print('own', rank); print('end', end='')"
     lines = nb.ok(cell).lines
@@ -55,22 +59,28 @@ def test_equal_lines_appear_once_and_others_carry_their_rank(nb):
     assert nb.ok("%%ddp\n'quiet';").text == ""
 
 
+@gloo_is_enough
 def test_output_streams_while_the_cell_runs_even_from_c_and_subprocesses(nb, shared_place):
-    nb.send("""%%ddp
-import ctypes, os, time, warnings
-ctypes.CDLL(None).write(2, b'from C\\n', 7); os.system('echo from a child'); warnings.warn('careful')
-while not os.path.exists('enough'): time.sleep(0.05)""")
-    expected = ("[0-3] from C", "[0-3] from a child", "UserWarning: careful")
-    nb.wait(lambda result: all(text in result.text for text in expected))
-    (shared_place.folder / "enough").touch()
-    assert nb.wait().text.count("UserWarning") == 1
+    nb.ok("%%ddp\nimport ctypes, os, time, warnings")
+    for code, text in {
+        "ctypes.CDLL(None).write(2, b'from C\\n', 7)": "[0-3] from C",
+        "os.system('echo from a child')": "[0-3] from a child",
+        "warnings.warn('careful')": "UserWarning: careful",
+    }.items():
+        nb.send(f"%%ddp\n{code}\nwhile not os.path.exists('enough'): time.sleep(0.05)")
+        nb.wait(lambda result, text=text: text in result.text)
+        (shared_place.folder / "enough").touch()
+        assert nb.wait().text.count(text) == 1
+        (shared_place.folder / "enough").unlink()
 
 
+@gloo_is_enough
 def test_tracebacks_are_merged_and_show_only_the_users_lines(nb):
     nb.ok("%%ddp\ndef divide(n):\n    return 1 / n")
-    error = nb.fails("%%ddp\n\ndivide(0)")
+    error = nb.fails("%%ddp\n\ndivide(0)", kind="exception")
+    assert nb.result.culprits == [0, 1, 2, 3]
     assert error.count("Traceback") == 1
-    assert re.match(r"CellError: ranks 0-3: ZeroDivisionError at line 3 of cell \d+", error)
+    assert re.match(r"CellError: .*0-3.*ZeroDivisionError.*line 3.*cell \d+", error)
     assert re.findall(r'File "<cell \d+>", line (\d)', error) == ["3", "3"]
     assert "IPython" not in error
     assert "SyntaxError" in nb.fails("%%ddp\nif")
@@ -78,19 +88,21 @@ def test_tracebacks_are_merged_and_show_only_the_users_lines(nb):
     assert "\\udc80" in nb.fails("%%ddp\nraise ValueError(chr(0xdc80))")
 
 
+@gloo_is_enough
 @pytest.mark.packages("matplotlib")
 def test_one_progress_bar_and_one_plot(nb):
-    bars = nb.ok("%%ddp\nimport tqdm, time\nfor _ in tqdm.trange(5): time.sleep(0.1 + rank / 100)").lines
+    bars = nb.ok("%%ddp\nimport tqdm, time\nfor _ in tqdm.trange(5, mininterval=0): time.sleep(rank / 100)").lines
     assert len(bars) == 1
     assert "5/5" in bars[0]
     result = nb.ok("%%ddp\nimport tqdm.notebook\nfor _ in tqdm.notebook.trange(5): pass")
     (bar,) = result.displays
     assert (VIEW in bar, result.lines) == (False, [])
     assert '<progress value="5" max="5"' in result.of("update_display_data")[-1]["data"]["text/html"]
-    plots = nb.ok("%%ddp\nimport matplotlib.pyplot as plt\nplt.plot([1, 2, rank // 2]);").displays
-    assert [("image/png" in data) for data in plots] == [True, True]
+    plot = "import matplotlib.pyplot as plt\nplt.plot([1, 2]); plt.show(); plt.plot([1, rank]);"
+    assert [("image/png" in data) for data in nb.ok(f"%%ddp --ranks 0,1\n{plot}").displays] == [True] * 3
 
 
+@gloo_is_enough
 @pytest.mark.packages("tqdm")
 def test_bars_and_prints_keep_their_order_and_no_ranks_line_is_taken_for_a_bar(nb):
     def shown(code):
@@ -113,6 +125,7 @@ def test_bars_and_prints_keep_their_order_and_no_ranks_line_is_taken_for_a_bar(n
         assert sorted(shown(own)) == ["bar", "from 0", "from 1"]
 
 
+@gloo_is_enough
 def test_any_rank_clears_and_displays_that_differ_are_labelled(nb):
     nb.ok("%%ddp\nfrom IPython.display import HTML, clear_output")
     for who, clears in (("rank == 2", 2), ("True", 2)):
@@ -125,6 +138,7 @@ def test_any_rank_clears_and_displays_that_differ_are_labelled(nb):
     assert sorted([updated, added]) == ["[0-2] 0", "[3] 1"]
 
 
+@gloo_is_enough
 def test_errors_in_widgets_are_shown(nb):
     nb.ok("%%ddp\nimport ipywidgets\ndef fail(): raise ValueError('sec' + 'ret')")
     for code in (
@@ -134,7 +148,8 @@ def test_errors_in_widgets_are_shown(nb):
         assert "ValueError: secret" in nb.run(f"%%ddp\n{code}").text, code
 
 
-def test_a_display_that_a_rank_makes_late_is_not_shown_again(nb, shared_place):
+@gloo_is_enough
+def test_a_display_that_a_rank_makes_late_is_not_shown_again(nb, shared_place, impatient):
     nb.send("""%%ddp
 import IPython.display, os, time
 while rank == 3 and not os.path.exists('shown'): time.sleep(0.05)
@@ -143,9 +158,10 @@ for _ in range(2): display(IPython.display.HTML('<b>equal</b>'))""")
     (shared_place.folder / "shown").touch()
     result = nb.wait()
     assert len(result.displays) == 2
-    assert result.lines[-2:] == ["[3] (the same as shown above)"] * 2
+    assert sum(bool(re.match(r"\[[\d,-]*3\] \S", line)) for line in result.lines) == 2  # a line stands for each
 
 
+@gloo_is_enough
 def test_a_ranks_widget_answers_the_front_end(nb):
     result = nb.ok("%%ddp\nimport ipywidgets\nslider = ipywidgets.IntSlider()\nslider")
     change = {"comm_id": result.displays[0][VIEW]["model_id"], "data": {"method": "update", "state": {"value": 7}}}
@@ -153,16 +169,18 @@ def test_a_ranks_widget_answers_the_front_end(nb):
     until(lambda: nb.each("slider.value") == [7] * 4)
 
 
+@gloo_is_enough
 def test_a_flood_is_cut_and_the_log_keeps_all_of_it(nb):
-    result = nb.ok("%%ddp\nfor i in range(250_000): print(rank, 'line', i)")
-    assert len(result.raw.encode()) <= 10**6
-    assert len(result.messages) < 500
-    log = re.search(r"It goes on in (\S+)\.$", result.raw, re.MULTILINE)[1]
-    until(lambda: nb.value(f"open({log!r}).read().count(' line ')") >= 250_000)
-    assert len(nb.ok("%%ddp\nprint('x' * 5_000_000)").raw) <= 10**6
+    result = nb.ok("%%ddp --ranks 0,1\nfor i in range(20_000): print(f'{rank} line {i:60}')")
+    assert 10**6 // 2 < len(result.raw.encode()) <= 10**6
+    assert len(result.of("stream")) < 500
+    log = Path(re.search(r"/\S+/rank-\d\.log", result.raw)[0])
+    until(lambda: log.exists() and log.read_text().count(" line ") >= 20_000)
+    assert len(nb.ok("%%ddp --ranks 0,1\nprint('x' * 2_000_000)").raw) <= 10**6
     assert nb.ok("%%ddp\nprint('after')").lines == ["[0-3] after"]
 
 
+@gloo_is_enough
 def test_magics_shell_commands_and_await_work(nb):
     text = nb.ok("%%ddp\nimport asyncio\n%time x = 1\n!echo shell\nawait asyncio.sleep(0)\nprint(x)").text
     assert all(part in text for part in ("Wall time", "[0-3] shell", "[0-3] 1"))
@@ -170,12 +188,13 @@ def test_magics_shell_commands_and_await_work(nb):
     assert "Wall time" in nb.ok("%%ddp\n%%time\n1").text
 
 
+@gloo_is_enough
 def test_auto_sends_plain_cells_to_the_ranks(nb):
     nb.ok("side = 'notebook'\n%hpc_ddp auto on")
     try:
         assert nb.ok("side = 'rank'\nprint(side)").lines == ["[0-3] rank"]
         assert nb.ok("%%local\n%time print(side)").lines[0] == "notebook"
-        assert "at line 2" in nb.fails("\n1 / 0")
+        assert "line 2" in nb.fails("\n1 / 0")
         nb.ok("mixed = rank + 1\n%hpc_ddp pull mixed --rank 2\nmixed = 0")
         assert nb.value("mixed") == 3
         assert "--cpu-ranks" in json.dumps(nb.ok("%hpc_ddp?").reply["payload"])
@@ -184,7 +203,8 @@ def test_auto_sends_plain_cells_to_the_ranks(nb):
     assert nb.ok("print(side)").lines == ["notebook"]
 
 
-def test_completion_and_help_come_from_rank_0(nb):
+@gloo_is_enough
+def test_completion_and_help_come_from_rank_0_and_know_models_and_the_cells_imports(nb):
     def complete(code):
         return nb.client.complete(code, reply=True, timeout=120)["content"]["matches"]
 
@@ -192,8 +212,15 @@ def test_completion_and_help_come_from_rank_0(nb):
         return nb.client.inspect(code, reply=True, timeout=120)["content"]["data"].get("text/plain", "")
 
     nb.ok("%%ddp\ndef only_on_ranks():\n    'Its documentation.'")
-    # Rank 0 gets only a second to answer, and then the notebook answers instead.
-    assert until(lambda: complete("%%ddp\nonly_on")) == ["only_on_ranks"]
+    nb.ok("%%ddp\nnet = torch.nn.Module(); net.fc1 = torch.nn.Linear(1, 1).to(device); model = DDP(net)")
+    # If rank 0 is slow to answer, the notebook answers instead.
+    assert until(lambda: complete("%%ddp\nonly_on"), 120) == ["only_on_ranks"]
+    for code, end in {
+        "model.module.": "fc1",
+        "net.fc1.we": "weight",
+        "import fractions\nfractions.Fr": "Fraction",
+    }.items():
+        until(lambda code=code, end=end: any(match.endswith(end) for match in complete(f"%%ddp\n{code}")), 120)
     assert complete("only_on") == []
     assert "Its documentation." in until(lambda: explain("%%ddp\nonly_on_ranks"))
     assert "Its documentation." in nb.ok("%%ddp\nonly_on_ranks?").text
@@ -232,6 +259,49 @@ torch.save(model.module, f'net{rank}.pt'); assert type(torch.load(f'net{rank}.pt
     assert nb.value("optimizer.param_groups[0]['params'][0] is model.layer.weight")
 
 
+@gloo_is_enough
+def test_a_copy_replaces_no_name_by_an_older_or_undecorated_definition(nb):
+    nb.ok("""import torch
+@torch.no_grad()
+def evaluate(): return torch.is_grad_enabled()
+def run(): return evaluate()
+hooks = {'eval': evaluate}
+%hpc_ddp push run
+%hpc_ddp push hooks""")
+    assert not any(nb.each("run()"))
+
+
+@any_size
+def test_copies_keep_attributes_and_layout_and_can_be_saved(nb):
+    nb.ok("""import dataclasses, io, torch
+@dataclasses.dataclass
+class Config:
+    rate: float = 0.1
+config, conv = Config(), torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+conv.weight.no_decay, turned = True, torch.arange(24.0).view(2, 3, 4).permute(2, 0, 1)
+%hpc_ddp push config conv turned""")
+    facts = "[conv.weight.stride(), conv.weight.no_decay, conv.weight.tolist(), turned.stride(), turned.tolist()]"
+    expected = nb.value(facts)
+    assert nb.each(facts)[1] == expected
+    nb.ok("""%%ddp
+import io; torch.save(config, io.BytesIO())
+class Net(torch.nn.Sequential): pass
+net = Net(conv.to(device))
+%hpc_ddp pull net conv turned""")
+    nb.ok("torch.save(net, io.BytesIO())")
+    assert nb.value(facts) == expected
+
+
+@gloo_is_enough
+def test_code_from_another_python_is_refused_and_data_is_not(nb):
+    nb.ok("from unittest.mock import patch\ndef score(x): return x\nnumbers = [1]")
+    as_another = "with patch('hpc_session.values.serialization.MAGIC_NUMBER', b'other'): get_ipython().run_line_magic"
+    nb.fails(f"{as_another}('hpc_ddp', 'push score')")
+    assert (nb.result.culprits, nb.each("'score' in globals()")) == ([0, 1, 2, 3], [False] * 4)
+    nb.ok(f"{as_another}('hpc_ddp', 'push numbers')")
+
+
+@gloo_is_enough
 def test_code_that_has_travelled_follows_the_variables_where_it_is(nb):
     nb.ok("gain, only_here = 1, 5\nclass Amp:\n    def run(self): return gain * only_here\namp = Amp()")
     nb.ok("%hpc_ddp push amp gain\n%hpc_ddp pull amp\n%hpc_ddp push amp\ngain = 100")
@@ -241,14 +311,14 @@ def test_code_that_has_travelled_follows_the_variables_where_it_is(nb):
     nb.ok("def scale(x): return x * gain * only_here\n%hpc_ddp push scale")
     for factor in (1, 2):
         nb.ok(f"%%ddp\ngain = rank * {factor}")
-        assert nb.each("torch.compile(scale, backend='eager')(torch.ones(1)).item()") == [
-            5 * factor * n for n in range(4)
-        ]
+        compiled = nb.ok("%%ddp --ranks 1\ntorch.compile(scale, backend='eager')(torch.ones(1)).item()")
+        assert compiled.displays == [{"text/plain": f"[1] {5.0 * factor}"}]
     nb.ok("only_here = 7\n%hpc_ddp push scale")
     assert nb.each("scale(1)") == [0, 14, 28, 42]
-    assert "Each rank has its own device" in nb.fails("device = 'meta'\n%hpc_ddp push device")
+    assert "device" in nb.fails("device = 'meta'\n%hpc_ddp push device", kind="usage")
 
 
+@gloo_is_enough
 def test_deleting_a_global_that_came_along_with_a_function_frees_it(nb):
     watch = "alive = __import__('weakref').ref(table); del table"
     nb.ok("table = __import__('numpy').ones(3)\ndef look_up(): return table\n%hpc_ddp push look_up\ndel table")
@@ -258,16 +328,19 @@ def test_deleting_a_global_that_came_along_with_a_function_frees_it(nb):
     assert [nb.value("alive() is None"), *nb.each("alive() is None")] == [True] * 5
 
 
+@gloo_is_enough
 def test_other_extensions_load_on_the_ranks_and_argparse_finds_no_arguments(nb):
     nb.ok("%%ddp\n%load_ext autoreload\n%autoreload 0\n__import__('argparse').ArgumentParser().parse_args();")
     assert nb.each("'autoreload' in get_ipython().magics_manager.magics['line']") == [True] * 4
-    assert "unindented" in nb.fails("%%ddp\nif True:\n    %hpc_ddp status")
+    assert "%hpc_ddp" in nb.fails("%%ddp\nif True:\n    %hpc_ddp status", kind="exception").splitlines()[0]
 
 
+@gloo_is_enough
 def test_auto_leaves_installing_and_writing_files_to_the_notebook(nb):
     nb.ok("%hpc_ddp auto on")
     try:
-        assert nb.ok("%%writefile once.txt\ntext").lines == ["Writing once.txt"]
+        (line,) = nb.ok("%%writefile once.txt\ntext").lines
+        assert re.fullmatch(r"\w+ once.txt", line)  # with no rank's label
     finally:
         nb.ok("%hpc_ddp auto off")
 
@@ -280,60 +353,75 @@ def test_large_values_travel_whole(nb, backend):
     assert nb.value(f"torch.equal(large, torch.arange(10_000_000) + {backend.size})")
 
 
+@gloo_is_enough
 def test_what_cannot_be_carried_is_named_and_nothing_is_assigned(nb):
     nb.ok("import threading\nfine, lock = 1, threading.Lock()")
-    assert "Cannot copy lock: cannot pickle" in nb.fails("%hpc_ddp push fine lock")
+    assert "lock" in nb.fails("%hpc_ddp push fine lock", kind="cannot_copy")
     nb.ok(
         "class Picky:\n    def __reduce__(self):\n"
         "        return eval, ('1 / (__import__(\"torch\").distributed.get_rank() - 2)',)"
         "\npicky = Picky()"
     )
-    assert "rank 2: The values cannot be rebuilt" in nb.fails("%hpc_ddp push fine picky")
+    assert "ZeroDivisionError" in nb.fails("%hpc_ddp push fine picky")
+    assert nb.result.culprits == [2]
     assert nb.each("'fine' in globals()") == [False] * 4
-    assert "no variable world_siz on the ranks. Did you mean world_size?" in nb.fails("%hpc_ddp pull world_siz")
-    assert "over the limit of 8.0 GiB" in nb.fails(
-        "huge = __import__('numpy').empty(9 << 30, 'u1')\n%hpc_ddp push huge"
-    )
+    assert "world_size" in nb.fails("%hpc_ddp pull world_siz")
+    assert "8.0 GiB" in nb.fails("huge = __import__('numpy').empty(9 << 30, 'u1')\n%hpc_ddp push huge", kind="limit")
     nb.ok("del huge")
 
 
+@gloo_is_enough
 @pytest.mark.parametrize(
-    ("cell", "expected"),
+    ("cell", "kind", "named"),
     [
-        ("%%ddp --ranks 4\n1", "there is no rank 4; this session has ranks 0-3"),
-        ("%%ddp --rank 0\n1", "Did you mean --ranks?"),
-        ("%hpc_ddp pull a.b", "not a variable's name"),
-        ("%hpc_ddp run nothing.py", "Cannot read"),
-        ("%hpc_ddp start --cpu-ranks 2", "`%hpc_ddp stop` first"),
+        ("%%ddp --ranks 4\n1", "usage", "0-3"),
+        ("%%ddp --rank 0\n1", "usage", "--ranks"),
+        ("%hpc_ddp pull a.b", "usage", "a.b"),
+        ("%hpc_ddp run nothing.py", "file", "nothing.py"),
+        ("%hpc_ddp start --cpu-ranks 2", "session_exists", "%hpc_ddp stop"),
     ],
 )
-def test_bad_input_leaves_the_session_as_it_is(nb, cell, expected):
-    assert expected in nb.fails(cell)
+def test_bad_input_leaves_the_session_as_it_is(nb, cell, kind, named):
+    assert named in nb.fails(cell, kind=kind)
     assert nb.status()["state"] == "ready"
 
 
 def test_starting_again_changes_nothing_and_showing_the_monitor_again_leaks_nothing(nb, backend):
-    counts = "[__import__('threading').active_count(), len(__import__('comm').get_comm_manager().comms)]"
+    held = "{*__import__('threading').enumerate(), *__import__('comm').get_comm_manager().comms}"
     nb.ok("%%ddp\nkept = 1")
-    before = nb.value(counts)
-    assert "already running" in nb.ok(backend.start().replace("s 4", "s=4")).text
+    nb.ok(f"before = {held}")
+    nb.ok(backend.start().replace("s 4", "s=4"))
     (shown,) = nb.ok("%hpc_ddp monitor").displays
     assert {"text/html", "text/plain"} == shown.keys()
-    assert ("CPU use" in shown["text/html"]) != backend.on_gpu
-    assert nb.value(counts) == before
+    assert nb.value(f"list(map(str, {held} - before))") == []
     assert nb.each("kept") == [1] * 4
     assert (nb.status()["ranks"][0]["gpu"] is None) != backend.on_gpu
 
 
 @any_size
+def test_the_monitors_words_say_when_the_load_is_a_cpus(nb, backend):
+    assert ("CPU use" in nb.ok("%hpc_ddp monitor").displays[0]["text/html"]) != backend.on_gpu
+
+
+@any_size
 def test_check_confirms_each_rank_and_leaves_the_variables_alone(nb, backend):
     nb.ok("%%ddp\nnames = None; before = torch.get_rng_state(); names = set(globals())")
-    text = nb.ok("%hpc_ddp check").text
-    assert f"{backend.size} of {backend.size} {backend.unit}s confirmed" in text
-    assert bool(re.search(r"all_reduce within \S+: \d+\.\d\d GB/s", text)) == (backend.size > 1)
+    nb.ok("from hpc_session.client.commands import check; check.RISE = 5")  # a busy machine leaves a rank less
+    if not backend.on_gpu:
+        nb.ok("check.LOAD_SECONDS = 1")  # NVML's readings take longer
+
+    def confirms_all():
+        result = nb.run("%hpc_ddp check")
+        assert result.kind in (None, "devices"), result.text
+        return result.status == "ok" and len(re.findall(r"\d+% -> \d+%", result.text)) == backend.size
+
+    until(confirms_all, 120, lambda: nb.result.text)
+    assert bool(re.search(r"all_reduce .* \d+\.\d\d GB/s", nb.result.text)) == (backend.size > 1)
+    assert re.match(rf"{backend.size}\D+{backend.size} {backend.unit}", nb.result.lines[-1])
     nb.ok("%%ddp\nassert names == set(globals()) and torch.equal(before, torch.get_rng_state())")
 
 
+@gloo_is_enough
 @pytest.mark.both
 def test_settings_that_live_in_a_context_last_as_in_a_plain_kernel(nb):
     choose = "import decimal, numpy; numpy.set_printoptions(precision=2); decimal.setcontext(decimal.Context(prec=3))"

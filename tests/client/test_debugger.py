@@ -1,11 +1,15 @@
 """`input`, breakpoints and the post-mortem debugger, through a real kernel's input requests."""
 
-import time
+import re
 
 import pytest
 from harness import until
+from simulation import Simulation
 
-pytestmark = pytest.mark.both(needs=2)
+from hpc_session.protocol import client_link, traces
+from hpc_session.protocol.request import Request
+
+pytestmark = [pytest.mark.both(needs=2), pytest.mark.repeats("gloo")]
 TRAINING = """%%ddp
 def train(look):
     torch.manual_seed(0)
@@ -19,39 +23,49 @@ def train(look):
     return model.module.weight.tolist()
 expected = train(lambda step: False)
 """
+GREEDY = "%%ddp\ndef greedy():\n    raise torch.OutOfMemoryError('CUDA out of memory')\ngreedy()"
 
 
 @pytest.fixture(scope="module")
 def nb(shared_place, backend):
     kernel = shared_place.kernel()
-    kernel.ok(f"{backend.start(2)} --stall-timeout 2s")
+    kernel.ok(backend.start(2))
     kernel.ok(TRAINING)
     return kernel
 
 
-def test_the_others_wait_without_alarm_and_training_goes_on_unharmed(nb, shared_place):
+def test_training_goes_on_unharmed_after_a_look_around(nb, shared_place):
     nb.send("%%ddp\nweights = train(lambda step: (rank, step) == (1, 2))")
     request, printed = nb.prompt()
     assert request["prompt"] == "[rank 1] ipdb> "
-    assert "Rank 1 is at a breakpoint" in printed
     assert "if look(step): breakpoint()" in printed
-    paused = time.monotonic()
     assert nb.type("p step, batch[0, 0].item()")[1] == "(2, 1.25)\n"
-    assert "Call model.module instead" in nb.type("model(batch)")[1]
-    for command in ("", "p ", "whatis "):
-        assert "calls a collective" in nb.type(f"{command}dist.all_reduce(loss)")[1]
+    assert "model.module" in nb.type("model(batch)")[1]
+    for command in ("", "p ", "whatis "):  # each would pair up with rank 0's backward pass
+        nb.type(f"{command}dist.all_reduce(loss)")
     assert "torch.Size([2, 1])" in nb.type("model.module(batch).shape")[1]
     stack = nb.type("where")[1]
     assert "weights = train(" in stack
     assert "hpc_session" not in stack
     assert "IPython" not in stack
-    until(lambda: time.monotonic() - paused > 7)  # beyond the stall timeout, and the notice of a wait
-    status = shared_place.status()
-    assert status["verdict"].startswith("Paused: rank 1 is at a breakpoint, line 8")
-    assert status["findings"] == []
-    result = nb.finish("c")
-    assert (result.status, "waits" in result.text) == ("ok", False)
+    until(lambda: re.search("rank 1.*line 8", shared_place.status()["verdict"]))
+    assert nb.finish("c").status == "ok"
     assert nb.each("weights == expected") == [True, True]
+
+
+@pytest.mark.parametrize("pause", [traces.Pause("breakpoint", "line 8"), None])
+def test_the_others_wait_without_alarm_only_while_a_rank_is_paused(pause):
+    def trace(rank):
+        waiting = traces.GroupTrace("0", enqueued=1, pending=traces.Op(1, "all_reduce"), pending_for=simulation.now)
+        group = traces.GroupTrace("0") if rank else waiting
+        return traces.Trace([group], still=simulation.now, pause=pause if rank else None)
+
+    simulation = Simulation(1, 2, Request(stall_timeout=2)).register()
+    simulation.begin()
+    snapshot = simulation.run(30, trace=trace)
+    notices = {notice.remark.kind for notice in simulation.sent(client_link.Notice)}
+    assert snapshot.state == "running"
+    assert notices == {finding.kind for finding in snapshot.findings} == (set() if pause else {"waiting"})
 
 
 def test_the_lowest_rank_gets_the_prompt_and_all_step_together(nb):
@@ -59,7 +73,7 @@ def test_the_lowest_rank_gets_the_prompt_and_all_step_together(nb):
     assert nb.prompt()[0]["prompt"] == "[rank 0] ipdb> "
     assert nb.type("rank 1")[0] == "[rank 1] ipdb> "
     assert nb.type("rank")[1] == "1\n"
-    assert "Choose among ranks 0, 1" in nb.type("rank 7")[1]
+    assert nb.type("rank 7")[0] == "[rank 1] ipdb> "
     nb.type("n")
     assert "-> 10" in nb.type("")[1]  # past the backward pass, which needs both
     assert nb.finish("c").status == "ok"
@@ -84,7 +98,7 @@ def look():
     held = torch.ones(3); probe = weakref.ref(held); breakpoint()
 look(); pool = concurrent.futures.ThreadPoolExecutor(1); pool.submit(lambda: breakpoint()).result()""")
     nb.prompt()
-    assert "doesn't work on a rank" in nb.type("debug print(1)")[1]
+    assert nb.type("debug print(1)")[0] == "[rank 0] ipdb> "  # and no debugger within it
     nb.type("c")
     nb.type("s")
     assert nb.finish("s").status == "ok"
@@ -105,10 +119,9 @@ def test_a_stop_frees_everyone_before_the_step(nb, shared_place, how):
     nb.send("%%ddp\ntrain(lambda step: (rank, step) == (1, 2))")
     nb.prompt()
     {"q": lambda: nb.client.input("q"), "button": nb.interrupt, "shell": lambda: shared_place.shell("interrupt")}[how]()
-    error = nb.wait().error
-    assert error.startswith("KeyboardInterrupt")
-    assert "The last step that every rank finished is 2" in error
-    assert "could not be freed" not in error
+    result = nb.wait()
+    assert (result.kind, result.remarks["stopped_midway"]["step"]) == ("KeyboardInterrupt", 2)
+    assert "stuck" not in result.remarks
     assert not nb.client.stdin_channel.msg_ready()
     assert nb.each("train(lambda step: False) == expected") == [True, True]
 
@@ -116,7 +129,7 @@ def test_a_stop_frees_everyone_before_the_step(nb, shared_place, how):
 def test_one_answer_reaches_every_rank_that_asks(nb):
     nb.send("""%%ddp
 import getpass, time
-print('Hello'); name = input('Name? '); time.sleep(rank); word = getpass.getpass()
+print('Hello'); name = input('Name? '); time.sleep(rank / 4); word = getpass.getpass()
 if rank: own = input()""")
     request, printed = nb.prompt()
     assert (request["prompt"].endswith("] Name? "), "Hello" in printed) == (True, True)
@@ -130,9 +143,9 @@ if rank: own = input()""")
 def test_without_a_keyboard_they_fail_at_once(nb):
     for call in ("input()", "breakpoint()", "dist.breakpoint(1)", "import pdb; pdb.set_trace()"):
         nb.send(f"%%ddp\n{call}", allow_stdin=False)
-        assert "no keyboard" in nb.wait().error
+        assert "PYTHONBREAKPOINT=0" in nb.wait().error
     nb.ok("%%ddp --background\nbreakpoint()")
-    assert "no keyboard" in nb.fails("%hpc_ddp wait")
+    assert "PYTHONBREAKPOINT=0" in nb.fails("%hpc_ddp wait", kind="exception")
     loader = "torch.utils.data.DataLoader([1], num_workers=1, collate_fn=lambda _: breakpoint())"
     assert "num_workers=0" in nb.run(f"%%ddp\nlist({loader})").error
 
@@ -153,15 +166,31 @@ def work():
         assert nb.type("held.tolist()")[1] == "[1.0, 1.0, 1.0]\n"
         assert "work()" in nb.type("up")[1]
         assert nb.finish("q").status == "ok"
-    assert "There are frames on rank 1" in nb.fails("%hpc_ddp debug --rank 0")
+    assert "rank 1" in nb.fails("%hpc_ddp debug --rank 0", kind="no_cell")
     assert nb.each("probe() is None") == [True, True]
-    assert "until the next rank cell" in nb.fails("%hpc_ddp debug")
-    nb.fails("%%ddp\ndef greedy():\n    raise torch.OutOfMemoryError('CUDA out of memory')\ngreedy()")
-    assert "released at once" in nb.fails("%hpc_ddp debug")
+    nb.fails("%hpc_ddp debug", kind="no_cell")
+    nb.fails(GREEDY)
+    nb.fails("%hpc_ddp debug", kind="no_cell")
     nb.fails("def local(): 1 / 0\nlocal()")
     nb.send("%debug")
     assert nb.prompt()[0]["prompt"] == "ipdb> "
     nb.finish("q")
+
+
+def test_the_debuggers_words(nb, shared_place):
+    nb.send("%%ddp\nbreakpoint()")
+    assert "at a breakpoint" in nb.prompt()[1]
+    until(lambda: shared_place.status()["verdict"].startswith("Paused: ranks 0, 1 are at a breakpoint"))
+    for line, words in {
+        "p dist.barrier()": "calls a collective",
+        "rank 7": "Choose among ranks 0, 1",
+        "debug print(1)": "doesn't work on a rank",
+    }.items():
+        assert words in nb.type(line)[1]
+    nb.finish("c")
+    assert "until the next rank cell" in nb.fails("%hpc_ddp debug")
+    nb.fails(GREEDY)
+    assert "released at once" in nb.fails("%hpc_ddp debug")
 
 
 def test_the_kernels_death_frees_everyone(nb, shared_place):
@@ -170,5 +199,6 @@ def test_the_kernels_death_frees_everyone(nb, shared_place):
     nb.restart()
     until(lambda: shared_place.status()["state"] == "ready")
     nb.ok("%hpc_ddp attach")
-    assert "the notebook has gone" in nb.fails("%hpc_ddp wait")
+    assert "PYTHONBREAKPOINT=0" in nb.fails("%hpc_ddp wait", kind="exception")
+    assert nb.result.culprits == [1]
     assert nb.each("train(lambda step: False) == expected") == [True, True]

@@ -11,7 +11,7 @@ import pytest
 import typing_extensions
 from harness import until
 
-pytestmark = pytest.mark.both(needs=2)
+pytestmark = [pytest.mark.both(needs=2), pytest.mark.repeats("gloo")]
 STATE = "[os.environ.get('DATASET'), os.environ.get('GONE'), os.getcwd(), [p for p in sys.path if p.endswith('src')]]"
 
 
@@ -23,8 +23,10 @@ def nb(shared_place, backend):
     shutil.copy(typing_extensions.__file__, boot)
     path = os.pathsep.join(filter(None, [str(boot), shared_place.env.get("PYTHONPATH")]))
     kernel = shared_place.kernel(PYTHONPATH=path, GONE="soon")
-    kernel.start = f"{backend.start(2)} --env FIXED=ours"
-    kernel.ok(f"%env DATASET=first\nimport os, sys; sys.path.append('src')\n{kernel.start}")
+    (shared_place.folder / "other").mkdir()
+    (shared_place.folder / "other/python").symlink_to(sys.executable)
+    kernel.start = f"{backend.start(2)} --env FIXED=ours --setup 'PATH=$PWD/other:$PATH'"
+    kernel.started = kernel.ok(f"%env DATASET=first\nimport os, sys; sys.path.append('src')\n{kernel.start}")
     assert kernel.ok("%%ddp\nimport os, sys").text == ""
     return kernel
 
@@ -47,9 +49,9 @@ def test_variables_the_folder_and_the_path_follow_or_are_named(nb, shared_place)
     nb.ok("%%ddp\n%env DATASET=own")
     assert nb.each("os.environ['DATASET']") == ["own"] * 2
     nb.ok("%env DATASET=first\n%cd ..\n%env FIXED=theirs\n%env RANK=5\n%env TORCH_SHOW_CPP_STACKTRACES=0")
-    said = nb.ok("%%ddp\npass").lines
-    assert said[0].startswith("[0-1] FIXED, RANK: the notebook's value differs")
-    assert said[1].startswith("[0-1] TORCH_SHOW_CPP_STACKTRACES: the ranks have the notebook's new value")
+    kept, late = nb.ok("%%ddp\npass").lines
+    assert re.match(r"\[0-1\] FIXED, RANK:.*start --env", kept)
+    assert re.match(r"\[0-1\] TORCH_SHOW_CPP_STACKTRACES:.*%hpc_ddp restart", late)
     assert nb.ok("%%ddp\npass").text == ""
     assert nb.each("[os.environ[k] for k in ('DATASET', 'FIXED', 'RANK')]") == [["first", "ours", n] for n in "01"]
     nb.ok("del os.environ['FIXED'], os.environ['RANK'], os.environ['TORCH_SHOW_CPP_STACKTRACES']")
@@ -61,14 +63,14 @@ def test_an_edited_module_is_named_once_or_reloaded(nb, shared_place):
     edit(module, source.format(1))
     nb.ok("%%ddp\nfrom losses import Loss; loss = Loss()")
     edit(module, source.format(2))
-    assert nb.ok("%%ddp\npass").text.startswith("[0-1] losses has changed on disk")
+    assert nb.ok("%%ddp\npass").text.startswith("[0-1] losses ")
     assert nb.ok("%%ddp\nprint(loss.weight())").text == "[0-1] 1"
     nb.ok("%load_ext autoreload\n%autoreload 2\nimport losses; losses.SEEN = [1]")
     assert nb.ok("%%ddp\nimport losses; losses.SEEN = [1]; print(loss.weight())").text == "[0-1] 2"
     edit(module, source.format(22))
     assert nb.each("getattr(losses, 'SEEN', 0)") == [nb.value("getattr(losses, 'SEEN', 0)")] * 2
     edit(module, "def broken(")
-    assert "autoreload of losses failed" in nb.ok("%%ddp\nassert loss.weight() == 22").text
+    assert re.search("losses.*SyntaxError", nb.ok("%%ddp\nassert loss.weight() == 22").text, re.DOTALL)
     edit(module, source.format(3))
     assert nb.ok("%%ddp\nprint(loss.weight())").text == "[0-1] 3"
     nb.ok("%autoreload 3")
@@ -79,11 +81,11 @@ def test_an_edited_module_is_named_once_or_reloaded(nb, shared_place):
     nb.ok("%%ddp\ndel rate")
 
 
-def test_a_name_of_the_other_side_names_push_or_pull(nb):
+def test_the_words_for_a_name_of_the_other_side_advise_push_import_or_pull(nb):
     nb.ok("import json; rate = 1\n%hpc_ddp auto off")
     assert "`%hpc_ddp push rate`" in nb.fails("%%ddp\nrate")
     assert "Import it in a rank cell" in nb.fails("%%ddp\njson")
-    assert "push" not in nb.fails("%%ddp\nnowhere")
+    assert "%hpc_ddp push" not in nb.fails("%%ddp\nnowhere")
     nb.ok("%%ddp --ranks 1\nscore = 1")
     assert "`%hpc_ddp pull score --rank 1`" in nb.run("score").raw
     assert nb.run("nowhere").raw == ""
@@ -115,14 +117,14 @@ loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers
 {call}""")
     until(lambda: len(sleepers()) == 2)
     nb.interrupt()
-    assert "could not be freed" not in nb.wait().error
-    until(lambda: all(child.status() == "zombie" for child in sleepers()), 10)
+    assert (nb.wait().kind, "stuck" in nb.result.remarks) == ("KeyboardInterrupt", False)
+    until(lambda: all(child.status() == "zombie" for child in sleepers()))
     assert nb.each("sum(loader).item()") == [6, 6]
 
 
 def test_a_collective_on_some_ranks_is_explained_as_that(nb):
-    error = nb.fails("%%ddp --ranks 0\ndist.all_reduce(torch.ones(1, device=device))")
-    assert "needs rank 1 too. But `--ranks 0` runs this cell on rank 0 only" in error
+    error = nb.fails("%%ddp --ranks 0\ndist.all_reduce(torch.ones(1, device=device))", kind="left_out")
+    assert re.search("rank 1.*--ranks 0", error)
     nb.assert_sums()
 
 
@@ -137,8 +139,23 @@ def train(index=None):
     assert nb.each("size") == [2, 2]
     for call in ("accelerate.notebook_launcher(train, num_processes={})", "mp.spawn(train, nprocs={})"):
         assert nb.ok(f"%%ddp\n{call.format(2)}").lines == ["[0-1] total 2.0"]
-        assert "asks for 4 processes" in nb.fails(f"%%ddp\n{call.format(4)}")
-    by_hand = "%%ddp\nchild = mp.get_context('fork').Process(target=train); child.start(); child.join()"
+        assert re.search("RuntimeError.* 44 ", nb.fails(f"%%ddp\n{call.format(44)}", kind="exception"))
+
+
+@pytest.mark.packages("accelerate")
+def test_each_launch_has_its_own_precision(nb):
+    nb.ok("""%%ddp
+from accelerate import Accelerator, notebook_launcher
+used = []
+for precision in ('bf16', 'no'):
+    notebook_launcher(lambda: used.append(Accelerator().mixed_precision), (), world_size, precision)""")
+    assert nb.each("used")[0] == ["bf16", "no"]
+
+
+def test_the_words_for_a_process_that_joins_the_group_by_hand(nb):
+    child = "__import__('multiprocessing').get_context('fork').Process(target=train)"
+    nb.ok("%%ddp\ndef train(): dist.init_process_group(rank=rank, world_size=2)")
+    by_hand = f"%%ddp\nchild = {child}; child.start(); child.join()"
     assert "call its function directly" in nb.ok(by_hand).text
 
 
@@ -149,7 +166,7 @@ def test_fresh_ranks_see_new_packages_and_a_bad_one_keeps_the_allocation(nb, sha
     boot, source = shared_place.folder / "boot", shared_place.folder / "checkout"
     library, original = boot / "typing_extensions.py", Path(typing_extensions.__file__).read_text()
     edit(library, "raise ImportError('half installed')")
-    assert "half installed" in nb.fails("%hpc_ddp restart")
+    assert "half installed" in nb.fails("%hpc_ddp restart", kind="start_failed")
     edit(library, f"{original}\nimport time; AT = time.time()")
     source.mkdir()
     (source / "myproject.py").touch()
@@ -167,15 +184,13 @@ def test_attach_keeps_the_ranks_as_they_are_and_a_reused_allocation_follows(nb, 
     nb.ok("%%ddp\nimport os, sys")
     nb.restart()
     nb.ok("%hpc_ddp attach")
-    assert "differ from this one in: DATASET" in nb.ok("%%ddp\nassert os.environ['DATASET'] == 'second'").text
+    assert "DATASET" in nb.ok("%%ddp\nassert os.environ['DATASET'] == 'second'").text
     nb.restart()
-    assert "Reusing" in nb.ok(f"%env DATASET=third\n%cd third\nimport os, sys\n{nb.start}").text
+    nb.ok(f"%env DATASET=third\n%cd third\nimport os, sys\n{nb.start}")
+    assert len(shared_place.records()) == 1
     assert nb.ok("%%ddp\nimport os, sys").text == ""
     assert nb.each(STATE) == [nb.value(STATE)] * 2
 
 
-def test_a_python_that_setup_activates_is_named(place, backend):
-    (place.folder / "other").mkdir()
-    (place.folder / "other/python").symlink_to(sys.executable)
-    said = place.kernel().ok(f"{backend.start(1)} --setup 'PATH=$PWD/other:$PATH'").text
-    assert f"`--python {place.folder}/other/python`" in said
+def test_a_python_that_setup_activates_is_named(nb, shared_place):
+    assert f"--python {shared_place.folder}/other/python" in nb.started.text

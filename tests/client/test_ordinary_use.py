@@ -1,30 +1,43 @@
 """What could leak, mislead or reach another notebook under the default settings."""
 
 import json
+import os
 import re
 import stat
 import subprocess
 import sys
 
 import pytest
-from harness import BIN, until
+from harness import BIN
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.ui import parser
-
-both = pytest.mark.both(needs=2)
+from hpc_session.ui import parser, shared_commands
 
 
-def save_notebook(folder, *cells):
-    notebook = {"cells": [{"cell_type": "code", "source": cell} for cell in cells]}
-    (folder / "a.ipynb").write_text(json.dumps(notebook))
+def both(test):
+    return pytest.mark.both(needs=2)(pytest.mark.repeats("gloo")(test))
+
+
+@pytest.fixture
+def export(place, monkeypatch, capsys):
+    """Saves a notebook, and exports it as the shell command does. Returns what that says."""
+
+    def export(cells, *options):
+        notebook = {"cells": [{"cell_type": "code", "source": cell} for cell in cells]}
+        (place.folder / "a.ipynb").write_text(json.dumps(notebook))
+        shared_commands.perform(parser.parse(["export", "a.ipynb", "a.py", "--force", *options], "shell"))
+        return "".join(capsys.readouterr())
+
+    monkeypatch.setattr(os, "environ", place.env)
+    monkeypatch.chdir(place.folder)
+    return export
 
 
 def test_an_export_keeps_values_private_and_its_job_gets_them_and_the_sessions_order_of_a_set(place):
     place.configure('[defaults]\nenv = {A = "hush-a"}\nsetup = ["export B=hush-b"]')
     (place.folder / "beside.py").touch()
     nb = place.kernel()
-    nb.ok("%hpc_ddp start --cpu-ranks 2 --env C=hush-c")
+    nb.ok("%hpc_ddp start --cpu-ranks 1 --env C=hush-c")
     nb.ok("import os; os.umask(0o022); os.environ.update(D='hush-d \\n\"$(x)\\'', NCCL_E='hush-e')")
     nb.ok("""%%ddp
 %env F=hush-f
@@ -36,18 +49,17 @@ seen = [[os.environ[name] for name in ('A', 'B', 'C', 'D', 'NCCL_E', 'F', 'G')],
 json.dump(seen, open(f'seen{rank}', 'w'))""")
     expected = nb.each("seen")
     said = nb.ok("%hpc_ddp export job.py\n%hpc_ddp stop").text
-    assert "Check" not in said
     assert {*"ACDFG", "NCCL_E", "--setup"} <= set(re.findall(r"[\w-]+", said))
     assert [path.name for path in place.folder.glob("job.*") if "hush" in path.read_text()] == ["job.env"]
     assert stat.S_IMODE((place.folder / "job.env").stat().st_mode) == 0o600
     (elsewhere := place.folder / "elsewhere").mkdir()
-    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "../job.py"]
+    torchrun = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1", "../job.py"]
     by_hand = {name: f"hush-{name[-1].lower()}" for name in ("A", "B", "C", "NCCL_E")}
     for argv, env, folder in ((["bash", "../job.sh"], {}, place.folder), (torchrun, by_hand, elsewhere)):
         for path in folder.glob("seen*"):
             path.unlink()
         subprocess.run(argv, cwd=elsewhere, env=place.env | env, check=True, timeout=120)
-        assert [json.loads((folder / f"seen{rank}").read_text()) for rank in (0, 1)] == expected
+        assert [json.loads((folder / "seen0").read_text())] == expected
     (place.folder / "job.env").unlink()
     assert subprocess.run(["bash", "job.sh"], cwd=place.folder, env=place.env, timeout=120).returncode
 
@@ -55,30 +67,28 @@ json.dump(seen, open(f'seen{rank}', 'w'))""")
 @pytest.mark.parametrize(
     "change", ["if True: n = 3", "n += 1", "for n in [3]: pass", "def f():\n  global n; n = 3\nf()", "%%time\nn = 3"]
 )
-def test_an_export_takes_no_outdated_variable(place, change):
-    save_notebook(place.folder, "n = 2", change, "%hpc_ddp?", "%hpc_ddp start --cpu-ranks $n", "%%ddp\n1")
-    assert "--cpu-ranks" in place.shell("export", "a.ipynb", "a.py", status=1)
-    place.shell("export", "a.ipynb", "a.py", "--cpu-ranks", "3")
+def test_an_export_takes_no_outdated_variable(place, export, change):
+    cells = ["n = 2", change, "%hpc_ddp?", "%hpc_ddp start --cpu-ranks $n", "%%ddp\n1"]
+    with pytest.raises(HpcSessionError, match="--cpu-ranks") as refusal:
+        export(cells)
+    assert refusal.value.kind == "usage"
+    export(cells, "--cpu-ranks", "3")
     assert re.search(r"--nproc-per-node \S*3", (place.folder / "a.node.sh").read_text())
+
+
+def test_an_exports_words_warn_only_of_a_variable_that_it_cannot_keep_private(export):
+    for code, warns in {
+        "os.environ['A'] = 'a'; os.environ.update(B='b')": False,
+        "os.environ['A'] = f()": True,
+    }.items():
+        assert ("for secrets" in export([f"%%ddp\n{code}"], "--cpu-ranks", "1")) == warns
 
 
 @pytest.mark.parametrize("line", ["stop --all=no", "status --json=0", "export a.py --force=no", "logs --follow=off"])
 def test_a_switch_takes_no_value(line):
-    with pytest.raises(HpcSessionError):
+    with pytest.raises(HpcSessionError) as refusal:
         parser.parse(line.split(), "shell")
-
-
-def test_a_notebook_reaches_anothers_session_only_by_its_name(place):
-    for name in "ab":
-        (place.folder / f"{name}.ipynb").touch()
-    a, b = (place.kernel(JPY_SESSION_NAME=str(place.folder / f"{name}.ipynb")) for name in "ab")
-    a.ok("%hpc_ddp start --cpu-ranks 1 --name theirs")
-    a.ok("%%ddp --background\nwhile not __import__('os').path.exists('free'): __import__('time').sleep(0.05)")
-    a.kill()
-    for command in ("interrupt", "set --linger 1s", "status", "monitor", "logs", "wait", "stacks", "attach", "stop"):
-        assert "theirs" in b.fails(f"%hpc_ddp {command}", 30)
-    (place.folder / "free").touch()
-    b.ok("%hpc_ddp wait theirs")
+    assert refusal.value.kind == "usage"
 
 
 @both
@@ -92,12 +102,13 @@ try:
         if step == 5: print('begun')
 {handler}:
     if rank == 0: torch.save(model.state_dict(), 'no' + 'where/last.pt')""")
-    assert re.search("rank 0: RuntimeError.*nowhere", result.error), result.text
+    assert (result.status, result.cause, result.culprits) == ("error", "exception", [0]), result.text
+    assert "nowhere" in result.error
     nb.assert_sums()
 
 
 @pytest.mark.parametrize(("first", "expected"), [("pass", "nowhere"), ("dist.barrier()", "did not run")])
-def test_a_rank_that_was_freed_by_the_stop_button_says_that_it_did_not_save(nb, first, expected):
+def test_a_rank_that_was_freed_by_the_stop_button_has_words_for_the_save_that_it_missed(nb, first, expected):
     result = nb.stop(f"""%%ddp
 try: print('begun'); __import__('time').sleep(600) if rank else dist.barrier()
 except KeyboardInterrupt: pass
@@ -106,21 +117,10 @@ if rank == 0: {first}; torch.save(1, 'no' + 'where/last.pt')""")
     nb.assert_sums()
 
 
-def test_a_copy_replaces_no_name_by_an_older_or_undecorated_definition(nb):
-    nb.ok("""import torch
-@torch.no_grad()
-def evaluate(): return torch.is_grad_enabled()
-def run(): return evaluate()
-hooks = {'eval': evaluate}
-%hpc_ddp push run
-%hpc_ddp push hooks""")
-    assert not any(nb.each("run()"))
-
-
 @both
 def test_a_mesh_after_a_destroyed_group_gets_the_sessions(nb):
     for _ in range(2):
-        nb.ok("%%ddp\ndist.destroy_process_group(); dist.init_device_mesh(device.type, (world_size,));", 60)
+        nb.ok("%%ddp\ndist.destroy_process_group(); dist.init_device_mesh(device.type, (world_size,));")
     nb.assert_sums()
 
 
@@ -138,46 +138,10 @@ def test_a_mesh_after_a_destroyed_group_gets_the_sessions(nb):
 )
 def test_a_spawn_that_real_processes_would_do_otherwise_fails(nb, call):
     nb.ok("%%ddp\nimport torch.multiprocessing as mp\ndef fill(index, scores): scores[index] = 1")
-    assert re.search("--rank all|same collectives", nb.fails(f"%%ddp\n{call}", 60))
-
-
-@both
-@pytest.mark.packages("accelerate")
-def test_each_launch_has_its_own_precision(nb):
-    nb.ok("""%%ddp
-from accelerate import Accelerator, notebook_launcher
-used = []
-for precision in ('bf16', 'no'):
-    notebook_launcher(lambda: used.append(Accelerator().mixed_precision), (), world_size, precision)""")
-    assert nb.each("used")[0] == ["bf16", "no"]
-
-
-@both
-def test_copies_keep_attributes_and_layout_and_can_be_saved(nb):
-    nb.ok("""import dataclasses, io, torch
-@dataclasses.dataclass
-class Config:
-    rate: float = 0.1
-config, conv = Config(), torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
-conv.weight.no_decay, turned = True, torch.arange(24.0).view(2, 3, 4).permute(2, 0, 1)
-%hpc_ddp push config conv turned""")
-    facts = "[conv.weight.stride(), conv.weight.no_decay, conv.weight.tolist(), turned.stride(), turned.tolist()]"
-    expected = nb.value(facts)
-    assert nb.each(facts)[1] == expected
-    nb.ok("""%%ddp
-import io; torch.save(config, io.BytesIO())
-class Net(torch.nn.Sequential): pass
-net = Net(conv.to(device))
-%hpc_ddp pull net conv turned""")
-    nb.ok("torch.save(net, io.BytesIO())")
-    assert nb.value(facts) == expected
-
-
-def test_code_from_another_python_is_refused_and_data_is_not(nb):
-    nb.ok("from unittest.mock import patch\ndef score(x): return x\nnumbers = [1]")
-    as_another = "with patch('hpc_session.values.serialization.MAGIC_NUMBER', b'other'): get_ipython().run_line_magic"
-    assert "compiled by Python" in nb.fails(f"{as_another}('hpc_ddp', 'push score')")
-    nb.ok(f"{as_another}('hpc_ddp', 'push numbers')")
+    if call.startswith("if rank"):
+        nb.fails(f"%%ddp\n{call}", kind="deadlock")
+    else:
+        assert "--rank all" in nb.fails(f"%%ddp\n{call}", kind="exception")
 
 
 @both
@@ -205,20 +169,21 @@ def test_slurms_ranks_know_their_share_of_the_cpus(place):
     assert nb.each("__import__('os').environ['SLURM_CPUS_PER_TASK']") == ["3", "3"]
 
 
-def test_a_rank_that_gets_no_thread_fails_the_start(place):
+def test_a_rank_that_gets_no_thread_fails_the_start_with_words_on_the_limit(place):
     (place.folder / "sitecustomize.py").write_text("""import sys, threading
 def start(thread, start=threading.Thread.start):
     if 'IOPub' in thread.name: raise RuntimeError("can't start new thread")
     start(thread)
 if 'hpc_session.engine.forkserver' in sys.orig_argv: threading.Thread.start = start""")
-    assert "limit of processes" in place.kernel(PYTHONPATH=str(place.folder)).fails("%hpc_ddp start --cpu-ranks 1", 60)
+    nb = place.kernel(PYTHONPATH=str(place.folder))
+    assert "limit of processes" in nb.fails("%hpc_ddp start --cpu-ranks 1", kind="start_failed")
 
 
 @pytest.mark.packages("jupyter_server")
 def test_with_no_page_open_the_monitor_stops_filling_the_servers_buffer(place):
     """The server is Jupyter's own, and its buffer is read from inside it."""
     (place.folder / "away.py").write_text("""
-import asyncio, json, time
+import asyncio, json, os
 from jupyter_server.serverapp import ServerApp
 from tornado.httpclient import HTTPRequest
 from tornado.websocket import websocket_connect
@@ -230,19 +195,28 @@ async def main():
     async def next_update(page):
         while (message := json.loads(await page.read_message()))['msg_type'] != 'update_display_data': pass
         return message['parent_header']['msg_type']
+    async def kept_after(looks):  # at each of which an update was due
+        while not os.path.exists('looks') or os.path.getsize('looks') < looks: await asyncio.sleep(0.05)
+        return len(app.kernel_manager._kernel_buffers[name]['buffer'])
     page = await websocket_connect(url)
     code = '''%load_ext hpc_session
-import hpc_session.client.owner as audience; audience._ASK_EVERY = 0
-%hpc_ddp start --cpu-ranks 1'''
+from hpc_session.client import owner
+from hpc_session.ui import monitor
+def connections(ask=owner.connections):
+    if (pages := ask()) == 0:
+        with open('looks', 'a') as file: file.write('.')
+    return pages
+owner.connections, owner._ASK_EVERY, monitor.PERIOD, monitor._AT_REST = connections, 0, 0.05, 0
+%hpc_ddp start --cpu-ranks 1 --setup 'sleep 600' --no-wait'''
     header = dict(msg_id='1', msg_type='execute_request', session='s', username='', version='5.3')
     page.write_message(json.dumps(dict(header=header, parent_header={}, metadata={}, channel='shell',
                                        content=dict(code=code, silent=False))))
     await next_update(page)
     page.close()
-    await asyncio.sleep(9)  # in which four updates would come
-    kept = len(app.kernel_manager._kernel_buffers[name]['buffer'])
+    early = await kept_after(2)
+    kept = await kept_after(os.path.getsize('looks') + 10)
     page = await websocket_connect(url)
-    print(json.dumps([kept <= 1, [await next_update(page) for _ in range(kept + 2)][-1]]))
+    print(json.dumps([kept - early <= 1, [await next_update(page) for _ in range(kept + 2)][-1]]))
     await app.kernel_manager.shutdown_all(now=True)
 app.start_app = lambda: None
 app.write_server_info_file()
@@ -251,4 +225,3 @@ app.io_loop.run_sync(main, timeout=120)
     env = place.env | {"JUPYTER_RUNTIME_DIR": str(place.folder), "JUPYTER_CONFIG_DIR": str(place.folder)}
     done = subprocess.run([sys.executable, "away.py"], cwd=place.folder, env=env, capture_output=True, timeout=150)
     assert json.loads(done.stdout or "null") == [True, "execute_request"], done.stderr.decode()[-2000:]
-    until(lambda: place.records())

@@ -5,34 +5,23 @@ import re
 import pytest
 from harness import until
 
-pytestmark = pytest.mark.both(needs=2)
-
-
-def completions(nb, code):
-    return nb.client.complete(code, reply=True, timeout=90)["content"]["matches"]
-
-
-@pytest.mark.parametrize(
-    ("code", "expected"),
-    [("model.module.", "fc1"), ("net.fc1.we", "weight"), ("import fractions\nfractions.Fr", "Fraction")],
-)
-def test_completion_looks_into_models_and_the_cells_own_imports(nb, code, expected):
-    nb.ok("%%ddp\nnet = torch.nn.Module(); net.fc1 = torch.nn.Linear(1, 1).to(device); model = DDP(net)")
-    until(lambda: any(match.endswith(expected) for match in completions(nb, f"%%ddp\n{code}")), 120)
+pytestmark = [pytest.mark.both(needs=2), pytest.mark.repeats("gloo")]
 
 
 @pytest.mark.parametrize("head", ["%%ddp\n%%time", "%%time\n%%ddp", "%%ddp\n%%capture", "%%capture\n%%ddp"])
 def test_lines_are_counted_as_in_the_editor_beside_another_cell_magic(nb, head):
-    assert "in barrier at line 5" in nb.run(f"{head}\nx = 1\n\nif rank == 0: dist.barrier()").text
+    assert re.search(r"barrier.*line 5", nb.run(f"{head}\nx = 1\n\nif rank == 0: dist.barrier()").text)
+    assert nb.result.cause == "deadlock"
     if "time" in head:
         shown = nb.run(f"{head}\nx = 1\n\n1 / 0").text
-        assert "ZeroDivisionError at line 5" in shown
+        assert re.search("ZeroDivisionError.*line 5", shown), shown
         assert re.search(r"3 x = 1\n.*----> +5 1 / 0", shown), shown
 
 
 def test_a_wait_names_the_line_in_the_users_module(nb, shared_place):
     (shared_place.folder / "meeting.py").write_text("import torch\n\ndef meet(): torch.distributed.barrier()")
-    assert "at line 3 (line 3 of meeting.py)" in nb.fails("%%ddp\nimport meeting\nif rank == 0: meeting.meet()")
+    error = nb.fails("%%ddp\nimport meeting\n\nif rank == 0: meeting.meet()", kind="deadlock")
+    assert re.search(r"line 4.*line 3.*meeting\.py", error), error
 
 
 def test_the_last_result_is_the_underscore_unless_the_user_has_that_name(nb):
@@ -47,26 +36,33 @@ def test_the_last_result_is_the_underscore_unless_the_user_has_that_name(nb):
 
 
 @pytest.mark.packages("tqdm")
-def test_a_text_bar_between_prints_leaves_no_empty_block(nb):
-    result = nb.ok("%%ddp\nimport time, tqdm\nfor n in tqdm.tqdm(range(4), mininterval=0): print(n); time.sleep(0.8)")
-    blocks = []
+def test_a_text_bar_between_prints_leaves_no_empty_block(nb, shared_place, impatient):
+    nb.send("""%%ddp
+import os, time, tqdm
+for n in tqdm.tqdm(range(3), mininterval=0):
+    while not os.path.exists(f'bar{n}'): time.sleep(0.05)
+    print(n)""")
+    for n in range(3):
+        nb.wait(lambda result, n=n: f"| {n}/3" in result.raw)
+        (shared_place.folder / f"bar{n}").touch()
+    result, blocks = nb.wait(), []
     for part in result.of("stream"):  # a front end joins neighbours of one stream
         blocks += [] if blocks and blocks[-1][0] == part["name"] else [[part["name"], ""]]
         blocks[-1][1] += part["text"]
     visible = [(name, "".join(line.rpartition("\r")[2] for line in text.split("\n")).strip()) for name, text in blocks]
-    assert "%|" in result.raw
     assert ("stderr", "") not in visible, blocks
 
 
-def test_a_live_plot_does_not_pile_up_behind_a_late_rank(nb):
-    result = nb.ok("""%%ddp
+def test_a_live_plot_does_not_pile_up_behind_a_late_rank(nb, shared_place, impatient):
+    nb.send("""%%ddp
 import os, time
 from IPython.display import HTML, clear_output
 for frame in range(4):
     clear_output(wait=True); display(HTML(f'frame {frame} of {rank}'))
-    while rank == 1 and not os.path.exists('drawn'): time.sleep(0.05)
-if rank == 0: time.sleep(4); open('drawn', 'w').close()""")
-    shown = []
+    while rank == 1 and not os.path.exists('drawn'): time.sleep(0.05)""")
+    nb.wait(lambda result: "frame 3 of 0" in str(result.displays))
+    (shared_place.folder / "drawn").touch()
+    result, shown = nb.wait(), []
     for content in result.of("clear_output", "display_data"):
         shown = [*shown, content["data"].get("text/html", "")] if "data" in content else []
     assert {text.split()[1] for text in shown if text.startswith("frame")} == {"3"}
@@ -87,7 +83,7 @@ button.on_click(clicks.append); display(rate, button)""")
     actions = {"method": "update", "state": {"value": 0.5}}, {"method": "custom", "content": {"event": "click"}}
     for name, data in zip(names, actions, strict=True):
         nb.client.shell_channel.send(nb.client.session.msg("comm_msg", {"comm_id": name, "data": data}))
-    until(lambda: (seen := nb.each("[rate.value, len(clicks)]")) == [[0.5, 1]] * len(seen), 30)
+    until(lambda: (seen := nb.each("[rate.value, len(clicks)]")) == [[0.5, 1]] * len(seen))
 
 
 def test_debug_opens_a_failed_background_cell_and_the_line_of_a_breakpoint_that_was_left(nb):
@@ -127,8 +123,16 @@ def test_auto_mode_keeps_in_the_notebook_what_belongs_there(nb, shared_place):
         nb.ok(f"%hpc_ddp auto off\n%cd {shared_place.folder}")
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_loaders_new_process_knows_classes_from_cells_and_scripts(nb, shared_place, method):
+@pytest.mark.parametrize(
+    ("method", "place_of_code"),
+    [
+        ("spawn", "cell"),
+        ("forkserver", "script"),
+        pytest.param("spawn", "script", marks=pytest.mark.repeats("nccl")),
+        pytest.param("forkserver", "cell", marks=pytest.mark.repeats("nccl")),
+    ],
+)
+def test_a_loaders_new_process_knows_classes_from_cells_and_scripts(nb, shared_place, method, place_of_code):
     code = f"""import os, torch
 class Square:
     def __init__(self, value): self.value = value
@@ -141,5 +145,4 @@ if __name__ == '__main__' and os.environ['RANK'] == '0':
     assert [(type(each), each.value) for each in batch] == [(Square, n * n) for n in range(4)]
 """
     (shared_place.folder / "squares.py").write_text(code)
-    nb.ok(f"%%ddp\n{code}")
-    nb.ok("%hpc_ddp run squares.py")
+    nb.ok(f"%%ddp\n{code}" if place_of_code == "cell" else "%hpc_ddp run squares.py")

@@ -1,20 +1,21 @@
 """The manual agrees with the product: its examples run, and its tables are complete."""
 
 import re
+import typing
 
 import msgspec
 import pytest
 from harness import ROOT
 
 import hpc_session
-from hpc_session import snapshot
+from hpc_session import errors, snapshot
 from hpc_session.protocol.request import flag
 from hpc_session.settings import config
 from hpc_session.settings.options import OPTIONS
 from hpc_session.ui import parser
 
 READMES = [ROOT / folder / "README.md" for folder in (".", "notebooks", "benchmarks")]
-PAGES = {path: path.read_text() for path in [*ROOT.glob("docs/*.md"), *READMES]}
+PAGES = {path: path.read_text() for path in [*sorted(ROOT.glob("docs/*.md")), *READMES]}
 WALK_THROUGH = ROOT / "docs/a-days-work.md"
 
 
@@ -45,6 +46,17 @@ def test_every_public_name_and_key_is_described():
         assert [field.name for field in msgspec.structs.fields(kind) if f"`{field.name}`" not in page("monitor")] == []
 
 
+def test_every_kind_of_error_has_its_row():
+    def listed(title):
+        table = page("api").partition(f"| kind of {title} |")[2].partition("\n\n")[0]
+        return set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))))
+
+    of_cells = set(typing.get_args(errors.CellErrorKind))
+    every = {kind for part in typing.get_args(errors.ErrorKind) for kind in typing.get_args(part)}
+    assert listed("`CellError`") == of_cells
+    assert every - of_cells <= listed("other errors") <= every
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_commands_configuration_and_links_are_valid(path):
     for program, line in re.findall(r"(?:^|`)(%hpc_ddp|hpc-ddp) ([a-z][^`\n]*)", PAGES[path], re.MULTILINE):
@@ -62,14 +74,25 @@ def test_commands_configuration_and_links_are_valid(path):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
-@pytest.mark.parametrize(
-    "path", [path for path in PAGES if blocks(PAGES[path], "python") and path != WALK_THROUGH], ids=lambda p: p.name
-)
-def test_the_examples_run(place, path):
+def examples():
+    """The pages' cells, on two ranks. Pages that start the same session are together, so that they can share it."""
+    found = {}
+    for path, text in PAGES.items():
+        cells = [re.sub(r"--gpus \d+", "--gpus 2", cell) for cell in blocks(text, "python")]
+        if cells and path != WALK_THROUGH:
+            found.setdefault(re.search(r"start\b.*|$", cells[0])[0], {})[path.name] = cells
+    return [pytest.param(list(pages.values()), id=" ".join(pages)) for pages in found.values()]
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("pages", examples())
+def test_the_examples_run(place, pages):
     place.configure("[defaults]\nrehearse = true")
     kernel = place.kernel()
-    for cell in blocks(PAGES[path], "python"):
-        kernel.ok(cell)
+    for cells in pages:
+        kernel.ok("%reset -f\nif __import__('hpc_session').current():\n    %hpc_ddp restart")
+        for cell in cells:
+            kernel.ok(cell, 300)
 
 
 def cells_and_outputs(text):
@@ -101,9 +124,12 @@ def type_into_the_debugger(kernel, cell, lines):
     return conversation + prompt + lines[-1]
 
 
-def test_a_days_work_runs_and_prints_what_the_page_quotes(place):
+def test_a_days_work_runs_and_prints_the_words_that_the_page_quotes(place):
     notebook = place.folder / "day.ipynb"
     notebook.touch()
+    (startup := place.folder / "ipython/profile_default/startup").mkdir(parents=True)
+    # Equal lines are merged, however late a busy machine makes a rank.
+    (startup / "hold.py").write_text("from hpc_session.client.output import merge; merge.HOLD = merge.HOLD_COMMON = 60")
     kernel = place.kernel(JPY_SESSION_NAME=str(notebook))
     for cell, quoted in cells_and_outputs(PAGES[WALK_THROUGH]):
         if "%hpc_ddp attach" in cell:

@@ -75,6 +75,7 @@ class Lab:
         self.widget = page.locator(".jp-Notebook:visible .hpc-now .hpc").last
         self.line = page.locator(".jp-Notebook:visible .hpc-line:visible").last
         self.status = page.locator(".hpc-status")
+        self.cards = self.panel.locator(".hpc-cards > section")
         self.dialog = page.locator(".jp-Dialog")
         self.cells = page.locator(".jp-Notebook .jp-CodeCell")
         page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
@@ -108,6 +109,12 @@ class Lab:
         index = self.page.evaluate(f"{notebook}.activeCellIndex")
         self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell-and-select-next')")
         return self.cells.nth(index).locator(".jp-OutputArea").first
+
+    def let_views_age(self):
+        """Skips the seconds after which a view that isn't fed gives way to the kept one."""
+        self.page.evaluate(
+            "document.getAnimations().forEach(each => each.animationName == 'hpc-hide' && each.finish())"
+        )
 
     def show_panel(self):
         if not self.panel.is_visible():

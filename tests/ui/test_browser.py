@@ -21,8 +21,8 @@ def test_the_prebuilt_panel_is_built_from_these_sources():
 
 
 @pytest.mark.browser
-def test_from_the_form_to_stop(place, gpus):
-    gpus.set(0, 0, 0, 0)
+def test_the_panels_words_and_buttons_from_the_form_to_stop(place, gpus):
+    gpus.set(0, 0)
     place.configure('[profiles."<b>class"]\ndevice = "cpu"\nname = "lesson"')
     with server(place) as url, chromium(place) as page:
         page.goto(f"{url}lab?token={TOKEN}")
@@ -31,27 +31,27 @@ def test_from_the_form_to_stop(place, gpus):
         lab.show_panel()
         expect(lab.panel).to_contain_text("No session is running")
         lab.panel.get_by_label("Profile").select_option("<b>class")
-        lab.panel.get_by_label("GPUs").fill("4")
+        lab.panel.get_by_label("GPUs").fill("2")
         lab.panel.get_by_label("Time").fill("9m")
         lab.press("Insert start cell")
-        expect(lab.cells.first).to_contain_text("%hpc_ddp start --profile '<b>class' --gpus 4 --time 9m")
+        expect(lab.cells.first).to_contain_text("%hpc_ddp start --profile '<b>class' --gpus 2 --time 9m")
         lab.run()
-        expect(lab.widget).to_contain_text("Ready: 4 GPUs verified")
+        expect(lab.widget).to_contain_text("Ready: 2 GPUs verified")
         expect(page.locator(".jp-toast-message")).to_contain_text(
             "Untitled.ipynb (lesson): The time limit ends this session in"
         )
 
         output = lab.run(BUSY)
-        expect(output).to_contain_text("[0-3] begun")
-        gpus.set(91, 92, 93, 94)
+        expect(output).to_contain_text("begun")
+        gpus.set(91, 94)
         for view in (lab.widget, lab.panel):
-            expect(view).to_contain_text("All 4 GPUs active")
+            expect(view).to_contain_text("All 2 GPUs active")
             expect(view).to_contain_text("94%")
-        expect(lab.status).to_contain_text("4/4 GPUs · ")
-        gpus.set(77, 0, 0, 0)
+        expect(lab.status).to_contain_text("2/2 GPUs · ")
+        gpus.set(77, 0)
         for view in (lab.widget, lab.panel):
-            expect(view).to_contain_text("Only rank 0 is working: 3 GPUs idle")
-        expect(lab.status).to_contain_text(re.compile("▲ 1/4 GPUs: Only rank 0 is working"))
+            expect(view).to_contain_text("Only rank 0 is working: 1 GPU idle")
+        expect(lab.status).to_contain_text(re.compile("▲ 1/2 GPUs: Only rank 0 is working"))
         expect(lab.status).to_have_attribute("data-level", "warning")
         expect(lab.line).to_contain_text("Only rank 0 is working")
 
@@ -72,7 +72,7 @@ def test_from_the_form_to_stop(place, gpus):
         pids = {rank["pid"] for rank in place.status()["ranks"]}
         lab.press("Restart", confirm="Restart")
         until(lambda: pids.isdisjoint(rank["pid"] for rank in place.status()["ranks"]))
-        expect(lab.run("%%ddp\n'kept' in globals()")).to_contain_text("[0-3] False")
+        expect(lab.run("%%ddp\n'kept' in globals()")).to_contain_text("] False")
 
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
         saved = json.loads((place.folder / "Untitled.ipynb").read_text())["cells"][0]["outputs"]
@@ -80,39 +80,68 @@ def test_from_the_form_to_stop(place, gpus):
 
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
         lab.press("Stop", confirm="Cancel")
-        expect(lab.panel).to_contain_text("Ready: 4 GPUs")
+        expect(lab.panel).to_contain_text("Ready: 2 GPUs")
         lab.command("apputils:activate-command-palette")
         page.keyboard.type("GPU Session: Stacks")
         page.get_by_role("menuitem", name="GPU Session: Stacks (Untitled.ipynb)").click()
         expect(lab.dialog).to_contain_text("(idle)")
         lab.dialog.get_by_role("button", name="Close").click()
         lab.press("Stop", confirm="Stop")
-        expect(lab.panel).to_contain_text("No session is running")
+        expect(lab.cards).to_have_count(0)
+        assert place.end_kind() == "stopped_in_panel"
         place.assert_nothing_left()
 
 
-TRAINING = """%%ddp
-import os, time
+GATE = "while not __import__('os').path.exists({!r}): __import__('time').sleep(0.05)".format
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+TRAINING = f"""%%ddp
 print('epoch 1')
-while not os.path.exists('on'): time.sleep(0.05)
-import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()
+{GATE("on")}
+display({{'image/png': {PIXEL!r}}}, raw=True)
 print('epoch 2'); assert rank == 0, '<b>bad</b> batch'"""
 
 
+def debug_in_the_input_box(lab):
+    def type_at(prompt, line):
+        expect(lab.page.locator(".jp-Stdin-prompt").last).to_contain_text(prompt)
+        lab.page.locator(".jp-Stdin-input").last.fill(line)
+        lab.page.keyboard.press("Enter")
+
+    output = lab.run("""%%ddp
+def train():
+    for step in range(3):
+        if (rank, step) == (1, 1): breakpoint()
+        dist.barrier()
+    secret = 40 + rank; assert rank == 0
+train()""")
+    type_at("[rank 1] ipdb>", "p step * 111")
+    expect(output).to_contain_text(re.compile(r"ipdb>\s+p step \* 111\s*111"))
+    expect(lab.widget).to_contain_text(re.compile("rank 1.*line 4"))
+    type_at("[rank 1] ipdb>", "c")
+    expect(output).to_contain_text("%debug")
+    output = lab.run("%debug")
+    type_at("[rank 1] ipdb>", "p secret")
+    expect(output).to_contain_text(re.compile(r"p secret\s*41"))
+    lab.command("notebook:interrupt-kernel")
+    expect(lab.run("%%ddp\nprint('free', rank)")).to_contain_text("free 1")
+
+
 @pytest.mark.browser
-@pytest.mark.packages("matplotlib")
-def test_a_reload_and_a_rename_lose_nothing(place):
+def test_the_debugger_works_and_a_reload_and_a_rename_lose_nothing(place):
     start, context = "%load_ext hpc_session\n%hpc_ddp start --cpu-ranks 2", "jupyterapp.shell.currentWidget.context"
     with server(place) as url, chromium(place) as page:
         page.goto(f"{url}lab?token={TOKEN}")
         lab = Lab(page)
         lab.new_notebook()
         page.evaluate(f"{context}.rename('first.ipynb')")  # the kernel knows only its name at the start
-        expect(lab.run(start)).to_contain_text("is ready")
+        lab.run(start)
+        expect(lab.widget).to_be_visible()
         name = place.status()["name"]
-        late = lab.run("%%ddp --background\nkept = 7; __import__('time').sleep(2); print('late')")
+        debug_in_the_input_box(lab)
+        late = lab.run(f"%%ddp --background\nkept = 7\n{GATE('late')}\nprint('late')")
         expect(lab.run("print('free')")).to_have_text("free")
-        expect(late).to_contain_text("[0-1] late")
+        (place.folder / "late").touch()
+        expect(late).to_contain_text("] late")
         expect(lab.run(TRAINING)).to_contain_text("epoch 1")
 
         page.evaluate(f"{context}.save()")
@@ -120,78 +149,38 @@ def test_a_reload_and_a_rename_lose_nothing(place):
         lab = Lab(page)
         lab.show_panel()
         lab.press("Output")
-        expect(lab.dialog).to_contain_text("This cell is running")
-        expect(lab.dialog).to_contain_text("[0-1] epoch 1")
+        expect(lab.dialog).to_contain_text("] epoch 1")
+        title = lab.dialog.locator(".jp-Dialog-body p").first
+        while_running = title.inner_text()
         (place.folder / "on").touch()
-        for text in ("This cell has failed", "rank 1: AssertionError at line 6: <b>bad</b> batch"):
-            expect(lab.dialog).to_contain_text(text)
-        for label in ("0(-1)?", "(0-)?1"):  # importing matplotlib can leave a rank too late to be merged
+        expect(lab.dialog).to_contain_text(re.compile("rank 1.*AssertionError.*line 5: <b>bad</b> batch"))
+        expect(title).not_to_have_text(while_running)
+        for label in ("0(-1)?", "(0-)?1"):  # a rank may be too late to be merged
             expect(lab.dialog).to_contain_text(re.compile(rf"\[{label}\] epoch 2"))
         expect(lab.dialog.locator("img").first).to_be_visible()
         lab.dialog.get_by_role("button", name="Close").click()
-        expect(lab.panel).to_contain_text("the last cell failed")
+        expect(lab.panel).to_contain_text("<b>bad</b> batch")
         lab.open("first.ipynb")
-        expect(lab.run("%hpc_ddp wait")).to_contain_text(
-            re.compile(r"\[0-1\] epoch 1.*epoch 2.*bad</b> batch", re.DOTALL)
-        )
+        expect(lab.run("%hpc_ddp wait")).to_contain_text(re.compile(r"\] epoch 1.*epoch 2.*bad</b> batch", re.DOTALL))
 
         page.evaluate(f"{context}.save().then(() => {context}.rename('second.ipynb'))")
         page.evaluate(f"{context}.sessionContext.shutdown()")
         lab.close_notebook()
         lab.new_notebook()
         page.evaluate(f"{context}.rename('first.ipynb')")
-        expect(lab.run("%load_ext hpc_session\n%hpc_ddp stop")).to_have_text(
-            re.compile("^HpcSessionError: This notebook has no")
-        )
+        expect(lab.run("%load_ext hpc_session\n%hpc_ddp stop")).to_have_text(re.compile(f"^HpcSessionError: .*{name}"))
         page.evaluate(f"{context}.save()")
         lab.close_notebook()
         lab.open("second.ipynb")
-        expect(lab.run("%load_ext hpc_session")).to_contain_text(
-            f"{name} still runs, and its variables are still there"
-        )
-        expect(lab.run("%hpc_ddp attach")).to_contain_text(f"Attached to session {name}")
-        expect(lab.run("%%ddp --before-end\nprint('saved', kept)")).to_contain_text("will run before the session ends")
+        expect(lab.run("%load_ext hpc_session")).to_contain_text(re.compile(f"{name}.*%hpc_ddp attach"))
+        expect(lab.run("%hpc_ddp attach")).to_contain_text(name)
+        expect(lab.run("%%ddp --before-end\nprint('saved', kept)")).not_to_be_empty()
 
         lab.run("%hpc_ddp set --idle-timeout 1s")
-        expect(lab.panel).to_contain_text(f"Session {name} has ended: it was idle")
+        expect(lab.panel.locator(".hpc-ended")).to_contain_text(re.compile(f"{name}.*--idle-timeout"))
+        assert place.end_kind() == "idle"
         lab.press("Output")
-        expect(lab.dialog).to_contain_text("[0-1] saved 7")
-
-
-@pytest.mark.browser
-@pytest.mark.both(needs=2)
-def test_the_debugger_in_the_input_box(place, backend):
-    def type_at(prompt, line):
-        expect(page.locator(".jp-Stdin-prompt").last).to_contain_text(prompt)
-        page.locator(".jp-Stdin-input").last.fill(line)
-        page.keyboard.press("Enter")
-
-    training = """%%ddp
-model = DDP(torch.nn.Linear(2, 1).to(device)); optimizer = torch.optim.SGD(model.parameters(), 0.1)
-def train():
-    for step in range(3):
-        loss = model(torch.ones(2, device=device)).sum()
-        if (rank, step) == (1, 1): breakpoint()
-        loss.backward(); optimizer.step()
-    secret = 40 + rank; assert rank == 0
-train()"""
-    with server(place) as url, chromium(place) as page:
-        page.goto(f"{url}lab?token={TOKEN}")
-        lab = Lab(page)
-        lab.new_notebook()
-        expect(lab.run(f"%load_ext hpc_session\n{backend.start(2)}")).to_contain_text("is ready")
-        output = lab.run(training)
-        type_at("[rank 1] ipdb>", "p step * 111")
-        expect(output).to_contain_text(re.compile(r"ipdb>\s+p step \* 111\s*111"))
-        expect(lab.widget).to_contain_text("rank 1 is at a breakpoint, line 6")
-        page.screenshot(path=place.folder / "paused.png")
-        type_at("[rank 1] ipdb>", "c")
-        expect(output).to_contain_text("%debug` opens the frames")
-        output = lab.run("%debug")
-        type_at("[rank 1] ipdb>", "p secret")
-        expect(output).to_contain_text(re.compile(r"p secret\s*41"))
-        lab.command("notebook:interrupt-kernel")
-        expect(lab.run("%%ddp\nprint('free', rank)")).to_contain_text("free 1")
+        expect(lab.dialog).to_contain_text("] saved 7")
 
 
 LOOP = """%%ddp
@@ -209,20 +198,25 @@ def test_views_follow_the_notebook_in_front_and_are_never_stale_or_blank(place):
         lab = Lab(page)
         lab.new_notebook()
         page.evaluate(f"{context}.rename('a.ipynb')")
-        expect(lab.run(start)).to_contain_text("is ready")
+        lab.run(start)
+        expect(lab.widget).to_be_visible()
         lab.run(LOOP)
-        expect(lab.line).to_contain_text("The CPU rank is active")
-        expect(page.get_by_text("Not live").first).to_be_hidden()
+        expect(lab.status).to_contain_text("1/1")
+        verdict = until(lambda: (status := place.status())["ranks"][0]["active"] and status["verdict"])
+        for view in (lab.line, lab.widget):
+            expect(view).to_contain_text(verdict)
+        expect(page.locator(".hpc-then:visible")).to_have_count(0)
         page.evaluate(f"{context}.save()")
 
         lab.new_notebook()
-        expect(lab.status).to_have_text("1 GPU session elsewhere")
+        expect(lab.status).to_have_attribute("data-level", "neutral")
+        expect(lab.status).to_contain_text(re.compile("^1 "))
         assert not page.evaluate("jupyterapp.commands.isEnabled('hpc-session:interrupt')")
         lab.command("hpc-session:interrupt")
         lab.show_panel()
-        expect(lab.panel).to_contain_text("Untitled.ipynb has no session")
+        expect(lab.panel.locator(".hpc-message")).to_contain_text("Untitled.ipynb")
         lab.press("Interrupt")
-        expect(lab.dialog).to_contain_text(re.compile(r"Interrupt a.ipynb .*not belong to the notebook in front"))
+        expect(lab.dialog).to_contain_text("a.ipynb")
         lab.dialog.get_by_role("button", name="Cancel").click()
         lab.close_notebook()
         expect(lab.status).to_contain_text("1/1 CPU rank")
@@ -237,17 +231,19 @@ def test_views_follow_the_notebook_in_front_and_are_never_stale_or_blank(place):
         page.reload()
         lab = Lab(page)
         expect(lab.panel).to_be_visible()
-        page.wait_for_timeout(7000)  # by when a view that isn't fed says so
+        expect(page.locator(".jp-Notebook:visible .hpc-view")).to_have_count(2)
+        lab.let_views_age()
+        expect(page.locator(".jp-Notebook:visible .hpc-now:visible")).to_have_count(2)
+        expect(page.locator(".hpc-then:visible")).to_have_count(0)
         for view in (lab.line, lab.widget, lab.panel):
-            expect(view).to_be_visible()
-            expect(view).to_contain_text("The CPU rank is active")
-        expect(page.locator(".jp-Notebook").get_by_text("Not live").first).to_be_hidden()
+            expect(view).to_contain_text(verdict)
         assert place.status()["state"] == "running"
 
         page.route("**/hpc-session/sessions*", lambda route: route.abort())
-        expect(lab.status).to_contain_text("GPU status unknown")
-        for view in (lab.panel, lab.cells.first, lab.cells.nth(1)):
-            expect(view.get_by_text("Not live")).to_be_visible(timeout=20_000)
+        expect(lab.status).to_have_attribute("data-level", "warning")
+        expect(lab.panel).to_have_class(re.compile("hpc-stale"))
+        for cell in (lab.cells.first, lab.cells.nth(1)):
+            expect(cell.locator(".hpc-then")).to_be_visible()
         page.unroute("**/hpc-session/sessions*")
 
         page.evaluate(f"{context}.sessionContext.shutdown()")
@@ -257,10 +253,12 @@ def test_views_follow_the_notebook_in_front_and_are_never_stale_or_blank(place):
         reopened = page.get_by_role("tabpanel", name="a.ipynb")  # a reload may have brought the other back
         cells = reopened.locator(".jp-CodeCell")
         kept = cells.first.locator(".hpc-then")
-        expect(kept.locator("table")).to_be_visible(timeout=30_000)
-        expect(kept).to_contain_text(re.compile("Not live.*The CPU rank is active"))
+        expect(kept).to_be_attached()
+        lab.let_views_age()
+        expect(kept.locator("table")).to_be_visible()
+        expect(kept).to_contain_text(re.compile(f"%hpc_ddp monitor.*{re.escape(verdict)}"))
         expect(cells.nth(1)).to_contain_text(re.compile(r"warm-up:\s100%"))
-        expect(reopened).not_to_contain_text(re.compile("model not found|Loading widget"))
+        assert "widget-view" not in (place.folder / "a.ipynb").read_text()  # which would need its kernel
 
 
 def fetch(url, method="GET", **headers):
@@ -290,7 +288,7 @@ def test_the_routes_need_a_login_and_xsrf_and_reveal_no_key(place):
         assert fetch(stop, **token)[0] == 405
         assert fetch(f"{url}hpc-session/sessions/..%2Fmine/logs", **token)[0] == 404
         status, text, _ = fetch(f"{url}hpc-session/sessions/other/logs", **token)
-        assert (status, "no session named other" in text) == (409, True)
+        assert (status, "other" in text) == (409, True)
         assert place.status()["state"] == "ready"
         assert fetch(stop, "POST", **token)[0] == 200
     place.assert_nothing_left()

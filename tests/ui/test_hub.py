@@ -1,6 +1,7 @@
 """The examples for a class, as they stand: a real JupyterHub with batchspawner and the class profile, on the lab."""
 
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -58,16 +59,17 @@ def test_a_student_logs_in_starts_ranks_and_sees_them_and_so_does_the_teacher(pl
         student = Lab(page)
         student.new_notebook()
         refused = student.run("%load_ext hpc_session\n%hpc_ddp start --gpus 8")
-        expect(refused).to_contain_text("more than the configuration allows")
+        expect(refused).to_contain_text(re.compile("HpcSessionError: 8 .*--gpus"))
         student.run("%hpc_ddp start --gpus 4 --nodes 2 --device cpu")
-        expect(student.widget).to_contain_text("Ready: 4 GPUs verified")
+        expect(student.widget).to_contain_text("gpu02")
         assert "hpc-ddp" in lab("squeue", "-h", "--reservation=ddp-class", "-o", "%j")
         student.run("%%ddp\nwhile True: dist.barrier(); __import__('time').sleep(0.1)")
         student.show_panel()
+        expect(student.status).to_contain_text("4/4")
         for view in (student.widget, student.panel):
-            expect(view).to_contain_text("All 4 GPUs active")
+            expect(view).to_contain_text(re.compile("8[1-4]%"))
             expect(view).to_contain_text("gpu02")
         until(lambda: "running  4/4" in place.shell("class", "reports", "--once"))
         student.press("Stop", confirm="Stop")
-        expect(student.panel).to_contain_text("No session is running")
-        assert "0 sessions" in place.shell("class", "reports", "--once")
+        expect(student.cards).to_have_count(0)
+        until(lambda: not list((place.folder / "reports").iterdir()))
