@@ -9,7 +9,7 @@ from typing import Literal
 _COLOURS = {r'(?<=^  File )".*", line \d+': 36, r"^  ----> .*": "1;32", r"^[\w.]*(Error|Exception)\b(?=:|$)": 31}
 
 
-# Why a cell has failed. Transcripts store these, so none may be dropped.
+# Transcripts store kinds, so none may be dropped.
 CellErrorKind = Literal[
     "exception",
     "out_of_memory",
@@ -48,6 +48,7 @@ ErrorKind = (
         "other_version",
         "scheduler",
         "devices",
+        "no_gpus",
         "no_variable",
         "cannot_copy",
         "no_cell",
@@ -73,7 +74,7 @@ class HpcSessionError(Exception):
 class CellError(HpcSessionError):
     """Code failed on the ranks. `ranks` are those that caused it."""
 
-    def __init__(self, message: str, ranks: Iterable[int] = (), kind: CellErrorKind = "unknown") -> None:
+    def __init__(self, message: str, ranks: Iterable[int] = (), kind: ErrorKind = "unknown") -> None:
         super().__init__(message, kind)
         self.ranks = sorted(ranks)
         self._hint = ""  # for a notebook only

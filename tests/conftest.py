@@ -1,7 +1,6 @@
 import importlib.metadata
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -55,31 +54,6 @@ LONGEST = [
     "test_cells",
     "test_scripts",
 ]
-# What --lean leaves out, so that CI ends in time. Each still runs on the other backend, or for a like scheduler.
-REPEATS = {
-    "gloo": (
-        r"test_oracle(?!.*(fused|Face))|one_machine.0[14]|planted_cause.*(all ranks|memory|dominates)"
-        r"|leaves_a_checkpoint|notebooks_host.by|where_all_are_visible.pbs"
-        r"|refusals.*(csm|torque)|job_at_once.lsf|cancels_it.(lsf|torque)|next_cell_says_so.lsf"
-    ),
-    "nccl": (
-        r"one_machine.0[2356]|on_a_cluster|notebooks_host.from|lightning_fabric|pytorch_lightning|oracle.*Face"
-        r"|faults_of_our_own|raises_nothing.(Lightning|Trainer)"
-        r"|framework_finds|doctor_says_what|differ_in_their|any_private_name.*(groups|recovery)|sites_binding|spares_the_comp"
-    ),
-}
-# Here the backend matters least, so --lean runs a test that is marked `both` only once: on NCCL, unless left out there.
-ONCE = [
-    "test_ordinary_use",
-    "test_plain_cells",
-    "test_background",
-    "test_browser",
-    "test_debugger",
-    "test_shutdown",
-    "test_env_sync",
-    "test_frameworks",
-    "test_scripts",
-]
 BEGAN = time.monotonic()
 BACKEND = pytest.StashKey[Backend]()
 
@@ -120,22 +94,13 @@ def gpus_needed(item):
     return marks[0].kwargs.get("needs", 1) if marks else None
 
 
-def repeats(item, backend):
-    if any(backend.name in mark.args for mark in item.iter_markers("repeats")):
-        return True
-    if re.search(REPEATS["nccl" if backend.on_gpu else "gloo"], item.nodeid):
-        return True
-    runs_on_nccl = item.get_closest_marker("both") and not re.search(REPEATS["nccl"], item.nodeid)
-    return not backend.on_gpu and item.path.stem in ONCE and runs_on_nccl
-
-
 def lot(item):
     """A module's tests share sessions, and the lab's tests share its nodes, so each lot stays on one worker."""
     return "lab" if item.get_closest_marker("cluster") else item.path.stem
 
 
 def belongs(item, backend):
-    if item.config.getoption("lean") and repeats(item, backend):
+    if item.config.getoption("lean") and any(backend.name in mark.args for mark in item.iter_markers("repeats")):
         return False
     if not backend.on_gpu:
         return not item.get_closest_marker("gpu")

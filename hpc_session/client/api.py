@@ -175,7 +175,7 @@ def _start_new(request: Request, no_wait: bool) -> None:
         else:
             attachment.announce(attachment.wait_until_started())
     except Ended as ended:
-        raise HpcSessionError(f"The session could not start: {ended.reason}", "start_failed") from None
+        raise link.start_failure(record, ended) from None
     except KeyboardInterrupt:
         raise _cancel(record) from None
 

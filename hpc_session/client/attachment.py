@@ -103,7 +103,7 @@ class Attachment:
                     line.draw(snapshot.verdict if job or snapshot.state != "queued" else "Submitting", every=0)
                     time.sleep(0.25 if snapshot.state == "queued" else 0.04)
         except Ended as ended:
-            raise HpcSessionError(f"The session could not start: {ended.reason}", "start_failed") from None
+            raise link.start_failure(self.record, ended) from None
         finally:
             line.erase()
         if status.snapshot.state == "broken" and all(rank.activity == "dead" for rank in status.snapshot.ranks):

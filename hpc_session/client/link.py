@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from hpc_session.errors import HpcSessionError
+from hpc_session.errors import ErrorKind, HpcSessionError
 from hpc_session.protocol import client_link, messages
 from hpc_session.snapshot import Snapshot
 from hpc_session.storage import records
@@ -129,3 +129,9 @@ class Link:
 def ask(record: records.Record, message: client_link.FromClient, expected: type[T], timeout: float = 120) -> T:
     with Link(record) as link:
         return link.ask(message, expected, timeout)
+
+
+def start_failure(record: records.Record | None, ended: Ended) -> HpcSessionError:
+    stored = record and records.reload(record)
+    kind: ErrorKind = "no_gpus" if stored and stored.end_kind == "no_gpus" else "start_failed"
+    return HpcSessionError(f"The session could not start: {ended.reason}", kind)

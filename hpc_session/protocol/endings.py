@@ -25,6 +25,7 @@ EndKind = (
         "out_of_memory",
         "job_ended",
         # By a failure
+        "no_gpus",
         "start_failed",
         "start_timeout",
         "agent_exited",

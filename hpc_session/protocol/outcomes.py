@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hpc_session.errors import CellErrorKind
+from hpc_session.errors import ErrorKind
 from hpc_session.protocol.messages import Message
 from hpc_session.snapshot import Finding, Level
 
@@ -110,7 +110,7 @@ class Outcome(Message):
     remarks: list[Remark] = []
     summary: CellSummary | None = None  # unless it was short
     quiet: list[int] = []  # the finished ranks that have no output to wait for
-    kind: CellErrorKind | None = None  # set where there is a text
+    kind: ErrorKind | None = None  # set where there is a text
     missing_names: list[str] = []  # of the ranks' NameErrors
     has_frames: bool = False  # an error has left a function's variables for the debugger
 

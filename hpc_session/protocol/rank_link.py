@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hpc_session.errors import ErrorKind
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.protocol.traces import Fingerprint, OptimizerStatus, Pause, StepMetrics, Trace, Training
@@ -113,6 +114,7 @@ class Finished(Message):
     summary: str = ""  # its last line, and the user's line
     kind: Literal["ok", "error", "secondary", "interrupted", "fatal"] = "ok"
     memory_advice: str = ""  # set if it ran out of GPU memory
+    refusal: ErrorKind | None = None  # the kind of an error of our own
     missing_name: str = ""  # of a NameError
     has_frames: bool = False  # the error has left a function's variables for the debugger
     used_cpu_side: bool = False  # of an NCCL group, which an exported script then needs too

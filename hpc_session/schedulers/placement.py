@@ -98,7 +98,7 @@ def _gpu_counts(nodes: Sequence[NodeReport], room: list[int], request: Request) 
         raise HpcSessionError(
             f"No GPU is visible on {some(node.host for node in nodes)}. To run without GPUs, use "
             f"--cpu-ranks {min(request.gpus or 2, 8)}. If there should be some, `hpc-ddp doctor` says why not.",
-            "devices",
+            "no_gpus",
         )
     if request.nodes:
         largest = set(sorted(range(len(room)), key=lambda index: -room[index])[: request.nodes])

@@ -332,7 +332,7 @@ def test_deleting_a_global_that_came_along_with_a_function_frees_it(nb):
 def test_other_extensions_load_on_the_ranks_and_argparse_finds_no_arguments(nb):
     nb.ok("%%ddp\n%load_ext autoreload\n%autoreload 0\n__import__('argparse').ArgumentParser().parse_args();")
     assert nb.each("'autoreload' in get_ipython().magics_manager.magics['line']") == [True] * 4
-    assert "%hpc_ddp" in nb.fails("%%ddp\nif True:\n    %hpc_ddp status", kind="exception").splitlines()[0]
+    assert "%hpc_ddp" in nb.fails("%%ddp\nif True:\n    %hpc_ddp status", kind="usage").splitlines()[0]
 
 
 @gloo_is_enough

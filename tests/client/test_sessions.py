@@ -265,7 +265,7 @@ def test_bad_requests_name_the_cause_and_leave_nothing(place):
     for cell, kind, named in (
         ("%%ddp\n1", "no_session", "%hpc_ddp start"),
         ("%hpc_ddp start --gpsu 8", "usage", "--gpus"),
-        ("%hpc_ddp start --gpus 8", "start_failed", "--cpu-ranks 8"),
+        ("%hpc_ddp start --gpus 8", "no_gpus", "--cpu-ranks 8"),
         ("%hpc_ddp start --gpus 8 --nodes 2 --gpus-per-node 3", "usage", "6 GPUs"),
         ("n = 'a\\nb'\n%hpc_ddp start --cpu-ranks 1 --account {n}", "usage", "--account"),
         ("%hpc_ddp start --gpus 3 --device cpu --env CUDA_VISIBLE_DEVICES=0,1", "start_failed", "3 GPUs.* 2"),

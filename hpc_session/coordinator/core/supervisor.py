@@ -251,7 +251,7 @@ class Supervisor:
         try:
             self.notes += self.launcher.lay_out()
         except HpcSessionError as error:
-            return self.end(Ending("start_failed", str(error)), now)
+            return self.end(Ending("no_gpus" if error.kind == "no_gpus" else "start_failed", str(error)), now)
         if not self.launcher.epoch and self.launcher.can_spawn:
             self._spawn(now)
 

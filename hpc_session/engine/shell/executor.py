@@ -240,7 +240,7 @@ class Executor:
         finished.error, finished.summary = frames.describe_error(error)
         finished.missing_name = messages.printable(str(error.name or "")) if type(error) is NameError else ""
         if isinstance(error, HpcSessionError):
-            finished.error, finished.summary = "", messages.printable(str(error))
+            finished.error, finished.summary, finished.refusal = "", messages.printable(str(error)), error.kind
         elif isinstance(error, SystemExit):  # as in Python, which shows no traceback for it
             finished.error = ""
         self.channel.send(rank_link.Log(f"{finished.error or finished.summary}\n"))

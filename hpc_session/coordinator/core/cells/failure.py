@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hpc_session.coordinator.core.cells import causes, explain
 from hpc_session.coordinator.core.membership.roster import Rank
-from hpc_session.errors import CellErrorKind
+from hpc_session.errors import ErrorKind
 from hpc_session.protocol import outcomes, rank_link
 from hpc_session.protocol.outcomes import Remark
 
@@ -39,7 +39,7 @@ class FailureReport:
         parts = [*map(explain.death, self.deaths[:3]), *map(explain.diagnosis, filter(None, found))]
         return "\n".join(filter(None, [*parts, explain.errors(self._errors)]))
 
-    def _kind(self) -> CellErrorKind:
+    def _kind(self) -> ErrorKind:
         """Of the root cause, which the text names first."""
         if self.deaths:
             return "died"
@@ -49,7 +49,9 @@ class FailureReport:
             return causes.KINDS[type(self.diagnosis)]
         if not (first := next(iter(self._errors.values()), None)):
             return "broken"
-        return "cuda_error" if first.kind == "fatal" else "out_of_memory" if first.memory_advice else "exception"
+        if first.kind == "fatal":
+            return "cuda_error"
+        return "out_of_memory" if first.memory_advice else first.refusal or "exception"
 
     def outcome(self, cell: int, was_stopped: bool) -> outcomes.Outcome:
         text, errors = self.root_cause(), self._errors
