@@ -11,52 +11,14 @@ _COLOURS = {r'(?<=^  File )".*", line \d+': 36, r"^  ----> .*": "1;32", r"^[\w.]
 
 # Transcripts store kinds, so none may be dropped.
 CellErrorKind = Literal[
-    "exception",
-    "out_of_memory",
-    "cuda_error",
-    "died",
-    "deadlock",
-    "left_out",
-    "out_of_step",
-    "stalled",
-    "network",
-    "timeout",
-    "never_arrived",
-    "recovery_failed",
-    "broken",
-    "restarted",
-    "session_ended",
-    "unknown",
-]
-ErrorKind = (
-    Literal[
-        "usage",
-        "configuration",
-        "limit",
-        "file",
-        "no_session",
-        "session_exists",
-        "taken",
-        "not_started",
-        "busy",
-        "ending",
-        "suspended",
-        "ended",
-        "start_failed",
-        "no_answer",
-        "other_host",
-        "other_version",
-        "scheduler",
-        "devices",
-        "no_gpus",
-        "no_variable",
-        "cannot_copy",
-        "no_cell",
-        "unsupported",
-        "failed",
-    ]
-    | CellErrorKind
-)
+    "exception", "out_of_memory", "cuda_error", "died", "deadlock", "left_out", "out_of_step", "stalled", "network",
+    "timeout", "never_arrived", "recovery_failed", "broken", "restarted", "session_ended", "unknown",
+]  # fmt: skip
+ErrorKind = CellErrorKind | Literal[
+    "usage", "configuration", "limit", "file", "no_session", "session_exists", "taken", "not_started", "busy", "ending",
+    "suspended", "ended", "start_failed", "no_answer", "other_host", "other_version", "scheduler", "devices", "no_gpus",
+    "no_variable", "cannot_copy", "no_cell", "unsupported", "failed",
+]  # fmt: skip
 
 
 class HpcSessionError(Exception):

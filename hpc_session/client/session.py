@@ -1,6 +1,8 @@
 """The public `Session`."""
 
 import os
+import shlex
+import tokenize
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,23 +10,12 @@ from typing import Any, Self
 import msgspec
 
 from hpc_session.client import frontend, link, registry
-from hpc_session.client.attachment import Attachment, CellRequest, Ranks
+from hpc_session.client.attachment import MAX_CODE, Attachment, CellRequest, Ranks
 from hpc_session.client.cells.background import Submitted
-from hpc_session.client.commands import (
-    check,
-    compare,
-    ending,
-    peek,
-    plot,
-    post_mortem,
-    profiling,
-    run_script,
-    transfer,
-    wait,
-)
+from hpc_session.client.commands import check, compare, ending, peek, plot, post_mortem, profiling, transfer, wait
 from hpc_session.client.commands.export import from_session
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import client_link
+from hpc_session.protocol import cell_link, client_link, messages
 from hpc_session.util.wording import span
 from hpc_session.values import functions, serialization
 
@@ -86,7 +77,7 @@ class Session:
     ) -> None:
         """Runs a file, or a `module`, as torchrun would. The other switches are `run`'s `-i` and `--fresh`."""
         words = [str(word) for word in args]
-        run_script.run(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
+        _run_script(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
 
     def _prepare(self, verb: str, code: str, ranks: Ranks, show: Ranks) -> CellRequest:
         if not isinstance(code, str):
@@ -209,3 +200,30 @@ def _require_names(names: Sequence[object]) -> None:
     for name in names:
         if not (isinstance(name, str) and name.isidentifier()):
             raise HpcSessionError(f"{name!r:.100} is not a variable's name. Assign the value to one first.", "usage")
+
+
+def _run_script(
+    session: Attachment, target: str, arguments: Sequence[str], *, is_module: bool, shares: bool, is_fresh: bool
+) -> None:
+    if is_module and not all(part.isidentifier() for part in target.split(".")):
+        raise HpcSessionError(
+            f"{target[:100]} is not a module's name, such as pkg.train. For a file, leave -m out.", "usage"
+        )
+    path = Path(target).expanduser().absolute()
+    source, first = ("", target) if is_module else (_read_script(path), str(path))
+    script = cell_link.Script(source, [*map(os.fsencode, (first, *arguments))], is_module, shares)
+    words = [*["-i"] * shares, *["-m"] * is_module, target, *arguments]
+    if is_fresh:
+        session.restart()
+    session.call(script, action=client_link.UserAction("script", messages.printable(shlex.join(words))))
+
+
+def _read_script(path: Path) -> str:
+    try:
+        with tokenize.open(path) as file:
+            source = file.read(MAX_CODE + 1)
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise HpcSessionError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.", "file") from None
+    if len(source) > MAX_CODE:
+        raise HpcSessionError(f"{path} is over 8 MB. Is it the right file?", "limit")
+    return source

@@ -15,8 +15,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
 from hpc_session.node.forkserver_handle import ForkserverHandle
 from hpc_session.node.gpus import open_driver
-from hpc_session.node.rank_handle import RankHandle, await_all
-from hpc_session.node.rank_shutdown import RankShutdown
+from hpc_session.node.rank_handle import RankHandle, RankShutdown, await_all
 from hpc_session.node.sampler import PERIOD, Sampler, Subject
 from hpc_session.node.signal_relay import SignalRelay
 from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, signals, timeouts

@@ -8,34 +8,11 @@ STOP_REASONS: dict[StopKind, str] = {
     "stopped_in_panel": "stopped from the JupyterLab panel",
     "start_cancelled": "the start was interrupted",
 }
-EndKind = (
-    StopKind
-    | Literal[
-        "idle",
-        "no_notebook",
-        "time_limit",
-        "signal",
-        # By the scheduler
-        "never_starts",
-        "cancelled",
-        "removed",
-        "withdrawn",
-        "preempted",
-        "node_lost",
-        "out_of_memory",
-        "job_ended",
-        # By a failure
-        "no_gpus",
-        "start_failed",
-        "start_timeout",
-        "agent_exited",
-        "agent_lost",
-        "launcher_exited",
-        "helper_died",
-        "controller_died",
-        "coordinator_lost",
-        "other_version",
-        "internal_error",
-        "unknown",
-    ]
-)
+EndKind = StopKind | Literal[
+    "idle", "no_notebook", "time_limit", "signal",
+    # By the scheduler
+    "never_starts", "cancelled", "removed", "withdrawn", "preempted", "node_lost", "out_of_memory", "job_ended",
+    # By a failure
+    "no_gpus", "start_failed", "start_timeout", "agent_exited", "agent_lost", "launcher_exited", "helper_died",
+    "controller_died", "coordinator_lost", "other_version", "internal_error", "unknown",
+]  # fmt: skip

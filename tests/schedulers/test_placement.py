@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_session.coordinator.core.membership import networks
+from hpc_session.coordinator.core.membership import layout
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.agent_link import Interface, NodeReport
 from hpc_session.protocol.request import Request
@@ -86,9 +86,9 @@ def test_ranks_share_the_network_that_remote_nodes_proved():
         node("a", 1, interfaces=interfaces(1), via="10.0.0.1", beside_coordinator=True),
         node("b", 1, interfaces=interfaces(2), via="10.1.0.2"),
     ]
-    assert [item.address for item in networks.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
-    assert [item.name for item in networks.choose(nodes, "eth0")] == ["eth0", "eth0"]
-    assert networks.choose(nodes[:1], None)[0].address == "127.0.0.1"
+    assert [item.address for item in layout.choose(nodes, None)] == ["10.1.0.1", "10.1.0.2"]
+    assert [item.name for item in layout.choose(nodes, "eth0")] == ["eth0", "eth0"]
+    assert layout.choose(nodes[:1], None)[0].address == "127.0.0.1"
 
 
 def test_a_reserved_port_is_kept_from_everyone_else():

@@ -1,7 +1,10 @@
 """Raises an exception in the main thread's cell, once for each request, and only where that is safe."""
 
+import asyncio
+import bdb
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
@@ -10,6 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 
 import psutil
+import torch.distributed as dist
 from torch.amp import grad_scaler
 from torch.optim import lr_scheduler, swa_utils
 
@@ -21,10 +25,9 @@ from hpc_session.engine.output import capture, publisher
 from hpc_session.transport import channel
 from hpc_session.util.processes import descendants, own_descendants
 
-_SENDERS = {
-    module.__file__ for module in (capture, publisher, channel, hook_recorder)
-}  # they must not be left half done
-_UPDATERS = {  # and in these, their state
+# An exception in these would leave a message half sent,
+_SENDERS = {module.__file__ for module in (capture, publisher, channel, hook_recorder)}
+_UPDATERS = {  # and in these, their state half updated
     (grad_scaler.__file__, "update"),
     (lr_scheduler.__file__, "step"),
     (swa_utils.__file__, "update_parameters"),
@@ -142,3 +145,29 @@ def _is_in_work(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _summary(error: BaseException) -> str:
+    return frames.describe_error(error)[1] if isinstance(error, RuntimeError) else ""
+
+
+def is_the_stop(error: BaseException) -> bool:
+    """False for an error of the user's code after the stop, such as a failed save."""
+    if isinstance(error, SystemExit):  # Lightning's handler exits with a number. A text is a message for the user
+        return not isinstance(error.code, str)
+    if isinstance(error, KeyboardInterrupt | Aborted | asyncio.CancelledError | bdb.BdbQuit):
+        return True
+    # Wrapped by torch, or from a worker that got the signal too.
+    return bool(re.search("KeyboardInterrupt|Aborted|DataLoader worker", _summary(error)))
+
+
+def is_from_a_collective(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or bool(re.search("gloo|NCCL", _summary(error)))
+
+
+def unfinished_handler(error: BaseException) -> str:
+    where = frames.describe_error(error)[1].partition(":")[0].partition(" at ")[2]
+    return (
+        f"After the stop, the collective at {where or 'its end'} failed, since the group had to be broken to free "
+        "waiting ranks. The rest of the cell did not run here. If it saves something, do that in a new cell.\n"
+    )

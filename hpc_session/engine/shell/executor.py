@@ -17,7 +17,7 @@ from hpc_session.engine.debugging.saved_traceback import SavedTraceback
 from hpc_session.engine.groups import group_memory
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.groups.tracing.fail_safe import FailSafeTracer
-from hpc_session.engine.interrupts import job_signals, stop_errors
+from hpc_session.engine.interrupts import injector, job_signals
 from hpc_session.engine.interrupts.injector import Aborted, Interrupts
 from hpc_session.engine.output import streams
 from hpc_session.engine.output.capture import Capture
@@ -179,9 +179,9 @@ class Executor:
             error is not None
             and self.was_interrupted
             and self.group.is_aborted
-            and stop_errors.is_from_a_collective(error)
+            and injector.is_from_a_collective(error)
         ):
-            os.write(2, stop_errors.unfinished_handler(error).encode())
+            os.write(2, injector.unfinished_handler(error).encode())
         self.output.flush()
         finished = self._ending(error)
         self.observer.end_cell(finished, self._on_all_ranks)
@@ -231,9 +231,7 @@ class Executor:
         is_aborted = self.group.is_aborted or self.group.is_tainted
         may_be_of_garbage = is_aborted and not self.interrupts.raised  # the stop has not arrived yet
         if self.interrupts.was_requested and (
-            may_be_of_garbage
-            or stop_errors.is_the_stop(error)
-            or (is_aborted and stop_errors.is_from_a_collective(error))
+            may_be_of_garbage or injector.is_the_stop(error) or (is_aborted and injector.is_from_a_collective(error))
         ):
             finished.kind = "secondary" if is_aborted else "interrupted"
             return finished

@@ -1,14 +1,14 @@
 """From the agents' reports to ranks that can be started, and what to say when that goes wrong."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hpc_session.coordinator.core.membership import networks
 from hpc_session.coordinator.core.membership.roster import Rank, Roster
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import agent_link, capabilities, messages, rank_link
+from hpc_session.protocol.agent_link import Interface, NodeReport
 from hpc_session.schedulers import placement
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.status import Grant
@@ -33,6 +33,43 @@ _STAGES = {
     "store": "could not connect to the other ranks",
     "group": "did not complete the first all_reduce, or could not reach the notebook's host",
 }
+_FABRICS = ("ib", "hsn")  # InfiniBand and Slingshot
+
+
+def choose(nodes: Sequence[NodeReport], name: str | None) -> list[Interface]:
+    """For each node, the interface that its ranks talk through."""
+    if name:
+        chosen = [next((item for item in node.interfaces if item.name == name), None) for node in nodes]
+        for node, item in zip(nodes, chosen, strict=True):
+            if item is None:
+                has = some(item.name for item in node.interfaces)
+                raise HpcSessionError(
+                    f"{node.host} has no interface {name}. It has {has}; pass one to --interface.", "usage"
+                )
+        return [item for item in chosen if item]
+    if len(nodes) == 1:
+        return [_owner(nodes[0], "127.0.0.1")]
+    own = [_owner(node, node.via) for node in nodes]
+    # A node beside the coordinator reaches it on any address, so only the others' routes prove something.
+    proven = Counter(item.network for node, item in zip(nodes, own, strict=True) if not node.beside_coordinator)
+    for network, _ in proven.most_common():
+        shared = [next((item for item in node.interfaces if item.network == network), None) for node in nodes]
+        if all(shared) and not network.startswith("127."):
+            return [item for item in shared if item]
+    return own
+
+
+def shared_fabric(nodes: Sequence[NodeReport]) -> str | None:
+    """How the interfaces of a fast network that joins all nodes begin. The coordinator is seldom reached through it."""
+    for prefix in _FABRICS if len(nodes) > 1 else ():
+        networks = [{item.network for item in node.interfaces if item.name.startswith(prefix)} for node in nodes]
+        if set.intersection(*networks):
+            return prefix
+    return None
+
+
+def _owner(node: NodeReport, address: str) -> Interface:
+    return next((item for item in node.interfaces if item.address == address), Interface("lo", address, "127.0.0.0/8"))
 
 
 def is_complete(plan: Plan, reports: Sequence[agent_link.NodeReport], hosts: Sequence[str]) -> bool:
@@ -70,8 +107,8 @@ class Layout:
                 "or rehearse with --device cpu.",
                 "devices",
             )
-        self.interfaces = networks.choose(nodes, request.interface)
-        self._fabric = networks.shared_fabric(nodes)
+        self.interfaces = choose(nodes, request.interface)
+        self._fabric = shared_fabric(nodes)
         self.store_address = self.interfaces[0].address
 
     def _grant(self, node: agent_link.NodeReport) -> Grant:
