@@ -61,6 +61,6 @@ Interrupted.__name__ = "KeyboardInterrupt"
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the closest choice, or nothing."""
-    bare = {choice.lstrip("-"): choice for choice in choices}  # shared dashes are no likeness
-    matches = difflib.get_close_matches(word[:100].lstrip("-"), bare, n=1, cutoff=0.6)
+    bare = {choice.lstrip("-").lower(): choice for choice in choices}  # shared dashes are no likeness
+    matches = difflib.get_close_matches(word[:100].lstrip("-").lower(), bare, n=1, cutoff=0.6)
     return f" Did you mean {bare[matches[0]]}?" if matches else ""

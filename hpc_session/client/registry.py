@@ -164,7 +164,7 @@ def tell(record: Record, order: client_link.InterruptCell | client_link.Restart)
 
 def stacks(record: Record) -> str:
     answers = ask(record, client_link.Ask(rank_link.GetStack()), client_link.Answers, 10)
-    by_rank = answers.values | {rank: f"  ({why})" for rank, why in answers.missing.items()}
+    by_rank = answers.values | {rank: f"  ({why})" for rank, (_, why) in answers.missing.items()}
     ranks_by_stack = defaultdict(list)
     for rank, text in sorted(by_rank.items()):
         ranks_by_stack[text].append(rank)

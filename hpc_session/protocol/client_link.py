@@ -126,7 +126,7 @@ class EngineList(Message):
 
 class Answers(Message):
     values: dict[int, Any]
-    missing: dict[int, str]  # why each other rank gave none
+    missing: dict[int, tuple[ErrorKind, str]]  # why each other rank gave none
 
 
 class Samples(Message):

@@ -158,6 +158,7 @@ class Answer(Message):
     query: int
     value: Any = None
     error: str = ""
+    kind: ErrorKind = "failed"  # of that error
 
 
 class Fault(Message):

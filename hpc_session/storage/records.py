@@ -125,9 +125,8 @@ def create(name: str) -> Path:
         path.mkdir(mode=0o700)
     except OSError as error:
         if os.path.isdir(path):
-            raise HpcSessionError(
-                f"A session named {name} exists. Attach to it, stop it, or change --name.", "session_exists"
-            ) from None
+            text = f"A session named {name} exists, as `hpc-ddp list` shows. Use it, stop it, or change --name."
+            raise HpcSessionError(text, "session_exists") from None
         raise _cannot_write(path, error) from None
     return path
 

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -158,6 +158,7 @@ def _parse_run(words: list[str]) -> Invocation:
     parser.add_argument("words", nargs=argparse.REMAINDER)
     found, unknown = parser.parse_known_args(words)
     arguments = vars(found).pop("words", [])
+    arguments = arguments[arguments[:1] == ["--"] :]
     if unknown:
         parser.error(
             f"unknown option {unknown[0][:50]}. The script's own go after its name, and torchrun's aren't needed"
@@ -177,6 +178,18 @@ def parse_magic(line: str, variables: dict[str, Any]) -> Invocation:
     return call
 
 
+def _joined(words: Sequence[str], command: Command) -> Iterator[str]:
+    """argparse takes a value that begins with a hyphen only after `=`. That of --extra is itself an option."""
+    valued, rest = {flag(key) for key, takes_value in command.options.items() if takes_value}, iter(words)
+    for word in rest:
+        if word not in valued:
+            yield word
+        elif (value := next(rest, "--")) == "--" or (value.startswith("--") and word != "--extra"):
+            raise HpcSessionError(f"{word} needs a value. `{PROGRAM['magic']}?` shows examples.", "usage")
+        else:
+            yield f"{word}={value}"
+
+
 def parse_options(name: str, command: Command, words: Sequence[str], program: str) -> Invocation:
     parser = _Parser(f"{program} {command.usage}")
     fewest, most = command.arguments
@@ -191,10 +204,7 @@ def parse_options(name: str, command: Command, words: Sequence[str], program: st
         else:
             parser.add_argument(*names, action="store_true")
     parser.add_argument("words", nargs="*")
-    rest = iter(words)  # a value of --extra is itself an option
-    found, unknown = parser.parse_known_intermixed_args(
-        [f"{w}={next(rest, '')}" if w == "--extra" else w for w in rest]
-    )
+    found, unknown = parser.parse_known_intermixed_args(list(_joined(words, command)))
     arguments = vars(found).pop("words", [])
     if unknown:
         option = unknown[0].partition("=")[0][:100]

@@ -54,14 +54,14 @@ def test_the_notebook_is_free_while_a_background_cell_runs(nb, shared_place):
 
 
 REFUSED = {
-    "dist.all_reduce(torch.ones(1, device=device))": ("failed", "calls a collective"),
-    "dist.barrier()": ("failed", "calls a collective"),
-    "dist.group.WORLD.allreduce([torch.ones(1, device=device)])": ("failed", "calls a collective"),
-    "model(torch.ones(8, device=device))": ("failed", "would disturb"),
-    "optimizer.step()": ("failed", "would disturb"),
-    "torch.empty(1, device=device).expand(10**10)": ("failed", "over the limit of 32 MiB"),
-    "bytes(40 << 20)": ("failed", "over the limit"),
-    "lossess": ("failed", "NameError"),
+    "dist.all_reduce(torch.ones(1, device=device))": ("unsupported", "calls a collective"),
+    "dist.barrier()": ("unsupported", "calls a collective"),
+    "dist.group.WORLD.allreduce([torch.ones(1, device=device)])": ("unsupported", "calls a collective"),
+    "model(torch.ones(8, device=device))": ("unsupported", "would disturb"),
+    "optimizer.step()": ("unsupported", "would disturb"),
+    "torch.empty(1, device=device).expand(10**10)": ("limit", "over the limit of 32 MiB"),
+    "bytes(40 << 20)": ("limit", "over the limit"),
+    "lossess": ("no_variable", "NameError"),
     "x = 1": ("usage", "one expression"),
     "step --rank 99": ("usage", "there is no rank 99"),
 }
@@ -98,7 +98,7 @@ def test_peeks_words_say_why_it_refuses_or_gives_up(nb):
     nb.ok(
         "%%ddp\nfrom hpc_session.engine.shell import peek_thread; usual, peek_thread.TO_PEEK = peek_thread.TO_PEEK, 1"
     )
-    error = nb.fails("%hpc_ddp peek spin()", kind="failed")
+    error = nb.fails("%hpc_ddp peek spin()", kind="limit")
     nb.ok("%%ddp\npeek_thread.TO_PEEK = usual")
     assert "took over 1 s" in error
 

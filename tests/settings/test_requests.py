@@ -32,6 +32,7 @@ def request(line, *files, **variables):
         ("--gpus all --idle-timeout off", {"idle_timeout": None}),
         ("--nodes 2 --gpus-per-node 4", {"gpus": 8, "nodes": 2, "gpus_per_node": 4}),
         ("--setup $spaced --setup 'echo $n' --setup \"echo $n $HOME\"", {"setup": ("a 'b", "echo $n", "echo 8 $HOME")}),
+        ("--setup -x --constraint -gpu", {"setup": ("-x",), "constraint": "-gpu"}),
         ("--extra --exclusive --env A=b#c", {"extra": ("--exclusive",), "env": ("A=b#c",)}),
     ],
 )

@@ -113,6 +113,8 @@ class CellRun:
 
 
 def conclude(outcome: outcomes.Outcome, output: CellOutput, was_interrupted: bool = False) -> None:
+    if outcome.status == "ok" and was_interrupted:  # it still raises, so that Run All stops here
+        raise Interrupted(f"The cell had run to its end before the interrupt reached it.\n{outcome.words}".strip())
     if outcome.status == "interrupted" or was_interrupted:
         raise Interrupted(f"The cell was interrupted.\n{outcome.words}".strip())
     if outcome.status == "error":

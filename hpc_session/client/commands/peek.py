@@ -43,12 +43,12 @@ def peek(record: records.Record, expression: str, rank: str, as_text: bool = Fal
     question = client_link.Ask(rank_link.Peek(expression, LIMIT // len(ranks), as_text), ranks, TO_PEEK + 1)
     answers = link.ask(record, question, client_link.Answers)
     if answers.missing:
-        why = next(iter(answers.missing.values()))
-        who = name_ranks(number for number, reason in answers.missing.items() if reason == why)
+        kind, why = first = next(iter(answers.missing.values()))
+        who = name_ranks(number for number, reason in answers.missing.items() if reason == first)
         silent = (
             f"no answer came within {TO_PEEK} s. Its GPU, or a call that holds Python's lock, may be busy. Try again"
         )
-        raise HpcSessionError(f"Cannot peek on {who}: {silent if why == 'no answer' else why.rstrip('.')}.", "failed")
+        raise HpcSessionError(f"Cannot peek on {who}: {silent if kind == 'no_answer' else why.rstrip('.')}.", kind)
     values = [_value(msgspec.convert(answers.values[number], rank_link.Peeked)) for number in ranks]
     return values[0] if rank.strip().isdecimal() else values
 

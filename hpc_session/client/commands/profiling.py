@@ -88,7 +88,7 @@ def _ask(
     answers = link.ask(record, client_link.Ask(question, ranks, seconds), client_link.Answers, seconds + 10)
     for why in dict.fromkeys(answers.missing.values()):
         absent = name_ranks(rank for rank, reason in answers.missing.items() if reason == why)
-        frontend.say(f"The profile lacks {absent}: {why}.", "stderr")
+        frontend.say(f"The profile lacks {absent}: {why[1]}.", "stderr")
     return {rank: msgspec.convert(value, kind) for rank, value in sorted(answers.values.items())}
 
 

@@ -36,7 +36,7 @@ class Queries:
         if (query := self._open.get(answer.query)) and rank in query.awaited:
             query.awaited.remove(rank)
             if answer.error:
-                query.answers.missing[rank] = answer.error
+                query.answers.missing[rank] = answer.kind, answer.error
             else:
                 query.answers.values[rank] = answer.value
 
@@ -44,6 +44,8 @@ class Queries:
         dead = roster.within(RankState.DEAD)
         for number, query in list(self._open.items()):
             if now > query.deadline or query.awaited <= dead:
-                query.answers.missing |= {rank: "dead" if rank in dead else "no answer" for rank in query.awaited}
+                query.answers.missing |= {
+                    rank: ("died", "dead") if rank in dead else ("no_answer", "no answer") for rank in query.awaited
+                }
                 self._outbox.send(query.peer, query.answers, query.request)
                 del self._open[number]

@@ -29,6 +29,10 @@ class _Overdue(BaseException):
     pass
 
 
+class _TooLarge(BaseException):
+    """Not an Exception, which `pack` would take for a value that can't be copied."""
+
+
 class Peeker(threading.Thread):
     def __init__(self, executor: Executor, number: int, peek: rank_link.Peek) -> None:
         super().__init__(name="hpc-peek", daemon=True)
@@ -42,10 +46,14 @@ class Peeker(threading.Thread):
             self._alarm.start()
             answer.value = self._look()
         except _Overdue:
-            answer.error = f"it took over {TO_PEEK} s. Look at less"
+            answer.kind, answer.error = "limit", f"it took over {TO_PEEK} s. Look at less"
+        except _TooLarge as refusal:
+            answer.kind, answer.error = "limit", str(refusal)
         except (CallRefused, HpcSessionError) as refusal:
+            answer.kind = refusal.kind if isinstance(refusal, HpcSessionError) else "unsupported"
             answer.error = messages.printable(str(refusal))
         except BaseException as error:
+            answer.kind = "no_variable" if isinstance(error, NameError) else "exception"
             answer.error = messages.printable(f"{type(error).__name__}: {error!s:.500}")
         self._alarm.cancel()
         self._executor.channel.send(answer)
@@ -73,7 +81,7 @@ class Peeker(threading.Thread):
 
     def _require_small(self, size: int) -> None:
         if size > self._peek.limit:
-            raise CallRefused(
+            raise _TooLarge(
                 f"the value is over the limit of {format_bytes(self._peek.limit)}. Look at a part, as with [-1000:], "
                 "or `pull` it once the cell has ended"
             )

@@ -26,7 +26,7 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
     batch, node, values = (target.with_suffix(suffix) for suffix in (".sh", ".node.sh", ".env"))
     if not force and (taken := [str(path) for path in (target, batch, node) if path.exists()]):
         raise HpcSessionError(
-            f"{', '.join(taken)} exists, and export overwrites nothing by itself. Choose another name, or add --force.",
+            f"{taken[0]} exists, and export overwrites nothing by itself. Choose another name, or add --force.",
             "file",
         )
     site = this_site()
