@@ -169,4 +169,4 @@ def test_the_manuals_ways_to_run_a_notebook_unattended_give_the_gpus_back_after_
     done = subprocess.run(["bash", "-c", script], env=place.env, cwd=place.folder, capture_output=True, timeout=120)
     assert (done.returncode, b"ZeroDivisionError" in done.stderr) == (1, True)
     assert (place.folder / "saved").exists()
-    assert place.records()[0]["end_kind"] == "stopped"
+    assert place.records()[0]["end_kind"] in ("stopped", "no_notebook")  # the trap or --linger, whichever is first
