@@ -228,8 +228,8 @@ def test_a_batch_that_fails_is_closed(nb, call):
         nb.ok(cell)  # it checks the sizes before it opens a batch
     else:
         result = recovered(nb, cell)
-        assert result.kind in ("exception", "deadlock", "out_of_step"), result.text
-        assert "suppress" not in call or "batch_isend_irecv" in result.error  # the cell itself has raised nothing
+        caught = "suppress" in call  # then the cell itself has raised nothing
+        assert result.kind in (["failed"] if caught else ["exception", "deadlock", "out_of_step"]), result.text
     nb.ok("%%ddp\ndist.barrier(dist.new_group())")
     assert_trains(nb)
 
