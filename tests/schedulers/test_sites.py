@@ -91,7 +91,7 @@ from hpc_session.protocol.request import Request
 print(plan_session(Request(gpus=2, partition='uncounted'), dry_run=True)[1].submits)"""
 
 
-def test_a_site_without_a_gpu_resource_gives_whole_nodes_and_the_next_cell_learns_of_a_cancellation(place, gpus):
+def test_a_site_without_a_gpu_resource_gives_whole_nodes_and_a_cancelled_job_saves(place, gpus):
     def submits_inside(*options):
         argv = [*on("login"), "salloc", "--partition=uncounted", *options, sys.executable, "-c", SUBMITS]
         return subprocess.check_output(argv, env=place.env, text=True, timeout=120).strip()
@@ -102,8 +102,10 @@ def test_a_site_without_a_gpu_resource_gives_whole_nodes_and_the_next_cell_learn
     nb.ok(f"{START} --gpus 2 --partition uncounted")
     job = nb.status()["job_id"]
     assert "NumCPUs=16" in lab("scontrol", "show", "job", job)
+    nb.ok("%%ddp --before-end\nopen(f'saved{rank}', 'w').close()")
     lab("scancel", job)
     assert place.end_kind() == "cancelled"
+    assert sorted(path.name for path in place.folder.glob("saved?")) == ["saved0", "saved1"]
     nb.fails("%%ddp\n1", kind="ended")
 
 
