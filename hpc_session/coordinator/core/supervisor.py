@@ -453,9 +453,7 @@ class Supervisor:
         self.limits.idle_since = now
         if self.breakage or self.roster.lost or self.roster.within(RankState.STUCK):
             self.breakage = self.breakage or causes.GroupAborted()
-            self.roster.order(
-                None, rank_link.Abort(0)
-            )  # so that a collective on the survivors fails instead of hanging
+            self.roster.order(None, rank_link.Abort(0))  # so that the survivors' collectives fail instead of hanging
             self._machine.fire(Trigger.BREAK)
         else:
             self._machine.fire(Trigger.DONE)

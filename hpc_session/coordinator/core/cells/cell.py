@@ -104,6 +104,10 @@ class Cell:
         traces = ((rank.rank, rank.trace) for rank in self._roster.pick(self.running))
         return {rank: trace.pause for rank, trace in traces if trace and trace.pause}
 
+    @property
+    def _stall_limit(self) -> float:
+        return self.stall_timeout or float("inf")
+
     def _trace_view(self, now: float) -> TraceView:
         return TraceView(self._roster, self.began, self._last_success, now)
 
@@ -222,7 +226,7 @@ class Cell:
         """The notebook repeats a cell that was lost on its way, for as long as it is there."""
         if not lacking or not self.is_from_notebook or (waited := now - self.began) < _TO_ARRIVE + self._roster.slack:
             return
-        if not self._has_sender or waited > (self.stall_timeout or float("inf")):
+        if not self._has_sender or waited > self._stall_limit:
             self._roster.order(lacking, rank_link.Interrupt(self.number, only_unstarted=True))
             if not self.is_troubled:
                 self._diagnose(causes.NeverArrived(lacking), lacking, now)
@@ -244,10 +248,10 @@ class Cell:
         self.probe_due = self._probed + period
 
     def _probe_period(self, view: TraceView, now: float) -> float:
-        pressed = self._stop.pressed_at if self._stop else None
-        moments = self._entered if self.is_troubled else None, pressed, self._aborts.latest
         if self._is_training_on(now):
             return PROBE_ALERT if now - self.began < 1 or self.pauses or view.may_wait() else PROBE_CALM
+        pressed = self._stop.pressed_at if self._stop else None
+        moments = self._entered if self.is_troubled else None, pressed, self._aborts.latest
         return PROBE_URGENT if any(moment is not None and now - moment < 3 for moment in moments) else PROBE_ALERT
 
     def _is_training_on(self, now: float) -> bool:
@@ -295,12 +299,11 @@ class Cell:
         if not waits or self.is_troubled:
             return
         seconds = min(now - self.resumed, *(wait.seconds for wait in waits))
-        limit = self.stall_timeout or float("inf")
-        if seconds >= min(ANNOUNCE_STALL, limit / 2):
+        if seconds >= min(ANNOUNCE_STALL, self._stall_limit / 2):
             hosts = dict.fromkeys(self._roster[rank].host for wait in waits for rank in wait.ranks)
             self.stall = causes.Stall(waits, list(hosts))
             self._say(Remark("stall", explain.diagnosis(self.stall) + explain.stall_deadline(self.stall_timeout)))
-            if seconds >= limit:
+            if seconds >= self._stall_limit:
                 self._diagnose(self.stall, self.running, now)
 
     def _watch_the_silent(self, view: TraceView, waiting: set[int], now: float) -> bool:
@@ -317,7 +320,7 @@ class Cell:
             if self.running <= stacks.keys():
                 self._failure.remark(Remark("gil_held", explain.silent(silent)))
                 return True
-        elif seconds >= (self.stall_timeout or float("inf")):
+        elif seconds >= self._stall_limit:
             self._diagnose(causes.NoProgress(), stacks, now)
         elif len(stacks) < len(self._roster) or seconds >= ANNOUNCE_STALL:
             self.stall = silent
@@ -410,11 +413,7 @@ class Cell:
             found.remark(explain.survivors(roster, self._is_guarded))
         elif stuck:
             found.remark(explain.stuck(stuck))
-        elif self.has_group:
-            found.remark(
-                *[Remark("out_of_memory", end.memory_advice) for end in found.finished.values() if end.memory_advice][
-                    :1
-                ]
-            )
+        elif self.has_group and (advice := [end.memory_advice for end in found.finished.values() if end.memory_advice]):
+            found.remark(Remark("out_of_memory", advice[0]))
         self.outcome = found.outcome(self.number, was_stopped=self.is_stopping)
         self._fire(Trigger.END, now)
