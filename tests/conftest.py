@@ -159,15 +159,15 @@ def shared_place(tmp_path_factory, backend):
 
 
 @pytest.fixture(scope="module")
-def shared_ranks(shared_place, backend):
+def shared_ranks(shared_place, backend, request):
     kernel = shared_place.kernel()
-    kernel.ok(backend.start())
+    kernel.ok(backend.start(getattr(request.module, "RANKS", None)))
     return kernel
 
 
 @pytest.fixture
 def nb(shared_ranks):
-    """A notebook with `backend.size` ranks, shared within a module."""
+    """A notebook with the module's RANKS, or `backend.size` ranks, shared within a module."""
     yield shared_ranks
     if shared_ranks.status()["state"] != "ready":
         shared_ranks.ok("%hpc_ddp restart")

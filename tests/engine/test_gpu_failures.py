@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import until
-from training import MODEL, assert_trains, recovers
+from training import MODEL, assert_trains, recovered
 
 from hpc_session.coordinator.core.cells import explain
 
@@ -25,11 +25,6 @@ SITES_SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "600000",
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
 }
-
-
-def recovered(nb, cell, kind=None):
-    recovers(nb, cell, kind)
-    return nb.result
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,9 @@ import operator
 
 import pytest
 from harness import until
-from training import MODEL, assert_trains, recovers
+from training import MODEL, assert_trains, recovered
 
+RANKS = 2
 pytestmark = pytest.mark.gpu
 TOOLS = """
 def share(part): return torch.empty(int(part * torch.cuda.mem_get_info()[1]) // 4, device=device)
@@ -24,18 +25,6 @@ class Hungry(torch.autograd.Function):
     def backward(ctx, gradient):
         share(ctx.part); return gradient, None
 """
-
-
-def recovered(nb, cell, kind=None):
-    recovers(nb, cell, kind)
-    return nb.result
-
-
-@pytest.fixture(scope="module")
-def shared_ranks(shared_place, backend):
-    kernel = shared_place.kernel()
-    kernel.ok(backend.start(2))
-    return kernel
 
 
 @pytest.fixture(autouse=True)

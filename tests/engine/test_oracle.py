@@ -9,6 +9,7 @@ from oracle import Fault
 from recipes import RECIPES
 from training import PATIENT_STOP, repeats_gloo, repeats_nccl
 
+RANKS = 2
 # Two ranks do for the others. These come last, so that the session changes its size once.
 ON_FOUR = ["chained schedulers", "FSDP2 x tensor parallel", "pipeline"]
 # Faults that the user must act on, each with the remark that says so.
@@ -18,13 +19,6 @@ BEYOND_REPAIR = {
     "ZeroRedundancyOptimizer": (Fault("error", 1, "in step"), "steps_differ", "named"),
     "FSDP2": (Fault("error", 0, "reduced"), "steps_differ", "named"),
 }
-
-
-@pytest.fixture(scope="module")
-def shared_ranks(shared_place, backend):
-    kernel = shared_place.kernel()
-    kernel.ok(backend.start(2))
-    return kernel
 
 
 def case(name):

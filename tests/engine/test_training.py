@@ -6,6 +6,7 @@ import pytest
 from harness import needs_fsdp2
 from training import PATIENT_STOP, assert_quiet, printed, repeats_gloo, repeats_nccl
 
+RANKS = 2
 pytestmark = pytest.mark.both(needs=2)
 MODEL = """
 for name in [n for n, v in globals().items() if isinstance(v, torch.nn.Module)]: del globals()[name]
@@ -26,13 +27,6 @@ def wait_for(name):
 def settle(): torch.ones(1, device=device).item()  # so that the fingerprints have left the GPU
 step(); step()
 """
-
-
-@pytest.fixture(scope="module")
-def shared_ranks(shared_place, backend):
-    kernel = shared_place.kernel()
-    kernel.ok(backend.start(2))
-    return kernel
 
 
 @pytest.fixture(autouse=True)

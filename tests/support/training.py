@@ -65,6 +65,11 @@ def recovers(nb, cell, kind=None):
     return result.text
 
 
+def recovered(nb, cell, kind=None):
+    recovers(nb, cell, kind)
+    return nb.result
+
+
 # Training whose every step is determined by its number, so that a run that resumes can be held against a whole one.
 RESUMABLE = """import time
 def make():
