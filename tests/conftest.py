@@ -166,9 +166,12 @@ def shared_ranks(shared_place, backend, request):
 
 
 @pytest.fixture
-def nb(shared_ranks):
+def nb(shared_ranks, shared_place):
     """A notebook with the module's RANKS, or `backend.size` ranks, shared within a module."""
     yield shared_ranks
+    if not shared_ranks.result.status:  # a failed test's cell still runs, and would fail all later tests too
+        shared_place.shell("restart")
+        shared_ranks.wait()
     if shared_ranks.status()["state"] != "ready":
         shared_ranks.ok("%hpc_ddp restart")
 

@@ -271,15 +271,17 @@ def test_one_press_of_stop_lets_the_users_clean_up_finish(nb, shared_place, back
     nb.send("""%%ddp
 import os
 try:
-    dist.barrier(); print('begun')
-    time.sleep(600) if rank == 0 else step(); torch.ones(1, device=device).item(); time.sleep(600)
+    total = torch.ones(1, device=device); dist.barrier(); print('begun')
+    time.sleep(600) if rank == 0 else dist.all_reduce(total); total.item(); time.sleep(600)
 except KeyboardInterrupt:
     while rank == 0 and not os.path.exists('cleaned'): time.sleep(0.05)
     saved = True""")
     nb.wait(lambda result: len(printed(result)) == backend.size)
+    # Once they wait in compiled code, only an abort can free the others.
+    until(lambda: set(activities(shared_place.status())[1:]) == {"waiting"})
     nb.interrupt()
     nb.wait(lambda result: "cleaning_up" in result.notices)
-    until(lambda: set(activities(shared_place.status())[1:]) <= {"idle"})  # an abort has freed the others
+    until(lambda: set(activities(shared_place.status())[1:]) == {"idle"}, what=lambda: shared_place.shell("stacks"))
     (shared_place.folder / "cleaned").touch()
     assert_stopped(nb, nb.wait())
     assert nb.each("globals().pop('saved', False)")[0]
