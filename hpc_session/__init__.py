@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 from hpc_session.errors import CellError, HpcSessionError
 
 if TYPE_CHECKING:
-    from hpc_session.client.api import attach, current, start
+    from hpc_session.client.api import attach, current, restore, start
     from hpc_session.client.session import Session
     from hpc_session.digits import load_digits
     from hpc_session.engine.framework_adapters import adapt_frameworks
+    from hpc_session.engine.saving.offline import load
 
 __version__ = "0.2.0"
 __all__ = [
@@ -19,7 +20,9 @@ __all__ = [
     "adapt_frameworks",
     "attach",
     "current",
+    "load",
     "load_digits",
+    "restore",
     "start",
 ]
 
@@ -30,6 +33,8 @@ _HOMES = {
     "attach": "client.api",
     "current": "client.api",
     "start": "client.api",
+    "restore": "client.api",
+    "load": "engine.saving.offline",
     "load_digits": "digits",
 }
 
@@ -43,9 +48,9 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from hpc_session.ui.magics import load
+    from hpc_session.ui import magics
 
-    load(shell)
+    magics.load(shell)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

@@ -1,10 +1,12 @@
 """Starting and attaching, and which session is this process's own."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
 from hpc_session.client import frontend, link, owner, registry, sigint
 from hpc_session.client.attachment import Attachment
+from hpc_session.client.commands import saving
 from hpc_session.client.launch import launch, plan_session
 from hpc_session.client.link import Ended, Refusal
 from hpc_session.client.session import Session
@@ -12,8 +14,9 @@ from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.choice import describe
 from hpc_session.settings import config
-from hpc_session.storage import records
+from hpc_session.storage import records, saves
 from hpc_session.util.wording import some
+from hpc_session.views import save_text
 
 
 @dataclass
@@ -46,7 +49,8 @@ class OwnSession:
         try:
             link.require_alive(self.attachment.record)
         except Ended as ended:
-            raise HpcSessionError(f"{ended}\nStart a new one with `%hpc_ddp start`.", "ended") from None
+            fresh = "For fresh ranks, use" if link.saved(self.attachment.record) else "Start a new one with"
+            raise HpcSessionError(f"{ended}\n{fresh} `%hpc_ddp start`.", "ended") from None
         return self.attachment, self.session
 
 
@@ -79,7 +83,8 @@ def start(**options: Any) -> Session | None:
             )
         if (snapshot := running.snapshot()).state == "broken":
             raise HpcSessionError(
-                f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart`.", "broken"
+                f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart --keep`.",
+                "broken",
             )
         frontend.say(f"Session {running.record.name} is already running with these options.")
         if not settings.no_wait:
@@ -104,11 +109,11 @@ def _left_by_this_notebook() -> list[records.Record]:
 def news_of_this_notebook() -> str:
     """What a new kernel should know of the session that its notebook had."""
     if not (found := of_this_notebook()):
-        return ""
+        return _news_of_saves()
     record = next(filter(records.is_live, reversed(found)), found[-1])
     if not records.is_live(record):
-        if not record.epilogue or record.end_kind == "stopped":
-            return ""
+        if record.end_kind == "stopped" or not (record.epilogue or link.saved(record)):
+            return _news_of_saves()
         return f"{link.ended(record)}\n`%hpc_ddp wait` shows the output."
     if link.is_of_another_release(record):
         return f"This notebook's session {record.name} runs another version of hpc_session. `%hpc_ddp stop` ends it."
@@ -121,8 +126,48 @@ def news_of_this_notebook() -> str:
     return (
         f"This notebook's session {record.name} still runs, and its variables are still there."
         f"{' A cell is running.' if snapshot.state == 'running' else cell} `%hpc_ddp attach` gets them back, and "
-        "`%hpc_ddp wait` shows the last cell. `%hpc_ddp start` would replace the ranks, and lose them."
+        "`%hpc_ddp wait` shows the last cell. `%hpc_ddp start` would replace the ranks."
     )
+
+
+def _news_of_saves() -> str:
+    """Its sessions' records may be gone, or on another host."""
+    notebook = owner.this_notebook() if saves.find_all()[0] else None
+    if not notebook or not (save := saves.best(saves.of_notebook(notebook, ""))):
+        return ""
+    return save_text.news(str(save.folder), save.manifest, "%hpc_ddp restore")
+
+
+def restore(folder: saving.PathLike | None = None, *, trust: bool = False) -> Session:
+    """Brings a save's variables back, by default this notebook's latest. Without a session, it first starts one."""
+    chosen = saving.choose(folder, trust)
+    if not own.live():
+        if left := [record for record in _left_by_this_notebook() if not registry.snapshot(record).ending]:
+            raise HpcSessionError(
+                f"This notebook's session {left[-1].name} still runs, and its variables may be newer than the save. "
+                "`%hpc_ddp attach` gets them back. After that, `%hpc_ddp restore` would replace them.",
+                "session_exists",
+            )
+        _start_new(_request_of(chosen[0]), no_wait=False)
+    attachment, session = own.require()
+    saving.restore(attachment.record, chosen)
+    return session
+
+
+def _request_of(save: saves.StoredSave) -> Request:
+    """With the configuration's limits of today."""
+    manifest = save.manifest
+    if save.folder.stat().st_uid != os.geteuid():  # their account, queue and Python are of no use here
+        shape = {"gpus" if manifest.on_gpus else "cpu_ranks": manifest.world_size}
+        return config.resolve(shape, config.read_files()).request
+    kept = [record.request for record in records.load_all()[0] if record.identity == manifest.session]
+    if manifest.lacks_options and not kept:
+        raise HpcSessionError(
+            "That save's session had --env, --setup or the like, which a save doesn't store. Start a session as "
+            "before, and then restore.",
+            "usage",
+        )
+    return config.within_limits(kept[0] if kept else manifest.request, config.read_files())
 
 
 def _reuse(request: Request, no_wait: bool) -> bool:
@@ -134,9 +179,9 @@ def _reuse(request: Request, no_wait: bool) -> bool:
             or (snapshot := registry.snapshot(record)).ending
         ):
             continue
-        if snapshot.background and not snapshot.attached:
+        if snapshot.cell and not snapshot.attached:
             raise HpcSessionError(
-                f"A background cell is still running in this notebook's session {record.name}. `%hpc_ddp attach` gets "
+                f"A cell is still running in this notebook's session {record.name}. `%hpc_ddp attach` gets "
                 "the session back. For fresh ranks, `%hpc_ddp interrupt` that cell first.",
                 "busy",
             )
@@ -144,9 +189,15 @@ def _reuse(request: Request, no_wait: bool) -> bool:
             attachment = Attachment(record, is_fresh=True)
         except (Refusal, Ended):
             continue
+        if has_ranks := attachment.snapshot().state not in ("queued", "starting"):
+            try:
+                saving.before_replacing(record)
+            except BaseException:
+                attachment.close()  # or the next cells would run on the old ranks, as if they were fresh
+                raise
         own.adopt(attachment)
         frontend.say(f"Reusing the allocation of session {record.name}, with fresh ranks.")
-        if attachment.snapshot().state not in ("queued", "starting"):
+        if has_ranks:
             attachment.announce(attachment.restart())
         elif not no_wait:
             try:

@@ -229,7 +229,7 @@ class Attachment:
                     raise
                 if refusal.kind == "restarted":
                     self._engines = None
-                    screen.say("The ranks were restarted, so their variables are gone.", "stderr")
+                    screen.say("The ranks were restarted. Only what was restored is left of their variables.", "stderr")
                     continue
                 reason = str(refusal)
             try:
@@ -285,8 +285,8 @@ class Attachment:
                 return self.connection.consult(kind, content, engines, _TO_COMPLETE)
         return None
 
-    def restart(self) -> Snapshot:
+    def restart(self, keeps: bool = False) -> Snapshot:
         self.connection.require_open()
-        link.ask(self.record, client_link.Restart(self._env_watcher.look().env), client_link.Done)
+        link.ask(self.record, client_link.Restart(self._env_watcher.look().env, keeps), client_link.Done)
         self._engines = None
         return self.wait_until_started()

@@ -2,9 +2,11 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from hpc_session.protocol import messages
+from hpc_session.protocol.outcomes import Remark
 
 
 def shell() -> Any:
@@ -19,6 +21,11 @@ def kernel() -> Any:
 def say(text: str, stream: str = "stdout") -> None:
     # Flushing keeps the two streams in order.
     print(messages.printable(text) + "\n", end="", file=getattr(sys, stream), flush=True)
+
+
+def tell(remarks: Iterable[Remark]) -> None:
+    for remark in remarks:
+        say(remark.text, "stderr")
 
 
 def publish(data: dict[str, Any], metadata: Any = None, display_id: str | None = None, update: bool = False) -> None:

@@ -7,14 +7,19 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-from hpc_session.client import env_watcher, owner
+from msgspec.structs import replace
+
+from hpc_session.client import env_watcher, frontend, owner
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
-from hpc_session.protocol.request import Request
+from hpc_session.protocol.request import PRIVATE_OPTIONS, Request
+from hpc_session.protocol.save_format import Manifest
+from hpc_session.protocol.save_link import SaveSettings
 from hpc_session.schedulers.choice import make_plan, this_site
 from hpc_session.schedulers.plan import Plan
-from hpc_session.storage import records
+from hpc_session.storage import logs, records, saves
 from hpc_session.util import terminal_text
 
 _NO_START = (
@@ -31,8 +36,30 @@ def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:
     return name, make_plan(request, this_site(), records.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
 
 
+def _save_settings(record: records.Record, plan: Plan) -> SaveSettings:
+    request = record.request
+    root = Path(request.save_dir).expanduser().absolute() if request.save_dir else saves.default_root()
+    try:
+        location = saves.prepare(root, record)
+    except HpcSessionError as error:
+        if request.save_dir:
+            raise
+        location = saves.prepare(records.root().parent / "saves", record)
+        frontend.say(f"{error} Meanwhile, saves go into {location.folder}.", "stderr")
+    public = replace(request, **{key: getattr(Request(), key) for key in PRIVATE_OPTIONS})
+    manifest = Manifest(
+        session=record.identity,
+        owner=record.owner,
+        cwd=messages.printable(plan.cwd),
+        request=public,
+        lacks_options=public != request,
+    )
+    return SaveSettings(location, saves.prefix_of(record), manifest)
+
+
 def launch(name: str, request: Request, plan: Plan) -> records.Record:
-    records.prune()
+    records.prune({save.manifest.session for save in saves.find_all()[0] if save.manifest.lacks_options})
+    saves.remove_abandoned()
     notebook = owner.this_notebook()
     folder = records.create(name)
     record = records.Record(
@@ -47,6 +74,8 @@ def launch(name: str, request: Request, plan: Plan) -> records.Record:
     )
     try:
         records.write(folder / "session.log", b"")
+        logs.enforce_limit(name)
+        plan.saves = _save_settings(record, plan)
         env_watcher.remember_launch(folder)
         plan.inherited = env_watcher.set_by_cells()
         with (folder / "session.log").open("ab") as log:

@@ -1,6 +1,7 @@
 """A connection to a session's coordinator."""
 
 import itertools
+import shlex
 import time
 from typing import TypeVar
 
@@ -10,9 +11,10 @@ import zmq
 from hpc_session.errors import ErrorKind, HpcSessionError
 from hpc_session.protocol import client_link, messages
 from hpc_session.snapshot import Snapshot
-from hpc_session.storage import records
+from hpc_session.storage import records, saves
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
+from hpc_session.views import save_text
 
 T = TypeVar("T", bound=messages.Message)
 _decode = msgspec.json.Decoder(messages.Packet[client_link.ToClient]).decode
@@ -58,7 +60,20 @@ def require_alive(record: records.Record) -> None:
 
 
 def ended(record: records.Record) -> Ended:
-    return Ended(record.name, _why_ended(record) or GONE)
+    return Ended(record.name, f"{_why_ended(record) or GONE}\n{saved(record)}")
+
+
+def saved(record: records.Record) -> str:
+    """What `restore` would bring back of a session that has ended, or nothing. It is read from the disk."""
+    record = records.reload(record) or record
+    if not (save := saves.best(saves.of_session(record))):
+        return ""
+    is_latest = (
+        latest := saves.best(saves.of_notebook(record.owner, save.manifest.cwd))
+    ) and latest.folder == save.folder
+    return save_text.news(
+        str(save.folder), save.manifest, "%hpc_ddp restore" + ("" if is_latest else f" {shlex.quote(str(save.folder))}")
+    )
 
 
 def _why_ended(record: records.Record) -> str | None:

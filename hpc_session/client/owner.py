@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 
 from hpc_session.client import frontend, owner
-from hpc_session.protocol.client_link import Owner
 from hpc_session.protocol.messages import printable
+from hpc_session.protocol.request import Owner
 from hpc_session.storage.records import Record
 
 _log = logging.getLogger(__name__)
@@ -62,12 +62,7 @@ def _server_file() -> Path:
 
 
 def owns(owner: Owner | None, record: Record) -> bool:
-    if not owner or not record.owner:
-        return False
-    return any(
-        ours and ours == theirs
-        for ours, theirs in ((owner.kernel, record.owner.kernel), (owner.file, record.owner.file))
-    )
+    return bool(owner and owner.is_same(record.owner))
 
 
 def _notebook() -> tuple[str, str]:

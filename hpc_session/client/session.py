@@ -12,7 +12,18 @@ import msgspec
 from hpc_session.client import frontend, link, registry
 from hpc_session.client.attachment import MAX_CODE, Attachment, CellRequest, Ranks
 from hpc_session.client.cells.background import Submitted
-from hpc_session.client.commands import check, compare, ending, peek, plot, post_mortem, profiling, transfer, wait
+from hpc_session.client.commands import (
+    check,
+    compare,
+    ending,
+    peek,
+    plot,
+    post_mortem,
+    profiling,
+    saving,
+    transfer,
+    wait,
+)
 from hpc_session.client.commands.export import from_session
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link, client_link, messages
@@ -182,9 +193,20 @@ class Session:
         """Draws the history with matplotlib, and returns the axes."""
         return plot.draw(self.history())
 
-    def restart(self) -> None:
-        """Replaces the ranks by fresh ones, in the same allocation."""
-        self._attachment.restart()
+    def save(self, folder: str | os.PathLike[str] | None = None) -> Path:
+        """Saves the ranks' variables, also while a loop trains. Returns the save's folder, by default a new one."""
+        return saving.save(self._attachment.record, folder)
+
+    def restore(self, folder: str | os.PathLike[str] | None = None, *, trust: bool = False) -> None:
+        """Brings a save's variables back, by default this notebook's latest. Another user's needs `trust`."""
+        saving.restore(self._attachment.record, saving.choose(folder, trust))
+
+    def restart(self, *, keep: bool = False) -> None:
+        """Replaces the ranks by fresh ones, in the same allocation. With `keep`, they get the old ones' variables."""
+        if keep:
+            saving.restart_keeping(self._attachment.record, lambda: self._attachment.restart(keeps=True))
+        else:
+            self._attachment.restart()
 
     def stop(self, *, now: bool = False) -> None:
         """Runs the before-end cell, lets the ranks exit, and gives the allocation back. `now` kills them instead."""

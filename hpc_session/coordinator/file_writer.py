@@ -10,13 +10,14 @@ from pathlib import Path
 
 from hpc_session.protocol import messages, outcomes, rank_link
 from hpc_session.snapshot import ClassReport, Snapshot
-from hpc_session.storage import records
+from hpc_session.storage import logs, records
 from hpc_session.util import processes
 from hpc_session.util.units import format_bytes
 
 MAX_LOG = 64 << 20  # then it becomes NAME.1, which replaces the one before
 MAX_BACKLOG = 64 << 20  # of the ranks' output, while the disk is slower than they are
 _TOO_FAST = "The ranks print faster than their logs can be written, so the logs have gaps. Print less."
+_CHECK_EVERY = 4 << 20
 _WRITE_COST = 2000  # what a waiting write takes besides its text
 
 
@@ -26,6 +27,7 @@ class FileWriter:
         self._cwd, self._complain = cwd, complain
         self._writer = ThreadPoolExecutor(1)
         self._queued = self._written = 0  # each is changed by one thread only
+        self._unchecked = 0  # written since the limit of all logs was last enforced
         self._dropped: Counter[int] = Counter()  # by rank
         self._latest: dict[str, Future[None]] = {}
 
@@ -84,7 +86,11 @@ class FileWriter:
             with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 file.write(text)
                 is_full = file.tell() > MAX_LOG
-            if is_full:
+            self._unchecked += len(text)
+            if self._unchecked > _CHECK_EVERY:
+                self._unchecked = 0
+                logs.enforce_limit(self.record.name)
+            if is_full and path.stat().st_size > MAX_LOG:
                 path.replace(f"{path}.1")
                 path.write_text(f"[The {format_bytes(MAX_LOG)} before this are in {name}.1. Any more were dropped.]\n")
 

@@ -28,7 +28,7 @@ from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership.launcher import Launcher
 from hpc_session.coordinator.core.view import SampleHistory
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import agent_link, client_link, environment, outcomes, rank_link
+from hpc_session.protocol import agent_link, client_link, environment, outcomes, rank_link, save_format, save_link
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers import plan
 from hpc_session.schedulers.status import JobStatus, NodeLog
@@ -51,6 +51,10 @@ _REPLACED: dict[type, dict[str, object]] = {
     rank_link.Answer: {"value": _LEFT_OUT, "error": _LEFT_OUT},
     rank_link.Died: {"last_output": ""},
     client_link.Answers: {"values": {}, "missing": {}},
+    save_link.FileCall: {"data": b""},
+    save_link.FileReply: {"data": b""},
+    save_link.VariableSamples: {"checksums": {}},
+    save_format.LeftOut: {"problem": _LEFT_OUT},
     rank_link.Log: {"text": ""},
     rank_link.OutputCopy: {"content": ""},
     outcomes.Outcome: {"text": _LEFT_OUT},

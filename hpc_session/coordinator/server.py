@@ -30,6 +30,7 @@ from hpc_session.coordinator.file_writer import FileWriter
 from hpc_session.coordinator.job_watcher import JobWatcher
 from hpc_session.coordinator.network import Network
 from hpc_session.coordinator.recording import Recorder
+from hpc_session.coordinator.save_worker import SaveWorker
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import agent_link, client_link, messages, outcomes, signals
 from hpc_session.schedulers.allocation import Allocation
@@ -56,6 +57,7 @@ class Server:
         self._has_failure = False  # since the recording was last saved
         self._requests: RequestStreams[messages.Message, client_link.FromClient] = RequestStreams()
         self.files = FileWriter(record, plan.cwd, self.post)
+        self._saves = SaveWorker(record, plan.saves, self.post)
         self.controller: subprocess.Popen[bytes] | None = None
         self._posted: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
@@ -101,6 +103,7 @@ class Server:
         self._write_events()
         self._save_recording()
         self.files.close()
+        self._saves.close()
 
     def _failure(self, error: Exception) -> events.Crashed:
         traceback.print_exc()
@@ -172,6 +175,11 @@ class Server:
                     self._has_failure = True
                 case events.SaveOwner(owner) if owner != self.record.owner:
                     self.record.owner = owner
+                    self.files.save_record()
+                case events.CallFiles() | events.MeasureSpace() | events.TidySaves():
+                    self._saves.perform(effect)
+                case events.NoteRestored(folder):
+                    self.record.restored_from = folder
                     self.files.save_record()
                 case events.Release(ending):
                     self._has_failure |= ending.is_failure or ending.kind in ("start_failed", "internal_error")

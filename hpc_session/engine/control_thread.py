@@ -11,7 +11,7 @@ from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.shell.peek_thread import Peeker
 from hpc_session.engine.shell.rank_exit import RankExit
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages, rank_link
+from hpc_session.protocol import messages, rank_link, save_link
 from hpc_session.transport.channel import Channel
 
 
@@ -50,6 +50,10 @@ class ControlThread(threading.Thread):
                 self.executor.keyboard.handle(order)
             case rank_link.RunBeforeEnd():
                 self.executor.on_main_thread(lambda: self.executor.run_before_end(order))
+            case save_link.Restore():
+                self.executor.on_main_thread(lambda: self.executor.run_restore(order))
+            case save_link.AskSaveOffer() | save_link.Save() | save_link.CancelSave() | save_link.FileReply():
+                self.executor.saves.handle(order)
             case rank_link.ExitRank():
                 RankExit(self.executor, order).start()
             case rank_link.Query(number, rank_link.Peek() as peek):

@@ -21,7 +21,7 @@ def connect(send: Callable[[messages.Message], None]) -> None:
 
 
 def log(text: str) -> None:
-    _send(rank_link.Log(messages.printable(text)))
+    _send(rank_link.Log(messages.printable(text), is_own=True))
 
 
 def summary(error: BaseException) -> str:

@@ -18,7 +18,7 @@ from hpc_session.node.gpus import open_driver
 from hpc_session.node.rank_handle import RankHandle, RankShutdown, await_all
 from hpc_session.node.sampler import PERIOD, Sampler, Subject
 from hpc_session.node.signal_relay import SignalRelay
-from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, signals, timeouts
+from hpc_session.protocol import agent_link, forkserver_link, messages, rank_link, save_link, signals, timeouts
 from hpc_session.transport import addresses, sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
 from hpc_session.transport.tunnel.uplink import Uplink
@@ -33,6 +33,7 @@ GATHER = 0.05  # how long one rank's report waits for the others', so that the c
 _AT_A_STRETCH = 0.02  # of that time, in which the agent hears nothing else
 BACKLOG = 200  # with so many messages unacknowledged, the ranks' output waits in their pipes
 LARGE = 50_000  # an event of this size goes alone, or those of many ranks would exceed a message's limit
+_MAY_BE_LARGE = rank_link.OutputCopy, rank_link.Answer, save_link.FileCall, save_link.VariableSamples
 _decode = msgspec.json.Decoder(messages.Packet[agent_link.ToAgent]).decode
 
 
@@ -53,7 +54,7 @@ class Agent:
         self.shutdown: RankShutdown | None = None  # while there is one, all ranks are leaving
         self.next_spawn: agent_link.Spawn | None = None
         self.refreshing: agent_link.Spawn | None = None  # which waits for the fork server
-        self.before_end: rank_link.BeforeEnd | None = None
+        self.if_alone = agent_link.IfAlone()
         self.is_alone = False  # the coordinator is gone
         self.events: list[tuple[int, rank_link.RankEvent]] = []
         self.first_event = self.beat_at = 0.0
@@ -126,7 +127,7 @@ class Agent:
                 self._pass_on(None, signals.for_ranks(name), now)
             if now > deadline and not self.is_alone:
                 self.is_alone = True
-                self._shut_down_ranks(self.before_end, now)
+                self._shut_down_ranks(self.if_alone, now)
             self._watch_shutdown(now)
             self._flush(now)
 
@@ -182,7 +183,7 @@ class Agent:
                 _log_here(_lines_of(rank.spec.rank, event))
             elif isinstance(event, rank_link.Log) or not self.shutdown:
                 self.events.append((rank.spec.rank, event))
-                if isinstance(event, rank_link.OutputCopy | rank_link.Answer) and len(messages.encode(event)) > LARGE:
+                if isinstance(event, _MAY_BE_LARGE) and len(messages.encode(event)) > LARGE:
                     self._send_events()
 
     def _on_coordinator(self, frames: list[bytes], now: float) -> None:
@@ -202,13 +203,13 @@ class Agent:
                     self._send(agent_link.StoreOpen(listener.getsockname()[1]))
             case agent_link.Spawn() as spawn:
                 self._send_events()
-                self.epoch, self.next_spawn, self.before_end = spawn.epoch, spawn, None
+                self.epoch, self.next_spawn, self.if_alone = spawn.epoch, spawn, agent_link.IfAlone()
                 self.refreshing = None
-                self._shut_down_ranks(None, now)
+                self._shut_down_ranks(self.if_alone, now)
             case agent_link.Orders(targets, order):
                 self._pass_on(targets, order, now)
-            case rank_link.BeforeEnd(source):
-                self.before_end = message if source else None
+            case agent_link.IfAlone():
+                self.if_alone = message
             case agent_link.Exit():
                 self.running = False
 
@@ -221,10 +222,10 @@ class Agent:
             if order and (targets is None or rank.spec.rank in targets):
                 rank.order(order, now)
 
-    def _shut_down_ranks(self, before_end: rank_link.BeforeEnd | None, now: float) -> None:
+    def _shut_down_ranks(self, first: agent_link.IfAlone, now: float) -> None:
         for rank in [rank for rank in self.ranks.values() if not rank.pid]:
             self._forget(rank)
-        self.shutdown = self.shutdown or RankShutdown(self.ranks.values(), before_end, now)
+        self.shutdown = self.shutdown or RankShutdown(self.ranks.values(), first, now)
 
     def _watch_shutdown(self, now: float) -> None:
         for rank in list(self.ranks.values()) if self.shutdown and self.forkserver.is_lost else ():
@@ -354,10 +355,12 @@ class Agent:
 def _is_routine(event: rank_link.RankEvent) -> bool:
     if isinstance(event, rank_link.Finished):
         return event.kind == "ok" and event.on_all_ranks
-    return isinstance(event, rank_link.Traced | rank_link.Fingerprints)
+    return isinstance(event, rank_link.Traced | rank_link.Fingerprints | save_link.VariableSamples)
 
 
 def _lines_of(rank: int, event: rank_link.RankEvent) -> str:
+    if isinstance(event, save_link.SaveResult) and event.is_final:
+        return f"[{rank}] {event.problem or 'The variables are saved.'}\n"
     if isinstance(event, rank_link.Finished):
         return f"[{rank}] A cell has ended: {event.kind}.\n"
     return "".join(f"[{rank}] {line}\n" for line in event.text.splitlines()) if isinstance(event, rank_link.Log) else ""

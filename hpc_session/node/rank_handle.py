@@ -61,7 +61,7 @@ class RankHandle:
         events = self.channel.receive()
         self.is_closed = events is None
         for event in events or []:
-            if isinstance(event, rank_link.Log):
+            if isinstance(event, rank_link.Log) and not event.is_own:
                 self._tail = (self._tail + event.text[-_TAIL:])[-_TAIL:]
             elif isinstance(event, rank_link.Finished):
                 self._tail, self.finished = "", event.cell
@@ -156,19 +156,18 @@ def _last_output(text: str) -> str:
 class RankShutdown:
     """Gives a node's ranks time to exit by themselves, and kills those that don't."""
 
-    def __init__(self, ranks: Iterable[RankHandle], before_end: rank_link.BeforeEnd | None, now: float) -> None:
+    def __init__(self, ranks: Iterable[RankHandle], first: agent_link.IfAlone, now: float) -> None:
+        before_end = first.before_end
         self._killed: set[int] = set()
         self._ranks = list(ranks)
         self._spared = [rank for rank in self._ranks if rank.is_ready]
         self._answer_by = now + _TO_ANSWER + 0.03 * len(self._ranks)
-        self._exit_by = now + timeouts.TO_EXIT + (before_end.seconds if before_end else 0)
+        self._exit_by = now + timeouts.TO_EXIT + first.seconds * (bool(before_end) + bool(first.save))
         for rank in self._ranks:
             is_meant = before_end and (before_end.ranks is None or rank.spec.rank in before_end.ranks)
             if rank.is_ready:
-                rank.order(
-                    rank_link.ExitRank(rank_link.RunBeforeEnd(None, before_end) if before_end and is_meant else None),
-                    now,
-                )
+                cell = rank_link.RunBeforeEnd(None, before_end) if before_end and is_meant else None
+                rank.order(rank_link.ExitRank(cell, first.save, first.seconds), now)
             elif rank.pid:
                 kill_tree(rank.pid)
 

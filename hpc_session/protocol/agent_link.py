@@ -5,6 +5,7 @@ from msgspec import Struct
 from hpc_session.protocol.environment import Variable
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.rank_link import BeforeEnd, Fault, Order, RankEvent
+from hpc_session.protocol.save_link import Save
 from hpc_session.snapshot import GpuStatus
 from hpc_session.util.devices import Gpu
 
@@ -108,6 +109,7 @@ class EngineSpec(Struct, kw_only=True):
     step_guard: bool = True
     training_hooks: bool = True
     ranks_per_gpu: int = 1
+    save_marker: str = ""  # a file beside the saves, which it may or may not see
 
 
 class OpenStore(Message):
@@ -129,9 +131,17 @@ class Orders(Message):
     order: Order
 
 
+class IfAlone(Message):
+    """What the ranks do before they exit, if the coordinator is gone. It replaces the one before."""
+
+    before_end: BeforeEnd | None = None
+    save: Save | None = None
+    seconds: float = 0  # that each may take
+
+
 class Exit(Message):
     """Kills any ranks that are left."""
 
 
 FromAgent = Hello | NodeReport | Readings | StoreOpen | Events | Fault | HelperDied | Signalled | Reloading | RanksEnded
-ToAgent = OpenStore | Spawn | Orders | BeforeEnd | Exit
+ToAgent = OpenStore | Spawn | Orders | IfAlone | Exit

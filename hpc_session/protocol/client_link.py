@@ -10,15 +10,10 @@ from hpc_session.protocol.environment import EnvUpdate, Variable
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.outcomes import Outcome, Remark, Transcript
 from hpc_session.protocol.rank_link import BeforeEnd, InputReply, Prompt, Question
+from hpc_session.protocol.request import Owner
+from hpc_session.protocol.save_format import Manifest
+from hpc_session.protocol.save_link import Location
 from hpc_session.snapshot import Sample, Snapshot
-
-
-class Owner(Struct, frozen=True):
-    """Identifies a notebook through a restart of its kernel, and through a change of its name."""
-
-    kernel: str  # its connection file, which Jupyter keeps through a restart
-    file: str = ""  # the notebook's file, whatever its name is
-    path: str = ""  # for messages
 
 
 class Attach(Message):
@@ -97,6 +92,47 @@ class InterruptCell(Message):
 
 class Restart(Message):
     env: dict[str, Variable] | None = None  # None: as at the last start
+    keeps: bool = False  # a restore follows, after which the before-end cell applies again
+
+
+class StartSave(Message):
+    """Answered by `SaveStatus`."""
+
+    location: Location | None = None  # None: a new folder
+    purpose: Literal["typed", "restart", "start"] = "typed"
+    replaces_sound: bool = False  # the folder has a save whose state is not in doubt
+
+
+class StartRestore(Message):
+    """Answered by `SaveStatus`."""
+
+    locations: list[Location]
+    base: str = ""  # the folder among those that a later save may fall back on
+    doubt: str = ""
+
+
+class GetSaveStatus(Message):
+    number: int
+    cancels: bool = False
+
+
+class SaveStatus(Message):
+    """Of a save, or of a restore."""
+
+    number: int
+    state: Literal["waiting", "working", "done", "failed"]
+    folder: str = ""  # where no rank could save, that of the latest save
+    written: int = 0
+    manifest: Manifest | None = None
+    problem: str = ""
+    kind: ErrorKind = "save_failed"
+    remarks: list[Remark] = []  # these three are a restore's
+    names: list[str] = []
+    step: int | None = None
+
+
+class StartBeforeEnd(Message):
+    """Runs it now, as the ranks are about to be replaced. Answered by `CellAccepted`, for cell 0 if none runs."""
 
 
 class Stop(Message):
@@ -116,6 +152,7 @@ class Refused(Message):
 class Status(Message):
     snapshot: Snapshot
     queue_reason: str = ""  # without the estimated start, which keeps changing
+    until_limit: int | None = None  # seconds. The snapshot has those until the session begins to end
 
 
 class EngineList(Message):
@@ -170,6 +207,8 @@ FromNotebook = BeginCell | InterruptCell | InputReply
 ToNotebook = CellAccepted | Refused | RankPrompt | Notice | Outcome
 
 # Any client may make a request, and gets one reply. Each such pair has a stream of its own.
-Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | Ask
-FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop
-ToClient = Done | Refused | Status | EngineList | CellHistory | Samples | Transcript | Answers | Registered | Timeouts
+Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | GetSaveStatus | Ask
+Saving = StartSave | StartRestore | StartBeforeEnd
+FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop | Saving
+Got = Status | EngineList | CellHistory | Samples | Transcript | Answers | SaveStatus
+ToClient = Done | Refused | Got | Registered | Timeouts | CellAccepted

@@ -7,6 +7,7 @@ from msgspec import Struct
 from hpc_session.errors import ErrorKind
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.outcomes import Remark
+from hpc_session.protocol.save_link import Save, SaveEvent, SaveOrder
 from hpc_session.protocol.traces import Fingerprint, OptimizerStatus, Pause, StepMetrics, Trace, Training
 
 # What a rank's control thread can be asked, however busy the rank is. A new question is a class here, and a case in
@@ -168,8 +169,15 @@ class Fault(Message):
     text: str
 
 
+class Said(Message):
+    """For the user, from any rank. Equal ones are shown once."""
+
+    remark: Remark
+
+
 class Log(Message):
     text: str
+    is_own: bool = False  # of hpc_session, and not the rank's output
 
 
 class OutputCopy(Message):
@@ -209,7 +217,9 @@ class Died(Message):
 
 
 CellEvent = Traced | Finished | StopOffer | AbortPrepared | Fingerprints | Regrouped | Recovered | OutputCopy | Prompt
-RankEvent = Spawned | Progress | Failed | CellEvent | Answer | Fault | Log | SignalAck | Exiting | Died
+RankEvent = (
+    Spawned | Progress | Failed | CellEvent | Answer | Fault | Said | Log | SignalAck | Exiting | Died | SaveEvent
+)
 
 
 # To a rank
@@ -263,13 +273,12 @@ class Signal(Message):
 
 
 class BeforeEnd(Message):
-    """The cell that runs before the session ends. A client registers it, and each agent keeps a copy."""
+    """The cell that runs before the session ends. A client registers it."""
 
     source: str  # empty: none
     first_line: int = 1
     ranks: list[int] | None = None
     show: list[int] | None = None
-    seconds: float = 0  # how long it may take where no coordinator is left
 
 
 class RunBeforeEnd(Message):
@@ -281,6 +290,8 @@ class ExitRank(Message):
     """Exit as a kernel does."""
 
     first: RunBeforeEnd | None = None
+    save: Save | None = None  # after that
+    seconds: float = 0  # that each of these may take
 
 
 class InputReply(Message):
@@ -303,4 +314,5 @@ Order = (
     | RunBeforeEnd
     | ExitRank
     | InputReply
+    | SaveOrder
 )

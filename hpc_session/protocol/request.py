@@ -5,8 +5,22 @@ from msgspec import Struct
 MAX_RANKS = 4096
 MAX_RANKS_PER_GPU = 16
 END_MARGIN = 300
+AUTOSAVE_EVERY = 1800
 CHANGEABLE = ("idle_timeout", "linger", "stall_timeout", "end_margin")  # while the session runs
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+
+
+class Owner(Struct, frozen=True):
+    """Identifies a notebook through a restart of its kernel, and through a change of its name."""
+
+    kernel: str  # its connection file, which Jupyter keeps through a restart
+    file: str = ""  # the notebook's file, whatever its name is
+    path: str = ""  # for messages
+
+    def is_same(self, other: "Owner | None") -> bool:
+        return bool(
+            other and ((self.kernel and self.kernel == other.kernel) or (self.file and self.file == other.file))
+        )
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,6 +58,9 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     start_timeout_given: bool = False  # the default leaves ranks less time than nodes, which may pull images
     end_margin: int | None = None  # None: `END_MARGIN`, or less before a short time limit
     signal: tuple[str, int] | None = None  # its name, and how long before the time limit
+    autosave: bool = True
+    autosave_every: int | None = None  # in a running loop. None: `AUTOSAVE_EVERY`, or less often if it is slow
+    save_dir: str | None = None
     step_guard: bool = True
     training_hooks: bool = True
     ranks_per_gpu: int = 1
@@ -74,6 +91,9 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def backend(self) -> str:
         return "gloo" if self.cpu_ranks or self.device == "cpu" else "nccl"
+
+
+PRIVATE_OPTIONS = ("env", "setup", "extra", "directives", "launch")  # they may hold a secret, or a command
 
 
 def flag(key: str) -> str:

@@ -14,6 +14,8 @@ def long(seconds: float) -> float:
 
 
 TO_EXIT = long(30)  # for a rank's exit handlers
+SAVE_STALL = long(120)  # a save that gets nowhere for so long is given up
+TO_PICKLE = long(20)  # and so is one variable
 
 
 def to_connect(ranks: int) -> float:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hpc_session.protocol.request import Request
+from hpc_session.protocol.save_link import SaveSettings
 from hpc_session.schedulers.status import Grant
 
 
@@ -47,6 +48,7 @@ class Plan(Struct, kw_only=True):
     notes: list[str] = []
     inherited: list[str] = []  # the variables that the notebook's cells have set
     job_id: str | None = None  # of the notebook's own job, which is never cancelled
+    saves: SaveSettings | None = None  # None only in a draft
     here: bool = False  # the only agent is on this host, so everything listens on loopback
 
     @property

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from hpc_session.errors import HpcSessionError, nearest
 from hpc_session.protocol.request import CHANGEABLE, MAX_RANKS, MAX_RANKS_PER_GPU, Request
 from hpc_session.schedulers.catalog import FALLBACK, FOR_HOSTS
@@ -136,6 +138,14 @@ def resolve(options: Mapping[str, Any], files: Sequence[File]) -> Settings:
     return Settings(_complete(values), auto, no_wait, dry_run)
 
 
+def within_limits(request: Request, files: Sequence[File]) -> Request:
+    """For an earlier session's."""
+    limits = {key: value for key, (value, _) in layered({}, files).items() if key in ("max_gpus", "max_time")}
+    values = {key: value for key, value in asdict(request).items() if value != getattr(Request(), key)}
+    values.pop("start_timeout_given", None)
+    return _complete(values | limits) if limits else request
+
+
 def displaced(layer: Mapping[str, Any]) -> list[str]:
     """Earlier keys that would contradict this layer's shape."""
     keys: list[str] = []
@@ -225,7 +235,8 @@ def _complete_shape(values: dict[str, Any]) -> None:
 
 def _rehearsal(values: dict[str, Any]) -> dict[str, Any]:
     """The same number of ranks on this machine's CPUs, without what only a cluster has."""
-    kept = ("rehearse", "env", "name", "start_timeout", "report_to", "training_hooks", *CHANGEABLE)
+    kept: tuple[str, ...] = ("rehearse", "env", "name", "start_timeout", "report_to", "training_hooks", *CHANGEABLE)
+    kept += ("autosave", "autosave_every", "save_dir")
     sharing = values.get("ranks_per_gpu", 1)
     ranks = values.get("cpu_ranks") or (values.get("gpus") or 0) * sharing or max(2, sharing)
     return {"cpu_ranks": ranks, "scheduler": FALLBACK.name, **{key: values[key] for key in kept if key in values}}

@@ -1,5 +1,6 @@
 """The options of `start`: one table for the flags, the Python keywords and the configuration keys."""
 
+import contextlib
 import datetime
 import re
 from collections.abc import Callable, Mapping
@@ -83,6 +84,16 @@ def _margin(value: Any) -> int:
     if not (seconds := parse_duration(_text(value))):
         raise ValueError("expected more than zero; `stop --now` ends a session without one")
     return seconds
+
+
+def _autosave(value: Any) -> tuple[bool, int | None]:
+    with contextlib.suppress(ValueError):
+        if not str(value).strip().isdecimal():
+            return _boolean(value), None
+    with contextlib.suppress(ValueError):
+        if seconds := parse_duration(_text(value)):
+            return True, seconds
+    raise ValueError("expected on, off, or how often a running loop is saved, such as 10m")
 
 
 def _signal(value: Any) -> tuple[str, int]:
@@ -169,7 +180,11 @@ OPTIONS = {
     "linger": Option(_timeout, "TIME|off", "release them after so long without a notebook (10m)"),
     "stall_timeout": Option(_timeout, "TIME|off", "fail a cell in which all ranks wait this long (10m)"),
     "start_timeout": Option(_timeout, "TIME|off", "how long nodes may take to report once the job runs (10m)"),
-    "end_margin": Option(_margin, "TIME", "the time for the before-end cell, kept free before the time limit (5m)"),
+    "end_margin": Option(_margin, "TIME", "the time for saving, kept free before the time limit (5m)"),
+    "autosave": Option(
+        _autosave, "on|off|TIME", "save before an end that you didn't type, and so often in a loop (30m)"
+    ),
+    "save_dir": Option(_text, "DIR", "where saves go (default: $SCRATCH/hpc-session, or beside the sessions' folders)"),
     "signal": Option(_signal, "SIG@TIME", "signal the ranks' own handlers so long before the time limit"),
     "profile": Option(_text, "NAME", "a profile from the configuration"),
     "name": Option(_matching(NAME_PATTERN, "up to 64 letters, digits, '.', '_' or '-'"), "NAME", "the session's name"),
@@ -219,6 +234,8 @@ def convert(raw: Mapping[str, Any], source: str | None = None) -> dict[str, Any]
                 advice = str(error) if str(error)[-1] in ".?" else f"{error}."
                 shown = value[0] if isinstance(value, list) and len(value) == 1 else value
                 raise HpcSessionError(f"{where}{spell(key)} {shown!r:.100}: {advice}", problem) from None
+    if "autosave" in values:
+        values["autosave"], values["autosave_every"] = values["autosave"]
     if "gpus" in values:
         kind, values["gpus"] = values["gpus"]
         if kind and values.setdefault("gpu_type", kind) != kind:

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import socket
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,8 @@ import psutil
 from msgspec import Struct
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.client_link import Owner
 from hpc_session.protocol.endings import STOP_REASONS, EndKind
-from hpc_session.protocol.request import NAME_PATTERN, Request
+from hpc_session.protocol.request import NAME_PATTERN, Owner, Request
 
 FORMAT = 1
 KEEP_SECONDS = 14 * 86400
@@ -70,6 +70,7 @@ class Record(Struct, kw_only=True):
     end_kind: EndKind = "unknown"
     left_over: str = ""  # what could not be given back
     epilogue: str = ""  # how the ranks' work was brought to an end
+    restored_from: str = ""  # the folder of the save that it has last restored
 
     @property
     def identity(self) -> str:
@@ -237,9 +238,9 @@ def _age(name: str) -> float:
     return time.time() - (folder(name) / "record.json").stat().st_mtime
 
 
-def prune() -> None:
-    """Another host's records go only by their age, since this host can't check on them."""
-    found = load_all()[0]
+def prune(kept: Container[str]) -> None:
+    """`kept` are identities. Another host's records go only by their age, since this host can't check on them."""
+    found = [record for record in load_all()[0] if record.identity not in kept]
     over = [record for record in found if record.process.is_here and is_over(record)]
     surplus = {record.name for record in over[:-KEEP_ENDED]}
     for record in [*over, *(record for record in found if not record.process.is_here)]:

@@ -11,7 +11,7 @@ from hpc_session.client import api, frontend
 from hpc_session.client.api import own
 from hpc_session.client.attachment import Attachment, CellRequest
 from hpc_session.client.cells import missing_names
-from hpc_session.client.commands import ending, profiling, wait
+from hpc_session.client.commands import ending, profiling, saving, wait
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import flag
 from hpc_session.storage import records
@@ -119,7 +119,20 @@ class Magics:
         if call.first and not (own.attachment and call.first == own.attachment.record.name):
             return shared_commands.perform(call)
         attachment = own.require()[0]
+        if "keep" in call.options:
+            return saving.restart_keeping(
+                attachment.record, lambda: attachment.announce(attachment.restart(keeps=True))
+            )
         attachment.announce(attachment.restart())
+
+    def _save(self, call: Invocation) -> None:
+        shared_commands.perform(call, None if "session" in call.options else _own_record(Invocation(call.name)))
+
+    def _restore(self, call: Invocation) -> None:
+        had_session = own.live()
+        api.restore(call.first, trust="trust" in call.options)
+        if not had_session:
+            monitor.show(own.require()[0].record)
 
     def _auto(self, call: Invocation) -> None:
         if (choice := call.arguments[0].lower()) not in ("on", "off"):
@@ -174,7 +187,7 @@ def _own_record(call: Invocation) -> records.Record | None:
     """After a kernel's restart it is the session that this notebook had. Its output outlasts it."""
     if own.attachment:
         return own.attachment.record
-    if call.first or call.name in ("list", "doctor", "export"):
+    if call.first or call.name in ("list", "saves", "doctor", "export"):
         return None
     found = api.of_this_notebook()
     live = [record for record in found if not records.is_over(record)]

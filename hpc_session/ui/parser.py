@@ -69,7 +69,19 @@ COMMANDS = {
         (1, 2),
     ),
     "interrupt": Command("[NAME]", "interrupt the running cell"),
-    "restart": Command("[NAME]", "fresh ranks in the same allocation"),
+    "restart": Command(
+        "[NAME] [--keep]", "fresh ranks in the same allocation; --keep gives them the variables", None, {"keep": False}
+    ),
+    "save": Command(
+        "[FOLDER] [--session NAME]", "save the ranks' variables, also while a loop trains", None, {"session": True}
+    ),
+    "restore": Command(
+        "[FOLDER] [--trust]",
+        "bring a save back, and start a session for it if there is none",
+        "magic",
+        {"trust": False},
+    ),
+    "saves": Command("[--delete FOLDER]", "list your saves, or delete one", None, {"delete": True}, (0, 0)),
     "list": Command("[--json]", "your sessions", None, {"json": False}, (0, 0)),
     "attach": Command("[NAME]", "get a session back, with its variables", "magic"),
     "set": Command("[NAME] [OPTION...]", "change a session's timeouts", None, dict.fromkeys(CHANGEABLE, True)),

@@ -14,7 +14,7 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from hpc_session.client import link, registry
-from hpc_session.client.commands import wait
+from hpc_session.client.commands import saving, wait
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import client_link, messages
 from hpc_session.protocol.endings import STOP_REASONS
@@ -140,6 +140,8 @@ def _setup(folder: Path) -> dict[str, Any]:
 
 
 def _act(record: records.Record, action: str) -> dict[str, Any]:
+    if action == "save":
+        return {"text": "\n".join(saving.describe(saving.make(record, None)))}
     if action == "stop":
         registry.stop(record, "stopped_in_panel")
         wait.require_saved(transcripts.load(record, records.BEFORE_END))
@@ -155,6 +157,6 @@ def _load_jupyter_server_extension(server: Any) -> None:
         (f"{base}/setup", Setup),
         (f"{base}/sessions/({NAME_PATTERN})/(stacks|logs)", StacksOrLogs),
         (f"{base}/sessions/({NAME_PATTERN})/output", LastOutput),
-        (f"{base}/sessions/({NAME_PATTERN})/(interrupt|restart|stop)", Action),
+        (f"{base}/sessions/({NAME_PATTERN})/(interrupt|restart|save|stop)", Action),
     ]
     server.web_app.add_handlers(".*$", routes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from hpc_session.client import frontend, registry
-from hpc_session.client.commands import ending, log_follower, peek, profiling, wait
+from hpc_session.client.commands import ending, log_follower, peek, profiling, saving, wait
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import client_link, messages
 from hpc_session.protocol.request import flag
@@ -40,6 +40,11 @@ def _answer(call: Invocation, own: records.Record | None) -> str:
         from hpc_session.ui import saved_notebook
 
         return saved_notebook.export(call)
+    if call.name == "saves":
+        return saving.delete(call.options["delete"]) if "delete" in call.options else saving.listing()
+    if call.name == "save":
+        saving.save(own or registry.find(call.options.get("session")), call.first)
+        return ""
     if call.name == "stop":
         return _stop(call, own)
     if call.name == "peek":
@@ -69,6 +74,9 @@ def _answer(call: Invocation, own: records.Record | None) -> str:
         case "interrupt":
             registry.tell(record, client_link.InterruptCell())
             return f"Session {record.name} was told to interrupt its cell."
+        case _ if "keep" in call.options:
+            saving.restart_keeping(record, lambda: registry.tell(record, client_link.Restart(keeps=True)))
+            return ""
         case _:
             registry.tell(record, client_link.Restart())
             return f"Session {record.name} is starting fresh ranks."

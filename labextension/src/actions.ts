@@ -5,7 +5,7 @@ import { messageOf, request } from './api';
 import { element } from './dom';
 import { OutputView } from './output';
 
-export const ACTIONS = ['Interrupt', 'Restart', 'Output', 'Stacks', 'Logs', 'Stop'] as const;
+export const ACTIONS = ['Interrupt', 'Save', 'Restart', 'Output', 'Stacks', 'Logs', 'Stop'] as const;
 export type Action = (typeof ACTIONS)[number];
 
 const CONSEQUENCES: Partial<Record<Action, string>> = {
@@ -30,8 +30,8 @@ export async function perform(action: Action, target: ITarget): Promise<void> {
   try {
     if (action === 'Output') {
       await showDialog({ title: `Output of ${title}`, body: new OutputView(path), buttons: [closeButton()] });
-    } else if (action === 'Stacks' || action === 'Logs') {
-      const { text } = await request<{ text: string }>(path);
+    } else if (action === 'Stacks' || action === 'Logs' || action === 'Save') {
+      const { text } = await request<{ text: string }>(path, action === 'Save' ? 'POST' : 'GET');
       const body = new Widget({ node: element('pre', { className: 'hpc-text' }, text) });
       await showDialog({ title: `${action} of ${title}`, body, buttons: [closeButton()] });
     } else if (await isConfirmed(action, target)) {

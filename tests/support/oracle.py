@@ -108,6 +108,23 @@ class Trial:
         verdict, detail = self._grade(fault, result)
         return Finding(verdict, set(result.remarks), result.error, seconds, detail)
 
+    def lose_rank(self, rank, after=2):
+        """Saves, kills the rank so many steps later, and restarts with --keep.
+
+        Returns the step that the training goes on from, the restart's result, and what is wrong from there on.
+        """
+        self._oracle(_WARM_UP + after + self._afterwards)
+        self._build()
+        self.nb.ok("%hpc_ddp save")
+        plan = f"_fault.update(kind='death', rank={rank}, point='begin', step={_WARM_UP + after})"
+        self.nb.fails(f"%%ddp\n{plan}\ntrain({after + 3})", kind="died")
+        result = self.nb.ok("%hpc_ddp restart --keep", 300)
+        later = self.nb.run(f"%%ddp\n_trail = trail({self._afterwards})")
+        if later.status != "ok":
+            return None, result, later.text
+        trails = self.nb.each("_trail")
+        return trails[0][0][0] - _WARM_UP, result, self._mismatch(trails)
+
     def _grade(self, fault, result):
         nb, remarks = self.nb, result.remarks
         if (fault.kind, result.cause) == ("other collective", "died") and _GLOO_ABORTED in result.error:

@@ -7,7 +7,7 @@ A recipe's cell makes `iteration(n)`, a generator that trains step n and yields 
 from dataclasses import dataclass
 
 COMMON = """%%ddp
-import contextlib, hashlib, time
+import contextlib, hashlib, os, time
 from torch import nn
 from torch.distributed.tensor import DTensor, init_device_mesh
 schedulers = torch.optim.lr_scheduler
@@ -26,6 +26,8 @@ def strike(point):
     kind = _fault.pop("kind", None)
     if kind:
         print("struck", time.time(), flush=True)
+    if kind == "death":
+        os.kill(os.getpid(), 9)
     if kind == "error":
         raise ValueError("on purpose")
     if kind == "out of memory":
@@ -61,8 +63,8 @@ def trapped(optimizer):
     optimizer.register_step_post_hook(end_update)
     return optimizer
 
-def batch(n, part=0, reader=rank):
-    generator = torch.Generator().manual_seed(n * 1000 + part * 100 + reader)
+def batch(n, part=0, reader=None):
+    generator = torch.Generator().manual_seed(n * 1000 + part * 100 + (rank if reader is None else reader))
     return torch.randn(4, 8, generator=generator).to(device)
 
 def counted(optimizer):

@@ -3,6 +3,7 @@
 import msgspec
 from IPython import get_ipython
 
+from hpc_session.client import frontend
 from hpc_session.client.cells import cell_run
 from hpc_session.client.connection import Connection
 from hpc_session.client.output.cell_output import CellOutput
@@ -30,11 +31,16 @@ def noting(method):
     return note
 
 
+def tell(remarks, tell=frontend.tell):
+    publish(remarks=remarks)
+    tell(remarks)
+
+
 def after_cell(result):
     if (error := getattr(result, "error_in_exec", None)) is not None:
         publish(kind=getattr(error, "kind", type(error).__name__))
 
 
-cell_run.conclude = conclude
+cell_run.conclude, frontend.tell = conclude, tell
 CellOutput.notice, Connection._between_cells = noting(CellOutput.notice), noting(Connection._between_cells)
 get_ipython().events.register("post_run_cell", after_cell)

@@ -9,7 +9,7 @@ from hpc_session.util.units import parse_ranks
 # With --lean, such a test runs on the other backend only.
 repeats_gloo, repeats_nccl = pytest.mark.repeats("gloo"), pytest.mark.repeats("nccl")
 # For a cell. A stop then waits for its step, however slow the machine is.
-PATIENT_STOP = """from hpc_session.engine.training import graceful_stop as _stop
+PATIENT_STOP = """from hpc_session.engine.training import step_boundary as _stop
 _stop._TO_BEGIN = _stop._TO_GIVE_UP = 600.0
 """
 

@@ -2,6 +2,7 @@
 
 import ast
 import textwrap
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +13,14 @@ from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol import cell_link, client_link, rank_link
 from hpc_session.protocol.request import CHANGEABLE, flag
 from hpc_session.settings.options import convert
-from hpc_session.storage import records
+from hpc_session.storage import records, saves
 from hpc_session.util.units import format_duration
 from hpc_session.util.wording import join
 
 
 def stop(record: records.Record, now: bool) -> None:
     """Shows how the ranks' work was ended. Raises if the before-end cell has failed, after the GPUs are given back."""
-    was_live = records.is_live(record)
+    was_live, began = records.is_live(record), time.time()
     try:
         registry.stop(record, now=now)
     except KeyboardInterrupt:
@@ -27,6 +28,9 @@ def stop(record: records.Record, now: bool) -> None:
     if was_live:
         if epilogue := (records.reload(record) or record).epilogue:
             frontend.say(epilogue)
+        made = [save for save in saves.of_session(record) if save.manifest.created > began]
+        if made:
+            frontend.say(link.saved(record))
         wait.show_before_end(record, frontend.Screen())
 
 
@@ -38,7 +42,7 @@ def set_timeouts(record: records.Record, options: Mapping[str, Any]) -> dict[str
         )
     if margin := changes.get("end_margin"):
         with link.Link(record) as asker:
-            left = asker.snapshot().seconds_left
+            left = asker.ask(client_link.GetSnapshot(), client_link.Status).until_limit
         if left is not None and margin >= left:
             raise HpcSessionError(
                 f"Only {format_duration(left)} is left, so this margin would end the session now. Lower it.", "usage"

@@ -3,6 +3,7 @@
 from hpc_session.coordinator.core.cells import explain
 from hpc_session.coordinator.core.events import NotebookPacket, Requested, SaveOwner
 from hpc_session.coordinator.core.exit_reasons import Ending
+from hpc_session.coordinator.core.saving.save_run import participants
 from hpc_session.coordinator.core.states import RankState, SessionState
 from hpc_session.coordinator.core.supervisor import Supervisor
 from hpc_session.coordinator.core.view import View
@@ -22,6 +23,10 @@ _TAKEN = Refused(
 )
 _REPLACED = Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.", "taken")
 
+_STILL_AT_WORK = Refused("The ranks are still at work.", "busy")
+_NOT_WHILE_ENDING = client_link.SetTimeouts | rank_link.BeforeEnd | client_link.Restart | client_link.Saving
+_NOT_WHILE_SUSPENDED = client_link.Restart | client_link.Ask | client_link.Saving
+
 
 class ClientRequests:
     def __init__(self, session: Supervisor, view: View) -> None:
@@ -36,7 +41,8 @@ class ClientRequests:
         session = self.session
         match message := event.message:
             case client_link.GetSnapshot():
-                return client_link.Status(self.view.snapshot(now), session.queued.reason if session.queued else "")
+                reason = session.queued.reason if session.queued else ""
+                return client_link.Status(self.view.snapshot(now), reason, session.limits.seconds_left(now))
             case client_link.GetSamples():
                 with session.guarding_monitor():
                     return client_link.Samples(self.view.history.samples())
@@ -59,14 +65,20 @@ class ClientRequests:
                 return _CANNOT_SAVE
             case client_link.Stop(kind, at_once):
                 session.stop(Ending(kind, STOP_REASONS[kind]), at_once, now)
-            case client_link.SetTimeouts() | rank_link.BeforeEnd() | client_link.Restart() if session.shutdown:
+            case client_link.GetSaveStatus(number, cancels):
+                return self._save_status(number, cancels, now)
+            case _ if session.shutdown and isinstance(message, _NOT_WHILE_ENDING):
                 return _ENDING
             case client_link.SetTimeouts(changes):
                 return client_link.Timeouts(session.set_timeouts(changes, now))
-            case client_link.Restart() | client_link.Ask() if session.suspension.is_on:
+            case _ if session.suspension.is_on and isinstance(message, _NOT_WHILE_SUSPENDED):
                 return _SUSPENDED
-            case client_link.Restart(env) if session.launcher.epoch:
-                session.restart(env, now)
+            case client_link.Restart(keeps=True) if session.cell or (
+                session.saves.has_unsaved and participants(session.roster)
+            ):
+                return Refused("A cell has begun since the save, so the ranks were not restarted. Try again.", "busy")
+            case client_link.Restart(env, keeps) if session.launcher.epoch:
+                session.restart(env, keeps, now)
             case _ if not session.has_started:
                 return _NOT_STARTED
             case client_link.GetEngines():
@@ -74,12 +86,47 @@ class ClientRequests:
                 return client_link.EngineList(session.launcher.epoch, identities, session.launcher.controller or {})
             case rank_link.BeforeEnd():
                 return self._register(message, now)
+            case client_link.StartSave():
+                return self._save(message, now)
+            case client_link.StartRestore():
+                refusal = self._refusal(client_link.BeginCell(None, session.launcher.epoch))
+                return refusal or session.restore(message, now)
+            case client_link.StartBeforeEnd():
+                return _STILL_AT_WORK if session.is_busy else client_link.CellAccepted(session.run_before_end_now(now))
             case client_link.InterruptCell(cell):
                 session.interrupt(cell, now)
             case client_link.Ask():
                 session.queries.ask(message, event.peer, event.request, session.roster, now)
                 return None
         return client_link.Done()
+
+    def _save(self, start: client_link.StartSave, now: float) -> client_link.SaveStatus | Refused:
+        session, saves = self.session, self.session.saves
+        if saves.restoring or (saves.run and saves.run.purpose != "periodic"):
+            return Refused("Another save or a restore is under way.", "busy")
+        is_lacking = session.state is SessionState.BROKEN and not all(
+            each.is_whole for rank in session.roster for each in rank.optimizers
+        )
+        if start.replaces_sound and (saves.doubt or is_lacking):
+            why = saves.doubt or "a lost rank has taken a part of the training's state with it"
+            return Refused(
+                f"That folder has a sound save, and it is not replaced, since {why}. Name another.", "save_failed"
+            )
+        if start.purpose == "start" and not (saves.is_automatic and saves.has_unsaved):
+            return client_link.SaveStatus(0, "done")
+        if start.purpose == "restart" and session.cell and not session.cell.is_stopping:
+            session.interrupt(None, now)
+        return saves.begin(start.purpose, start.location)
+
+    def _save_status(self, number: int, cancels: bool, now: float) -> client_link.SaveStatus | Refused:
+        saves = self.session.saves
+        if not (status := saves.statuses.get(number)):
+            return Refused("Later saves have taken its place. `%hpc_ddp saves` lists them.", "no_save")
+        if cancels and saves.run and saves.run.status is status:
+            saves.cancel("it was interrupted")
+        elif cancels and saves.restoring is status:
+            self.session.interrupt(None, now)
+        return status
 
     def _register(self, code: rank_link.BeforeEnd, now: float) -> client_link.Registered:
         limits = self.session.limits
@@ -110,6 +157,8 @@ class ClientRequests:
         if session.shutdown or session.suspension.is_on:
             return _ENDING if session.shutdown else _SUSPENDED
         if session.is_busy:
+            if not session.cell and not session.recovery:
+                return Refused("The ranks are saving their variables.", "busy")
             doing = "running" if session.cell else "recovering from"
             return Refused(f"The ranks are still {doing} an earlier cell; `%hpc_ddp interrupt` would end it.", "busy")
         if session.state is SessionState.BROKEN and (

@@ -84,6 +84,10 @@ class Coordinator:
                 self._end_triggers.on_exits(logs, now)
             case events.ControllerStarted(connection):
                 session.on_controller(connection, now)
+            case events.FileAnswered(rank, reply):
+                session.roster.order([rank], reply)
+            case events.FreeSpace(size):
+                session.saves.on_free_space(size)
             case rank_link.Fault():
                 session.on_fault(event)
             case agent_link.Signalled(name):

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from hpc_session.coordinator.core.event_log import EventLog
 from hpc_session.coordinator.core.exit_reasons import Ending
-from hpc_session.protocol import agent_link, client_link, messages, rank_link
+from hpc_session.protocol import agent_link, client_link, messages, rank_link, save_link
+from hpc_session.protocol.request import Owner
 from hpc_session.schedulers.status import JobStatus, NodeLog
 
 
@@ -67,6 +68,19 @@ class Crashed:
 
 
 @dataclass
+class FileAnswered:
+    rank: int
+    reply: save_link.FileReply
+
+
+@dataclass
+class FreeSpace:
+    """Where saves go."""
+
+    size: int
+
+
+@dataclass
 class Tick:
     """Follows each batch of events, and comes at least every `interval` seconds."""
 
@@ -88,6 +102,8 @@ Event = (
     | Crashed
     | Slept
     | CheckNotebook
+    | FileAnswered
+    | FreeSpace
     | Tick
 )
 
@@ -124,7 +140,32 @@ class SaveRecording:
 
 @dataclass
 class SaveOwner:
-    owner: client_link.Owner
+    owner: Owner
+
+
+@dataclass
+class CallFiles:
+    """For a rank that doesn't see the folder. It is answered by `FileAnswered`."""
+
+    rank: int
+    call: save_link.FileCall
+
+
+@dataclass
+class MeasureSpace:
+    """It is answered by `FreeSpace`."""
+
+
+@dataclass
+class TidySaves:
+    """A save into this folder has ended, well or not."""
+
+    folder: str
+
+
+@dataclass
+class NoteRestored:
+    folder: str
 
 
 @dataclass
@@ -132,7 +173,8 @@ class Release:
     ending: Ending
 
 
-Effect = Send | WriteLog | NodeAppeared | PollJob | SaveRecording | SaveOwner | Release
+SaveEffect = CallFiles | MeasureSpace | TidySaves | NoteRestored
+Effect = Send | WriteLog | NodeAppeared | PollJob | SaveRecording | SaveOwner | SaveEffect | Release
 
 
 class Outbox:

@@ -7,7 +7,8 @@ deadline, so that the GPUs are always given back.
   knows best how to end, so it is left alone, unless it just trains on while a before-end cell waits.
 - STOPPING. The running cell is stopped as by the stop button, so a training loop ends on a step. If the ranks' own
   clean-up takes too long, the button is pressed again.
-- SAVING. The before-end cell runs, as a cell like any other, on the ranks that are sound.
+- BEFORE_END. The before-end cell runs, as a cell like any other, on the ranks that are sound.
+- SAVING. The variables are saved, for as long as that gets on.
 - EXITING. The ranks exit as kernels do. Their agents hold them to the deadline for that.
 
 A scheduler may kill the job in any state. `epilogue` says how far it got.
@@ -26,7 +27,7 @@ from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership.roster import Roster
 from hpc_session.coordinator.core.states import Machine, RankState, ShutdownState, Trigger
 from hpc_session.coordinator.core.time_limits import TimeLimits
-from hpc_session.protocol import agent_link, rank_link, signals, timeouts
+from hpc_session.protocol import agent_link, client_link, rank_link, signals, timeouts
 from hpc_session.protocol.outcomes import Outcome, Remark
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.status import JobEnd, JobStatus
@@ -38,7 +39,13 @@ _FOR_HANDLERS = 8.0  # a step after this shows that a handler won't end the trai
 _LONGEST_SAVE = 60.0  # between two steps, that a stop waits for
 _PRESS_EVERY = 2.0
 _TO_GIVE_UP = 10.0  # on a cell that is past its deadline, or on an agent
-Step = Literal["abandon_cell", "run_before_end", "end_ranks", "end"]
+Step = Literal["abandon_cell", "run_before_end", "save", "end_ranks", "end"]
+
+_BEGINS_WITH: dict[ShutdownState, Step] = {
+    ShutdownState.BEFORE_END: "run_before_end",
+    ShutdownState.SAVING: "save",
+    ShutdownState.EXITING: "end_ranks",
+}
 
 
 class Shutdown:
@@ -53,6 +60,7 @@ class Shutdown:
         now: float,
     ) -> None:
         self.ending, self.remarks = ending, list[Remark]()
+        self.save: client_link.SaveStatus | None = None
         self._plan, self._limits, self._roster, self._stopped_cell = plan, limits, roster, cell
         self._cause = ending.kind  # as first seen; the scheduler may explain a signal later
         self._code, self._margin = limits.before_end, limits.margin
@@ -119,7 +127,7 @@ class Shutdown:
         if not is_busy:
             self._fire(Trigger.DONE, now)
             self._awaited = {rank.agent for rank in self._roster}
-            return "run_before_end" if is_stopping else "end_ranks"
+            return _BEGINS_WITH[self.state]
         self._is_overdue |= not is_stopping and now > limit
         if now > limit + _TO_GIVE_UP:
             return "abandon_cell"
@@ -188,3 +196,10 @@ def epilogue(before_end: Outcome) -> Remark:
     if before_end.status == "ok":
         return Remark("before_end_ran", "The before-end cell has run.")
     return Remark("before_end_failed", f"The before-end cell failed. {explain.headline(before_end)}.")
+
+
+def unsaved(save: client_link.SaveStatus | None) -> Remark:
+    problem = save.problem.rstrip(".") if save else "the ranks were gone first"
+    if save and save.manifest:
+        return Remark("save_failed", f"The save could not be finished: {problem}.")
+    return Remark("save_failed", f"The variables could not be saved at the end: {problem}.")

@@ -52,7 +52,8 @@ class RankState(enum.Enum):
 class ShutdownState(enum.Enum):
     SIGNAL_HANDLERS = "waiting for the ranks' own signal handlers"
     STOPPING = "stopping the running cell"
-    SAVING = "running the before-end cell"
+    BEFORE_END = "running the before-end cell"
+    SAVING = "saving the variables"
     EXITING = "the ranks are exiting"
 
 
@@ -109,7 +110,8 @@ TRANSITIONS: Mapping[Any, Mapping[Trigger, Any]] = {
     _R.DEAD: {},
     #
     _D.SIGNAL_HANDLERS: {_T.STOP: _D.STOPPING},
-    _D.STOPPING: {_T.STOP: _D.STOPPING, _T.DONE: _D.SAVING},
+    _D.STOPPING: {_T.STOP: _D.STOPPING, _T.DONE: _D.BEFORE_END},
+    _D.BEFORE_END: {_T.STOP: _D.BEFORE_END, _T.DONE: _D.SAVING},
     _D.SAVING: {_T.STOP: _D.SAVING, _T.DONE: _D.EXITING},
     _D.EXITING: {_T.STOP: _D.EXITING},
 }

@@ -24,16 +24,18 @@ from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.coordinator.core.membership.launcher import Launcher
 from hpc_session.coordinator.core.membership.nodes import Nodes
-from hpc_session.coordinator.core.membership.roster import Rank, Roster
+from hpc_session.coordinator.core.membership.roster import NODE_GONE, Rank, Roster
 from hpc_session.coordinator.core.monitor.summary import SummaryBuilder
 from hpc_session.coordinator.core.notebook_peer import Notebook
 from hpc_session.coordinator.core.queries import Queries
-from hpc_session.coordinator.core.shutdown import Shutdown, epilogue
+from hpc_session.coordinator.core.saving.save_manager import SaveManager
+from hpc_session.coordinator.core.shutdown import Shutdown, epilogue, unsaved
 from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, Trigger
 from hpc_session.coordinator.core.time_limits import Suspension, TimeLimits
 from hpc_session.errors import CellErrorKind, HpcSessionError
-from hpc_session.protocol import agent_link, client_link, messages, outcomes, rank_link
+from hpc_session.protocol import agent_link, client_link, messages, outcomes, rank_link, save_link
 from hpc_session.protocol.capabilities import CAPABILITIES
+from hpc_session.protocol.endings import STOP_REASONS
 from hpc_session.protocol.environment import Variable
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.schedulers.plan import Plan
@@ -50,6 +52,9 @@ class Supervisor:
         self.nodes, self.notebook, self.queries = Nodes(outbox), Notebook(outbox, self.transcripts), Queries(outbox)
         self.launcher = Launcher(plan, self.nodes, secret)
         self.limits = TimeLimits(plan.request, plan.is_in_a_job, now)
+        self.saves = SaveManager(plan, self.limits, self.notebook, outbox)
+        self._told_agents: object = None
+        self._kept_before_end: rank_link.BeforeEnd | None = None  # through `restart --keep`, until the restore
         self.job_id = plan.job_id
         self.shutdown: Shutdown | None = None
         self.last_outcome: outcomes.Outcome | None = None  # of the user's latest cell on the present ranks
@@ -62,6 +67,7 @@ class Supervisor:
         self.notes = list(map(messages.printable, plan.notes))
         self._machine = Machine("session", SessionState.QUEUED, outbox.events)
         self._faulty: set[str] = set()
+        self._said: set[Remark] = set()  # by the ranks, in this cell
         self._cells = self._broken_by = 0
         self.drift = Drift()
         self._starting_since = now
@@ -78,7 +84,7 @@ class Supervisor:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.cell or self.recovery)
+        return bool(self.cell or self.recovery or self.saves.holds_ranks)
 
     @property
     def is_at_work(self) -> bool:
@@ -124,30 +130,45 @@ class Supervisor:
         self.outbox.add(release := Release(ending))  # first, so that no fault below can keep the GPUs
         self._break_off("session_ended", "The session has ended.", now)
         self.outbox.events.add(Concluded("session", ending.kind))
+        self.saves.cancel("the session ended first")
         remarks = self.shutdown.remarks if self.shutdown else []
         if self.limits.before_end and not self.transcripts.before_end:
             self.transcripts.begin_before_end(_NEVER_RAN, [], None, 0)
             why = f"It could not run: {self.why_broken or 'the ranks were gone first'}."
+            why = f"It was not run, since {self.saves.doubt}." if self.saves.doubt else why
             self.transcripts.conclude(outcomes.Outcome(_NEVER_RAN, "error", [], why, kind="session_ended"))
         if outcome := self.transcripts.before_end and self.transcripts.before_end.head.outcome:
             remarks = [*remarks, epilogue(outcome)]
+        if self._wants_final_save(ending):
+            remarks = [*remarks, unsaved(self.shutdown.save if self.shutdown else None)]
         release.ending = dataclasses.replace(ending, epilogue=remarks)
 
+    def _wants_final_save(self, ending: Ending) -> bool:
+        """A user who has typed `stop` is done, unless the before-end cell has let them down."""
+        outcome = self.transcripts.before_end and self.transcripts.before_end.head.outcome
+        has_failed = bool(self.limits.before_end) and not (outcome and outcome.status == "ok")
+        return self.saves.is_automatic and self.saves.has_unsaved and (ending.kind not in STOP_REASONS or has_failed)
+
     def _watch_shutdown(self, shutdown: Shutdown, now: float) -> None:
-        while self.has_started and (step := shutdown.next_step(self.cell, self.is_busy, self.nodes.live, now)):
+        while self.has_started and (self.cell or self.recovery or not self.saves.run):  # a save has its own deadline
+            if not (step := shutdown.next_step(self.cell, bool(self.cell or self.recovery), self.nodes.live, now)):
+                return
             if step == "abandon_cell":
                 self._break_off("session_ended", "It did not react to the interrupt.", now)
                 busy = self.roster.within(RankState.RUNNING) | self.roster.within(RankState.RECOVERING)
                 self.roster.fire(busy, Trigger.ABANDON)
                 self.breakage = causes.GroupAborted()
                 self._settle(now)
-            elif step == "run_before_end" and (code := shutdown.before_end()):
+            elif step == "run_before_end" and not self.saves.doubt and (code := shutdown.before_end()):
                 if shutdown.has_stopped_a_cell:
                     self.notebook.say(Remark("before_end_began", "Running the before-end cell."))
                 begin = client_link.BeginCell(code.ranks, self.launcher.epoch)
                 number = self.begin_cell(begin, now, is_from_notebook=False)
                 self.transcripts.begin_before_end(number, code.ranks, code.show, len(self.roster))
                 self.roster.order(code.ranks, rank_link.RunBeforeEnd(number, code))
+            elif step == "save" and self._wants_final_save(shutdown.ending):
+                shutdown.save = self.saves.begin("end")
+                self._tick_saves(now)
             elif step == "end_ranks":
                 self.launcher.end_ranks()
             elif step == "end":
@@ -157,14 +178,54 @@ class Supervisor:
         values = self.limits.change(changes, now)
         if changes:
             self.outbox.log(f"set: {changes}")
-            self.set_before_end(self.limits.before_end)
         if self.cell:
             self.cell.stall_timeout = values["stall_timeout"]
         return values
 
     def set_before_end(self, code: rank_link.BeforeEnd | None) -> None:
-        self.limits.before_end = code
-        self.nodes.send_all(replace(code or rank_link.BeforeEnd(""), seconds=self.limits.margin))
+        """Whoever enters it anew wants it to run on the state as it is."""
+        self.limits.before_end, self._kept_before_end = code, None
+        self.saves.doubt = "" if code else self.saves.doubt
+        self._tell_agents()
+
+    def _tell_agents(self) -> None:
+        """What to do if the coordinator is killed."""
+        code = None if self.saves.doubt else self.limits.before_end
+        is_done = self.shutdown and self.shutdown.ending.kind in STOP_REASONS and not self.limits.before_end
+        if (facts := (code, self.limits.margin, self.saves.standing, is_done)) != self._told_agents:
+            self._told_agents = facts
+            self.nodes.send_all(
+                agent_link.IfAlone(code, None if is_done else self.saves.order_if_alone(), self.limits.margin)
+            )
+
+    # Saves
+
+    def run_before_end_now(self, now: float) -> int:
+        """Returns the cell's number, or 0 if there is none to run."""
+        able = self.roster.within(RankState.IDLE) - self.roster.lost
+        if not (code := self.limits.before_end) or self.saves.doubt:
+            return 0
+        meant = set(range(len(self.roster)) if code.ranks is None else code.ranks)
+        if not meant & able:
+            return 0
+        code = code if meant <= able else replace(code, ranks=sorted(meant & able))
+        action = client_link.UserAction("code", code.source, "the before-end cell")
+        number = self.begin_cell(
+            client_link.BeginCell(code.ranks, self.launcher.epoch, action, code.show), now, is_from_notebook=False
+        )
+        self.roster.order(code.ranks, rank_link.RunBeforeEnd(number, code))
+        return number
+
+    def restore(self, request: client_link.StartRestore, now: float) -> client_link.SaveStatus:
+        number = self.begin_cell(client_link.BeginCell(None, self.launcher.epoch), now, is_from_notebook=False)
+        return self.saves.begin_restore(request, number)
+
+    def _tick_saves(self, now: float) -> None:
+        held, is_broken = self.saves.holds_ranks, self.state is SessionState.BROKEN
+        self.saves.tick(self.cell, bool(self.recovery), is_broken, bool(self.shutdown), now)
+        if held and not self.is_at_work:
+            self.limits.idle_since = now
+        self._tell_agents()
 
     # The notebook
 
@@ -255,16 +316,19 @@ class Supervisor:
         if not self.launcher.epoch and self.launcher.can_spawn:
             self._spawn(now)
 
-    def restart(self, env: dict[str, Variable] | None, now: float) -> None:
-        """Without an `env`, the ranks get that of the last start."""
+    def restart(self, env: dict[str, Variable] | None, keeps: bool, now: float) -> None:
+        """Without an `env`, the ranks get that of the last start. `keeps`: a restore follows."""
+        self._kept_before_end = (self.limits.before_end or self._kept_before_end) if keeps else None
+        self.limits.before_end = None if keeps else self.limits.before_end
         self._machine.fire(Trigger.RESTART)
         self._break_off("restarted", "The ranks were restarted.", now)
         self.launcher.env = self.launcher.env if env is None else env
-        self._spawn(now)
+        self._spawn(now, keeps)
 
-    def _spawn(self, now: float) -> None:
+    def _spawn(self, now: float, keeps: bool = False) -> None:
         self.roster = Roster(self.launcher.spawn(), self.outbox.events, self.nodes)
-        self.history = self.history.for_fresh_ranks()
+        self.history, self._told_agents = self.history.for_fresh_ranks(), None
+        self.saves.on_fresh_ranks(self.roster, keeps)
         self.breakage, self._starting_since, self.limits.idle_since, self.drift = None, now, None, Drift()
         if self.limits.before_end:  # it could overwrite a checkpoint with a model that is untrained
             text = "The before-end cell went with the old ranks. Register it again."
@@ -346,6 +410,11 @@ class Supervisor:
                 self.queries.handle(rank.rank, event)
             case rank_link.Fault():
                 self.on_fault(event, rank.label)
+            case rank_link.Said(remark) if self.cell and remark not in self._said:
+                self._said.add(remark)
+                self.notebook.say(remark, self.cell.number)
+            case _ if isinstance(event, save_link.SaveEvent):
+                return self.saves.handle(rank.rank, event, now)
         if not self.has_started:
             if isinstance(event, rank_link.Failed):
                 self._fail_start(layout.failed(rank, event), now)
@@ -373,12 +442,14 @@ class Supervisor:
         self.close(ending, now)
         live = self.nodes.live
         for rank in [rank for rank in self.roster if rank.agent not in live]:
-            self._on_rank(rank, rank_link.Died("its node is gone", ""), self.launcher.epoch, now)
+            self._on_rank(rank, NODE_GONE, self.launcher.epoch, now)
 
     # Cells
 
     def begin_cell(self, begin: client_link.BeginCell, now: float, is_from_notebook: bool = True) -> int:
-        self._cells += 1
+        self._cells, self._said = self._cells + 1, set()
+        self.saves.on_cell_begun(begin, now)
+        self._tell_agents()
         self.transcripts.begin(self._cells, begin, len(self.roster))
         has_group = self._machine.fire(Trigger.BEGIN)
         self.cell = Cell(
@@ -435,6 +506,8 @@ class Supervisor:
     def _conclude(self, cell: Cell, outcome: outcomes.Outcome) -> None:
         self.cell = None
         outcome = self.shutdown.amend(cell, outcome, self.why_broken) if self.shutdown else outcome
+        if self.saves.on_cell_ended(cell, outcome) and self._kept_before_end:
+            self.limits.before_end, self._kept_before_end = self._kept_before_end, None
         self.transcripts.conclude(outcome)
         self.last_outcome = outcome if self.transcripts.get(cell.number) else self.last_outcome
         if cell.begin.action:
@@ -453,6 +526,7 @@ class Supervisor:
         self.limits.idle_since = now
         if self.breakage or self.roster.lost or self.roster.within(RankState.STUCK):
             self.breakage = self.breakage or causes.GroupAborted()
+            self.saves.note([explain.aborted(False)] if explain.has_garbage(self.roster, self.is_guarded) else [])
             self.roster.order(None, rank_link.Abort(0))  # so that the survivors' collectives fail instead of hanging
             self._machine.fire(Trigger.BREAK)
         else:
@@ -472,7 +546,7 @@ class Supervisor:
             self.recovery.tick(now)
             if self.recovery.is_over:
                 news = [] if self.roster.lost else [Remark("ranks_returned", "The stuck ranks have come back.")]
-                for remark in [*news, *self.recovery.remarks]:
+                for remark in [*news, *self.recovery.remarks, *self.saves.note(self.recovery.remarks)]:
                     self.notebook.say(remark, lasting=True)
                 self.breakage, self.recovery = self.recovery.breakage, None
                 self._settle(now)
@@ -494,5 +568,7 @@ class Supervisor:
             self._watch_late_recovery(now)
         self._tell_drift(now, patience=0.5 + self.roster.slack)
         self.queries.tick(self.roster, now)
+        if self.has_started:
+            self._tick_saves(now)
         if self.shutdown:
             self._watch_shutdown(self.shutdown, now)

@@ -86,9 +86,9 @@ class TimeLimits:
     @property
     def lead(self) -> float:
         """How long before the time limit the session begins to end. Some schedulers leave no grace at all."""
-        if self.before_end:
+        if self.before_end or self.request.autosave or self.request.end_margin:
             return self.request.end_margin or min(END_MARGIN, _LEAD_SHARE * self._length)
-        return min(self.margin, timeouts.TO_EXIT, _LEAD_SHARE * self._length) if self._is_in_a_job else 0
+        return min(timeouts.TO_EXIT, _LEAD_SHARE * self._length) if self._is_in_a_job else 0
 
     def closes_in(self, now: float) -> int | None:
         return None if self.ends_at is None else max(0, round(self.ends_at - self.lead - now))
@@ -121,9 +121,8 @@ class TimeLimits:
 
     def _warning(self, in_cell: bool, now: float) -> tuple[object, str]:
         release, left = self.release(in_cell), self.closes_in(now)
-        saving = (
-            "Its before-end cell runs then." if self.before_end else "A `%%ddp --before-end` cell would save your work."
-        )
+        saving = "Its variables are saved then." if self.request.autosave else "`%hpc_ddp save` would keep your work."
+        saving = "Its before-end cell runs then." if self.before_end else saving
         if release and release[0] - now <= min(300, release[1] / 2) and (left is None or release[0] - now < left):
             remedy = "Run a cell on the ranks" if release[2] == "--idle-timeout" else "Use `%hpc_ddp attach`"
             when = f"{format_duration(release[0] - now)} ({release[2]})"

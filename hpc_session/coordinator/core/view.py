@@ -114,7 +114,7 @@ class View:
     def _add_times(self, snapshot: Snapshot, now: float) -> None:
         limits, is_busy = self.session.limits, self.session.is_at_work
         release = limits.release(is_busy)
-        snapshot.seconds_left = limits.seconds_left(now)
+        snapshot.seconds_left = limits.closes_in(now)
         snapshot.idle_seconds = None if limits.idle_since is None else round(now - limits.idle_since)
         snapshot.release_in = release and max(0, round(release[0] - now))
         snapshot.warning = (
@@ -132,6 +132,8 @@ class View:
         lost = [rank.rank for rank in roster if (gpu := rank.gpu(now)) and gpu.lost]
         if lost and session.has_started and session.state is not SessionState.BROKEN:
             return "", f"The driver has lost the GPU of {findings.who(roster, lost)}", "bad"
+        if session.saves.restoring or (session.saves.run and session.saves.run.status.state == "working"):
+            return "", f"{'Restoring' if session.saves.restoring else 'Saving'} the variables", "neutral"
         if cell and cell.pauses:
             return "paused", verdict.paused_verdict(cell.pauses), "neutral"
         match session.state:
@@ -152,7 +154,7 @@ class View:
                 return progress, f"Starting: {progress}", "neutral"
             case SessionState.BROKEN:
                 reason = session.why_broken
-                return reason, f"Broken: {reason.splitlines()[0].rstrip('.')}. Save what you need, then restart", "bad"
+                return reason, f"Broken: {reason.splitlines()[0].rstrip('.')}. Use restart --keep", "bad"
             case SessionState.RECOVERING:
                 is_waiting = cell and not cell.recovery
                 reason = "waiting for ranks to finish" if is_waiting else "rebuilding the process group"

@@ -38,7 +38,7 @@ def can_reset() -> bool:
 def reset(state: Any) -> None:
     """Also drops the gathered parameters, which an abort may have spoilt."""
     if not can_reset():
-        for group in _groups(state):
+        for group in groups_of(state):
             group._all_gather_result = None
             group._to_sharded()
     elif state._is_root:
@@ -47,7 +47,7 @@ def reset(state: Any) -> None:
 
 def drop_unreduced_gradients(state: Any) -> None:
     """FSDP2 collects gradients on its gathered parameters, where `zero_grad` doesn't reach them."""
-    for group in _groups(state):
+    for group in groups_of(state):
         for parameter in group.fsdp_params:
             if "unsharded_accumulated_grad" in vars(parameter):  # since torch 2.16 it is the next one
                 parameter.unsharded_accumulated_grad = None
@@ -55,7 +55,7 @@ def drop_unreduced_gradients(state: Any) -> None:
                 parameter._unsharded_param.grad = None
 
 
-def _groups(state: Any) -> list[Any]:
+def groups_of(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group]
 

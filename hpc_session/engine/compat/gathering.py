@@ -15,7 +15,8 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.util.units import format_bytes
 from hpc_session.values import serialization
 
-_SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._composable")
+FSDP = ("torch.distributed.fsdp", "torch.distributed._composable")  # the modules that their hooks are from
+SHARDING = (*FSDP, "torch.distributed.tensor")
 _OF_SHARDING = ("__composable_api_", "_is_fsdp_", "_fsdp_")  # attributes of a module
 
 
@@ -66,12 +67,9 @@ class Gatherer:
             return None
         if isinstance(value, FSDPModule):
             value.reshard()  # after a forward pass it may hold a copy of lower precision
-        elif not any(_is_shardings(hook) for hooks in _hooks(vars(value)).values() for hook in hooks.values()):
+        elif not has_hooks(value, SHARDING):
             return None
-        state = {name: part for name, part in value.__getstate__().items() if not name.startswith(_OF_SHARDING)}
-        state = {name: part for name, part in state.items() if not _is_fsdps_method(part)}
-        for name, hooks in _hooks(state).items():
-            state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_shardings(hook))
+        state = attributes_without(value, SHARDING)
         plain = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
         return serialization.empty, (plain,), state
 
@@ -91,6 +89,19 @@ class Gatherer:
         return serialization.same, (torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole,)
 
 
+def has_hooks(module: Any, owners: tuple[str, ...]) -> bool:
+    return any(_is_from(hook, owners) for hooks in _hooks(vars(module)).values() for hook in hooks.values())
+
+
+def attributes_without(module: Any, owners: tuple[str, ...]) -> dict[str, Any]:
+    """Without FSDP2's own, and without the hooks of these packages."""
+    state = {name: part for name, part in module.__getstate__().items() if not name.startswith(_OF_SHARDING)}
+    state = {name: part for name, part in state.items() if not _is_fsdps_method(part)}
+    for name, hooks in _hooks(state).items():
+        state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_from(hook, owners))
+    return state
+
+
 def _hooks(attributes: dict[str, Any]) -> dict[str, dict[int, Any]]:
     return {name: part for name, part in attributes.items() if name.endswith("_hooks") and isinstance(part, dict)}
 
@@ -100,7 +111,7 @@ def _is_fsdps_method(part: Any) -> bool:
     return type(part) is MethodType and "distributed/fsdp/" in part.__func__.__code__.co_filename
 
 
-def _is_shardings(hook: Any) -> bool:
+def _is_from(hook: Any, owners: tuple[str, ...]) -> bool:
     for wrapped in ("hook", "func"):
         hook = getattr(hook, wrapped, hook)
-    return str(getattr(hook, "__module__", "")).startswith(_SHARDING)
+    return str(getattr(hook, "__module__", "")).startswith(owners)

@@ -11,6 +11,7 @@ class SavedTraceback:
     def __init__(self) -> None:
         self.kept = rank_link.TracebackStatus(0, "nothing")
         self.error: BaseException | None = None
+        self.last_error: BaseException | None = None  # also one that another rank has caused. A save takes its models
 
     @property
     def has_a_function(self) -> bool:
@@ -18,16 +19,18 @@ class SavedTraceback:
 
     def begin_cell(self, cell: int) -> None:
         """Only for the user's cells and scripts: a pull leaves the frames alone."""
-        had_frames = self.error is not None
+        had_frames, self.last_error = self.last_error is not None, None
         self.kept, self.error = rank_link.TracebackStatus(cell, "nothing"), None
         if had_frames:
             gc.collect()  # a cycle holds them
 
     def end_cell(self, finished: rank_link.Finished, error: BaseException | None) -> None:
-        if finished.cell != self.kept.cell or error is None or isinstance(error, SyntaxError | SystemExit):
+        if finished.cell != self.kept.cell or error is None or isinstance(error, SyntaxError):
             return
         if gpu_memory.ran_out(error) or isinstance(error, MemoryError):
             self.kept.what = "out of memory"
-        elif finished.kind in ("error", "fatal", "interrupted"):
+            return
+        self.last_error = None if finished.kind == "ok" else error
+        if finished.kind in ("error", "fatal", "interrupted") and not isinstance(error, SystemExit):
             self.kept.what = "interrupted" if finished.kind == "interrupted" else "error"
             self.error = error

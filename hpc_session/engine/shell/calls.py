@@ -1,7 +1,7 @@
 """What a client can ask of a rank besides running a cell."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,10 @@ _BROADCAST = 64 << 20
 
 
 class Calls:
-    def __init__(self, namespace: dict[str, Any], group: Group, observer: Observer) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], group: Group, observer: Observer, on_pushed: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._on_pushed = on_pushed
         self.namespace, self.group, self._observer = namespace, group, observer
         self._incoming = bytearray()
         self._unpacked: tuple[dict[str, Any], dict[str, Any]] = {}, {}
@@ -78,6 +81,7 @@ class Calls:
         values, needs = self._unpacked
         functions.supply(needs, values)
         self.namespace.update(values)
+        self._on_pushed(values)
         self._discard()
 
     def _discard(self) -> None:

@@ -23,7 +23,7 @@ from hpc_session.engine.shell.ipython_shell import Shell
 from hpc_session.engine.shell.progress_bars import Bars
 from hpc_session.engine.shell.reloader import Reloader
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, environment, messages, rank_link
+from hpc_session.protocol import cell_link, environment, messages, rank_link, save_link
 from hpc_session.transport.stream import Stream
 
 RunCode = Callable[[cell_link.Code], BaseException | None]
@@ -42,7 +42,7 @@ class CellHandler:
         self.shell = Shell(kernel.shell, executor.group)
         self.env_updater, self.reloader = EnvUpdater(followed), Reloader(kernel.shell)
         self.scripts = Scripts(kernel.shell.user_ns, executor.group)
-        self.calls = Calls(kernel.shell.user_ns, executor.group, executor.observer)
+        self.calls = Calls(kernel.shell.user_ns, executor.group, executor.observer, executor.saves.watch.note_pushed)
         self.debugging = Entries(executor.keyboard, executor.interrupts, executor.is_on_all_ranks)
         executor.keyboard.publish = self._publish_prompt
         self._notebook, self._stream = "", CellStream()  # the Jupyter session at its other end
@@ -61,6 +61,8 @@ class CellHandler:
         late_variables.watch()
         executor.on_main_thread = self.loop.call_soon_threadsafe
         executor.run_before_end = self._run_before_end
+        executor.run_restore = self._run_restore
+        executor.saves.begin()
         executor.busy = False
 
     def _dispatch(self, to_kernel: Callable[[list[zmq.Frame]], Any], frames: list[zmq.Frame]) -> Any:
@@ -98,6 +100,14 @@ class CellHandler:
         self.executor.has_begun_before_end = True
         request = cell_link.Run(number, work, code.ranks is None, cell_link.budget(spec.rank, shown), False)
         self._context.run(self._run, request, [], self.run_with_threads)
+
+    def _run_restore(self, order: save_link.Restore) -> None:
+        """It comes through the agent too, so that the shell and the panel can ask for it."""
+        request = cell_link.Run(order.cell, cell_link.Code("", "", 1), True, 0, False)
+        self._context.run(self._run, request, [], lambda _: self.run_restore(order))
+
+    def run_restore(self, order: save_link.Restore) -> None:
+        self.executor.saves.restore(order)
 
     def run_with_threads(self, code: cell_link.Code) -> BaseException | None:
         """A save in the background, such as `async_save`, is part of the cell, and gets the cell's time."""
@@ -147,6 +157,8 @@ class CellHandler:
         self.publisher.begin_cell(request.cell, request.shows_widgets)
         self.executor.keyboard.begin_cell(request.cell, request.has_keyboard)
         self.publisher.is_recorded = is_users = isinstance(request.work, cell_link.Code | cell_link.Script)
+        code = request.work if isinstance(request.work, cell_link.Code) else cell_link.Code("", "", 1)
+        self.executor.saves.begin_cell(code.name, code.source, request.on_all_ranks)
         if is_users:
             self.executor.saved_traceback.begin_cell(request.cell)
         if request.env_update:

@@ -21,6 +21,7 @@ from hpc_session.engine.interrupts import injector, job_signals
 from hpc_session.engine.interrupts.injector import Aborted, Interrupts
 from hpc_session.engine.output import streams
 from hpc_session.engine.output.capture import Capture
+from hpc_session.engine.saving.service import SaveService
 from hpc_session.engine.shell.query_thread import QueryThread
 from hpc_session.engine.training import gpu_memory
 from hpc_session.engine.training.observer import Observer
@@ -28,7 +29,7 @@ from hpc_session.engine.training.repair.regroup import Recoverer
 from hpc_session.engine.training.timing.cell_profiler import Profiler
 from hpc_session.engine.training.timing.step_meter import StepMeter
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages, rank_link, traces
+from hpc_session.protocol import messages, rank_link, save_link, traces
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.transport.channel import Channel
 
@@ -54,6 +55,7 @@ class Executor:
         self.group, self.output, self.channel = group, output, channel
         # Set once the engine runs.
         self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
+        self.run_restore: Callable[[save_link.Restore], None] = lambda _: None
         self.run_before_end: Callable[[rank_link.RunBeforeEnd], None] = lambda _: None
         self.number = 0  # the latest cell that was started or skipped
         self.busy = True
@@ -72,6 +74,9 @@ class Executor:
         self.meter = StepMeter(group, self.observer.steps)
         self.profiler = Profiler(group, self.meter)
         self.observer.steps.listeners += [self.meter, self.profiler, *[gpu_memory.CacheSampler(cache)] * group.on_gpu]
+        self.saves = SaveService(
+            group, self.observer, channel, lambda: self.number, lambda: self.saved_traceback.last_error
+        )
         self._recoverer = Recoverer(group, self.observer, channel)
         self._latest: rank_link.Finished | None = None
         self._lock = threading.Lock()
@@ -185,6 +190,7 @@ class Executor:
         self.output.flush()
         finished = self._ending(error)
         self.observer.end_cell(finished, self._on_all_ranks)
+        self.saves.end_cell(finished)
         with self._logging_faults():
             self.saved_traceback.end_cell(finished, error)
             finished.has_frames = bool(finished.error) and self.saved_traceback.has_a_function
@@ -299,6 +305,7 @@ class Executor:
         self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
         try:
             notes = self._recover(order)
+            self.saves.watch.is_half_updated = False  # or the remarks say so
             self.channel.send(rank_link.Recovered(self.trace(closely=True), notes))
         except Exception as error:
             self.channel.send(rank_link.Log(messages.printable(traceback.format_exc())))

@@ -31,7 +31,7 @@ def _wait(condition: Callable[[], object], deadline: float) -> bool:
 class RankExit(threading.Thread):
     def __init__(self, executor: Executor, order: rank_link.ExitRank) -> None:
         super().__init__(name="hpc-leave", daemon=True)
-        self._executor, self._first = executor, order.first
+        self._executor, self._first, self._save, self._seconds = executor, order.first, order.save, order.seconds
         self._began = time.monotonic()
         self._claim = threading.Lock()  # whichever thread takes it, exits
         self._has_incomplete_save = False
@@ -39,7 +39,7 @@ class RankExit(threading.Thread):
     def run(self) -> None:
         self._executor.channel.send(rank_link.Exiting())
         if self._first and self._executor.has_begun_before_end:  # the coordinator has died since it ordered that
-            _wait(lambda: not self._executor.busy, self._began + self._first.code.seconds)
+            _wait(lambda: not self._executor.busy, self._began + self._seconds)
             self._first, self._began = None, time.monotonic()
         is_free = False
         with faults.guard("end of the running cell", "Exit handlers run all the same."):
@@ -61,7 +61,7 @@ class RankExit(threading.Thread):
         self._has_incomplete_save = not _wait(lambda: not frames.is_saving(), self._began + _FOR_A_SAVE)
         executor.interrupt(rank_link.Interrupt(executor.number))
         # Nobody brings the ranks back into step, so the before-end cell's collectives must fail, not pair up wrongly.
-        if not _wait(has_reacted, time.monotonic() + _TO_REACT) or self._first:
+        if not _wait(has_reacted, time.monotonic() + _TO_REACT) or self._first or self._save:
             executor.abort(executor.number)
         return _wait(has_reacted, time.monotonic() + _TO_REACT)
 
@@ -74,6 +74,9 @@ class RankExit(threading.Thread):
         self._exit()
 
     def _exit(self) -> None:
+        if self._save:
+            self._executor.saves.save_alone(self._save)
+            self._began = time.monotonic()
         joiner = threading.Thread(target=_join_threads, name="hpc-join", daemon=True)
         joiner.start()
         joiner.join(max(0.1, self._began + _FOR_THREADS - time.monotonic()))

@@ -7,12 +7,12 @@ from torch.optim import Optimizer
 from hpc_session.engine import faults, switches
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.drift import DriftWatch
-from hpc_session.engine.training.graceful_stop import GracefulStop
 from hpc_session.engine.training.guard import StepGuard
 from hpc_session.engine.training.iterations import Iterations
 from hpc_session.engine.training.objects import object_registry
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.objects.variables import Variables
+from hpc_session.engine.training.step_boundary import StepBoundary
 from hpc_session.engine.training.step_history import StepHistory
 from hpc_session.engine.training.steps import Steps
 from hpc_session.engine.training.user_state import UserState
@@ -30,13 +30,21 @@ class Observer:
         self._held: list[object] = []  # from a failure until its repair
         self.history = StepHistory(group, self.registry, self.steps)
         self.iterations = Iterations(self.registry, self.steps)
-        self.graceful_stop = GracefulStop(self.steps, self.registry, self.history, interrupt)
+        self.graceful_stop = StepBoundary(self.steps, self.registry, self.history, interrupt)
+        self.save_boundary = StepBoundary(self.steps, self.registry, self.history, lambda: None)
         self.user_state = UserState(group, self.registry, self.steps, self.variables)
         self.drift = DriftWatch(group, self.registry, self.steps, self.history, self.variables, cell)
         # A graceful stop may raise before a backward pass, and the guard before a step, so they come first.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
         guards = [StepGuard(group, self.registry, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [self.graceful_stop, *guards, self.user_state, self.history, self.drift]
+        self.steps.listeners = [
+            self.graceful_stop,
+            self.save_boundary,
+            *guards,
+            self.user_state,
+            self.history,
+            self.drift,
+        ]
         self._has_guard = group.spec.step_guard
         switches.install("training", self.steps.watch)
 
@@ -44,6 +52,11 @@ class Observer:
     def is_guarded(self) -> bool:
         """Whether no optimizer can have stepped on what an abort has left."""
         return self._has_guard and switches.is_on("training") and not self.steps.has_unseen_steps
+
+    def begin_iteration(self) -> None:
+        """For a framework that knows better than the first forward pass does."""
+        self.graceful_stop.begin_iteration()
+        self.save_boundary.begin_iteration()
 
     def release(self) -> None:
         self._held = []
@@ -62,10 +75,11 @@ class Observer:
         steps = self.steps
         steps.end_cell()
         self.graceful_stop.end_cell()
+        self.save_boundary.end_cell()
         finished.training = traces.Training(is_midway=True)  # in case that it can't be found out
         with faults.guard(_PART, _CONSEQUENCE):
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
-            training = traces.Training(steps.done, steps.number, is_midway, self.graceful_stop.has_stopped_on_step)
+            training = traces.Training(steps.done, steps.number, is_midway, self.graceful_stop.was_reached)
             finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
             if finished.kind != "ok" and not switches.is_on("training"):  # it may have trained
                 finished.training = training
@@ -92,6 +106,6 @@ class Observer:
 
     def describe_ending(self, ending: rank_link.Finished | None) -> str | None:
         """The same on ranks that have left the cell at the same point of its code."""
-        if ending is None or self.graceful_stop.has_stopped_on_step:
+        if ending is None or self.graceful_stop.was_reached:
             return ""
         return None if ending.kind in ("interrupted", "secondary") else ending.summary

@@ -16,7 +16,8 @@ RENEWED = Remark("regrouped", "The ranks are connected again and ready for the n
 REPLACED = Remark(
     "group_replaced", "The cell destroyed or replaced the process group, so the session has made a new one."
 )
-RESTART = "`%hpc_ddp restart` gives fresh ranks in the same allocation."
+KEEP = "%hpc_ddp restart --keep"
+RESTART = f"`{KEEP}` gives fresh ranks in the same allocation, with your variables."
 MISPAIRED = Remark(
     "mispaired",
     "Collectives that did not match have completed, with wrong results. If an optimizer has stepped since, load a "
@@ -57,7 +58,7 @@ def finishing(step: int) -> Remark:
 def stopped_on_step(step: int, ranks: int) -> Remark:
     return Remark(
         "stopped_on_step",
-        f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}, and can go on from there.",
+        f"Training stopped after step {step}{' on every rank' if ranks > 1 else ''}.",
         step=step,
     )
 
@@ -242,20 +243,21 @@ def stuck(ranks: Sequence[Rank]) -> Remark:
     )
 
 
+def has_garbage(ranks: Roster, is_guarded: bool) -> bool:
+    """Whether the survivors' optimizers may have stepped on aborted work."""
+    return not is_guarded and any(rank.trace and rank.trace.unfinished for rank in ranks if rank.rank not in ranks.lost)
+
+
 def survivors(ranks: Roster, is_guarded: bool) -> Remark:
     unusable = ranks.within(RankState.STUCK) | ranks.within(RankState.DEAD) | ranks.lost
     alive = [rank.rank for rank in ranks if rank.rank not in unusable]
     if not alive:
-        return Remark("survivors", RESTART)
+        text = f"`{KEEP}` gives fresh ranks in the same allocation. What is lost comes from the latest save, if any."
+        return Remark("survivors", text, KEEP)
     is_spoilt = any((trace := ranks[number].trace) and trace.unfinished for number in alive)
-    kept = (
-        f"{ranks_do(alive, 'keeps its', 'keep their')} variables: save them in a `%%ddp --ranks {span(alive)}` cell, "
-        f"or use `%hpc_ddp pull NAME --rank {alive[0]}`. Then {RESTART}"
-    )
-    return Remark(
-        "survivors",
-        "\n".join([kept, *_optimizer_states(ranks.pick(alive)), *([aborted(is_guarded).text] if is_spoilt else [])]),
-    )
+    kept = f"{ranks_do(alive, 'keeps its', 'keep their')} variables. {RESTART}"
+    lines = [kept, *_optimizer_states(ranks.pick(alive)), *([aborted(is_guarded).text] if is_spoilt else [])]
+    return Remark("survivors", "\n".join(lines), KEEP)
 
 
 def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
@@ -277,7 +279,7 @@ def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
         if name in partial:
             texts.append(
                 f"Of {name} and its weights, each rank holds only its own part ({where}). What the lost ranks held "
-                "is gone, so a sharded model needs an earlier checkpoint."
+                "is gone, so that comes from the latest save, if there is one."
             )
         else:
             texts.append(f"Of {name} and its weights, each holds a whole replica: {where}.")

@@ -204,6 +204,7 @@ class Layout:
                     step_guard=request.step_guard,
                     training_hooks=request.training_hooks,
                     ranks_per_gpu=place.ranks_per_gpu,
+                    save_marker=self.plan.saves.root.marker if self.plan.saves else "",
                 )
                 orders[agent].specs.append(spec)
                 share, has_gpu = 100 * place.node.cpus / place.size, bool(uuid) or request.backend == "nccl"

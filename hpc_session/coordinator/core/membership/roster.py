@@ -8,12 +8,14 @@ from hpc_session.coordinator.core.event_log import EventLog, Ordered
 from hpc_session.coordinator.core.membership.nodes import Nodes
 from hpc_session.coordinator.core.states import RankState, Trigger, next_state
 from hpc_session.coordinator.core.step_metrics import MetricsWindow
-from hpc_session.protocol import agent_link, rank_link, traces
+from hpc_session.protocol import agent_link, rank_link, save_link, traces
 from hpc_session.snapshot import GpuStatus
 
 STALE_AFTER = 5.0
 HISTORY_STEP = 2.0
 GPU_ACTIVE = 5  # percent
+_FREQUENT = rank_link.Probe, save_link.FileReply
+NODE_GONE = rank_link.Died("its node is gone", "")
 
 
 def _blend(mean: float | None, value: float, weight: float) -> float:
@@ -205,5 +207,5 @@ class Roster:
             by_agent.setdefault(rank.agent, []).append(rank.rank)
         for agent in self._agents if targets is None else by_agent:
             self._nodes.send(agent, agent_link.Orders(by_agent.get(agent), order))
-        if not isinstance(order, rank_link.Probe) and (targets is None or by_agent):
+        if not isinstance(order, _FREQUENT) and (targets is None or by_agent):
             self._events.add(Ordered(type(order).__name__), targets or range(len(self)))

@@ -32,7 +32,10 @@ class Variables:
         top = self.top_level()
         yield from _public(dict(top), kinds) if kinds else top
         for name, value in top:
-            if not issubclass(type(value), _NOT_LOOKED_INTO) and len(inside := _inside(value)) <= _LARGEST_HOLDER:
+            if (
+                not issubclass(type(value), _NOT_LOOKED_INTO)
+                and len(inside := attributes_of(value, with_items=True)) <= _LARGEST_HOLDER
+            ):
                 yield from ((f"{name}.{key}", item) for key, item in _public(inside, kinds))
 
     def name_of(self, wanted: Any) -> str | None:
@@ -73,8 +76,8 @@ def is_module(value: Any) -> bool:
     return issubclass(type(value), torch.nn.Module) and "training" in vars(value)
 
 
-def _inside(value: Any) -> dict[Any, Any]:
-    if issubclass(type(value), dict):
+def attributes_of(value: Any, with_items: bool = False) -> dict[Any, Any]:
+    if with_items and issubclass(type(value), dict):
         return dict(dict.items(value)) if dict.__len__(value) <= _LARGEST_HOLDER else {}
     try:
         attributes = object.__getattribute__(value, "__dict__")

@@ -1,10 +1,10 @@
-"""After the stop button, every rank leaves the training loop behind the same step.
+"""Has every rank act between two iterations of its training loop, behind the same step: to stop, or to save.
 
-Asked to stop, a rank that is training offers the earliest step that it can still end on, and
-promises not to go beyond it for now. The coordinator picks the latest of the offers. Each rank trains on to that step,
-runs the rest of its loop's body, and raises KeyboardInterrupt where the next iteration begins: at a forward pass that
-records gradients, a pipeline's step, or else a backward pass. Schedulers, scalers, averages and the user's counters
-have then all seen the same steps. If no step comes soon, the rank gives up, and is interrupted wherever it is.
+A rank that is training offers the earliest step that it can still act after, and promises not to go beyond it for now.
+The coordinator picks the latest of the offers. Each rank trains on to that step, runs the rest of its loop's body, and
+acts where the next iteration begins: at a forward pass that records gradients, a pipeline's step, or else a backward
+pass. Schedulers, scalers, averages and the user's counters have then all seen the same steps. If no step comes soon
+after the stop button, the rank gives up, and is interrupted wherever it is.
 """
 
 import threading
@@ -30,12 +30,9 @@ _TO_BEGIN, _TO_GIVE_UP = 1.0, 2.0
 _LONGEST_ROUND = 16  # steps of several optimizers that belong together
 
 
-class GracefulStop(Listener):
-    def __init__(
-        self, steps: Steps, known: ObjectRegistry, history: StepHistory, interrupt: Callable[[], None]
-    ) -> None:
-        """`interrupt` raises KeyboardInterrupt."""
-        self._steps, self._registry, self._interrupt = steps, known, interrupt
+class StepBoundary(Listener):
+    def __init__(self, steps: Steps, known: ObjectRegistry, history: StepHistory, action: Callable[[], None]) -> None:
+        self._steps, self._registry, self.action = steps, known, action
         self._history = history
         self._lock = threading.Lock()
         self._periods: deque[float] = deque(maxlen=5)
@@ -44,7 +41,7 @@ class GracefulStop(Listener):
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
     def begin_cell(self) -> None:
-        self.has_stopped_on_step = False
+        self.was_reached = False
         self._offer: int | None = None
         self._target: int | None = None
         self._done, self._ends_round = 0, False
@@ -63,6 +60,7 @@ class GracefulStop(Listener):
         with self._lock:
             self._patient_until = time.monotonic() + patience if patience else 0
             if self._is_stepping(_TO_BEGIN) or self._may_be_saving():
+                self._target = None
                 self._offer = self._done + 1
             return rank_link.StopOffer(cell, self._offer, self._steps.number + 1, self._period)
 
@@ -125,14 +123,18 @@ class GracefulStop(Listener):
             self.begin_iteration()
 
     def begin_iteration(self) -> None:
+        if self._offer is None and self._hook and is_main_thread():
+            self._remove_hook()
         if (offer := self._offer) is None or self._done < offer or self._steps.in_backward or not is_main_thread():
             return
         while (target := self._target) is None and self._offer is not None:
             time.sleep(0.001)
         if target is not None and self._done >= target + (0 if self._ends_round else _LONGEST_ROUND) and self.cancel():
-            self.has_stopped_on_step = True
+            self.was_reached = True
             self._remove_hook()
-            self._interrupt()
+            self.action()
+            if self._moved is not None:  # a save takes longer than a step
+                self._moved = time.monotonic()
 
     def _remove_hook(self) -> None:
         if self._hook:

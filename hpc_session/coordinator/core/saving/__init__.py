@@ -1,0 +1,1 @@
+"""When the ranks save and restore, and how that is followed."""

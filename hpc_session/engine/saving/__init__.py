@@ -1,0 +1,1 @@
+"""Saves the variables of all ranks, and brings them back."""
