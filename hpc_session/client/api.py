@@ -140,9 +140,13 @@ def _news_of_saves() -> str:
 
 def restore(folder: saving.PathLike | None = None, *, trust: bool = False) -> Session:
     """Brings a save's variables back, by default this notebook's latest. Without a session, it first starts one."""
+    running = own.live()
+    for record in [running.record] if running else _left_by_this_notebook():
+        if (snapshot := registry.snapshot(record)).ending or snapshot.state == "ended":  # it may be saving
+            registry.await_end(record)
     chosen = saving.choose(folder, trust)
-    if not own.live():
-        if left := [record for record in _left_by_this_notebook() if not registry.snapshot(record).ending]:
+    if not (running and records.is_live(records.reload(running.record) or running.record)):
+        if left := _left_by_this_notebook():
             raise HpcSessionError(
                 f"This notebook's session {left[-1].name} still runs, and its variables may be newer than the save. "
                 "`%hpc_ddp attach` gets them back. After that, `%hpc_ddp restore` would replace them.",

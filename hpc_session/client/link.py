@@ -105,8 +105,8 @@ class Link:
             self.socket = sockets.lasting_client(zmq.Context.instance(), key, role)
             self.socket.connect(record.address or "")
         except (OSError, ValueError, zmq.ZMQError):
-            if reason := _why_ended(record):  # a coordinator notes that, removes its key, and only then exits
-                raise Ended(record.name, reason) from None
+            if _why_ended(record):  # a coordinator notes that, removes its key, and only then exits
+                raise ended(record) from None
             raise NoAnswer(f"Session {record.name} is starting or ending, or its key is damaged. Try again.") from None
 
     def __enter__(self) -> "Link":

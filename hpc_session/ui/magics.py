@@ -129,9 +129,9 @@ class Magics:
         shared_commands.perform(call, None if "session" in call.options else _own_record(Invocation(call.name)))
 
     def _restore(self, call: Invocation) -> None:
-        had_session = own.live()
+        before = own.attachment
         api.restore(call.first, trust="trust" in call.options)
-        if not had_session:
+        if own.attachment is not before:
             monitor.show(own.require()[0].record)
 
     def _auto(self, call: Invocation) -> None:

@@ -258,7 +258,8 @@ def whole(model):
 @needs_fsdp2
 @pytest.mark.both(needs=4)
 def test_shards_are_cut_anew_for_another_number_of_ranks(nb, backend):
-    nb.ok(f"{SHARDED}\ntrain(3)")
+    nb.ok(f"{SHARDED}\ntrain(3); fsdp = models['fsdp']")
+    nb.ok("%%ddp\nwith torch.no_grad(): fsdp(torch.ones(1, 7, device=device))")  # which leaves it gathered
     save(nb, "sharded")
     expected = nb.each("whole(models['plain']).tolist()")[0]
     nb.ok("import hpc_session\nloaded = hpc_session.load('sharded')['models']")

@@ -98,7 +98,7 @@ def _place(
                 best.name, "rank_lost", problem, best.cell, best.kind in TRAINING_KINDS
             )
             return
-        if behind or len({each.steps for each in held.values()}) > 1:
+        if behind and best.kind in TRAINING_KINDS:
             merged.doubt = f"the ranks' shards of {best.name} are not of the same step"
     is_replica = best.is_replica and (best.kind != "helper" or evidence != "differs")
     is_code = best.kind in _THE_SAME_ON_ALL and evidence != "differs"

@@ -101,7 +101,7 @@ class SaveService:
     def end_cell(self, finished: rank_link.Finished) -> None:
         with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
             if finished.kind != "fatal" and not finished.trace.cuda_error:
-                self.watch.end_work(finished.kind != "ok")
+                self.watch.end_work()
 
     def _variables(self) -> dict[str, Any]:
         variables = dict(self._observer.variables.namespace)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy
 import torch
 import xxhash
 
@@ -54,7 +55,8 @@ def _chunks_of(tensor: Any) -> Iterator[Any]:
 
 def bytes_of(tensor: Any) -> memoryview:
     flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return memoryview(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+    # After `numpy()`, its storage could never be resized again, which FSDP2 does in each step.
+    return memoryview(numpy.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)))
 
 
 def copy_bytes(data: bytes, target: Any) -> None:

@@ -46,11 +46,24 @@ class TrainingWatch(Listener):
         self._weights: list[int | None] = []  # theirs, when this cell began
         self._pushed = WeakIdKeyDictionary()  # parameters, each with its model's name
         self._is_on_all_ranks, self._calls = True, 0
+        self._level()
 
     @property
     def progress(self) -> tuple[bool, int, int]:
-        ticks = sum(map(epoch_of, self._observer.registry.all(LRScheduler)))
-        return not self.is_half_updated, sum(self._steps.totals.values()), ticks
+        """In the latest cell of all ranks, since only that is the same on all."""
+        ticks = sum(epoch_of(each) - self._epochs.get(each, 0) for each in self._observer.registry.all(LRScheduler))
+        return not self.is_half_updated, self._done, ticks
+
+    def _level(self) -> None:
+        self._done, self._epochs = 0, WeakIdKeyDictionary()
+        for each in self._observer.registry.all(LRScheduler):
+            self._epochs[each] = epoch_of(each)
+
+    def after_repair(self) -> None:
+        """It has brought the ranks level, or its remarks have put their state in doubt."""
+        name_of, self.is_half_updated = self._observer.variables.name_of, False
+        self._failed = [(weakref.ref(each), bool(name_of(each))) for each in self._steps.tallies] or self._failed
+        self._level()
 
     def note_pushed(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -60,14 +73,14 @@ class TrainingWatch(Listener):
     def begin_work(self, on_all_ranks: bool) -> None:
         self._is_on_all_ranks, self._calls = on_all_ranks, groups.count_calls() if self._pushed else 0
         self._weights = self._weights_of_the_failed()
+        if on_all_ranks:
+            self._level()
 
-    def end_work(self, has_failed: bool) -> None:
-        if tallies := self._steps.tallies:
+    def end_work(self) -> None:
+        if self._steps.tallies:
             self.is_half_updated = self._steps.is_half_updated
         if not self._steps.done:
             self._notice_new_weights()
-        if has_failed and tallies:
-            self._failed = [(weakref.ref(each), bool(self._observer.variables.name_of(each))) for each in tallies]
         self._look(sampling.AT_THE_END)
 
     def after_backward(self) -> None:
@@ -85,7 +98,7 @@ class TrainingWatch(Listener):
                 self._look(number)
 
     def after_step(self, optimizer: Any) -> None:
-        self.has_unused_gradients = False
+        self.has_unused_gradients, self._done = False, self._done + self._is_on_all_ranks
 
     def _look(self, step: int) -> None:
         if samples := self._sampler.look((self._cell(), step), compares=self._group.spec.world_size > 1):

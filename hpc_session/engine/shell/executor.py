@@ -305,7 +305,8 @@ class Executor:
         self.output.begin(0)  # what torch prints meanwhile is about our calls, not the user's
         try:
             notes = self._recover(order)
-            self.saves.watch.is_half_updated = False  # or the remarks say so
+            if order.cell is not None:
+                self.saves.watch.after_repair()
             self.channel.send(rank_link.Recovered(self.trace(closely=True), notes))
         except Exception as error:
             self.channel.send(rank_link.Log(messages.printable(traceback.format_exc())))
