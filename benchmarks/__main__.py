@@ -5,7 +5,7 @@ import os
 import platform
 from importlib.metadata import version
 
-from benchmarks import causes, cluster, controller, coordinator, costs, peers, soak, throughput, workloads
+from benchmarks import causes, cluster, controller, coordinator, costs, peers, saves, soak, throughput, workloads
 
 BENCHMARKS = {
     "peers": peers.main,
@@ -17,6 +17,9 @@ BENCHMARKS = {
     "timing": causes.cost,
     "volume": costs.volume,
     "soak": soak.main,
+    "saves": saves.cost,
+    "saves-unshared": saves.unshared,
+    "kills": saves.kills,
     "coordinator": coordinator.main,
     "controller": controller.main,
     "slurm": cluster.overhead,

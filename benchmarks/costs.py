@@ -2,13 +2,12 @@
 
 import json
 import time
-from pathlib import Path
 from statistics import median
 
 from harness import Kernel
 
 from benchmarks import launchers
-from benchmarks.measure import RUNS, cpu_percent, everything, head, new_place, row, seconds, typical
+from benchmarks.measure import RUNS, cpu_percent, everything, growth_of, head, new_place, row, seconds, typical
 from benchmarks.workloads import FIRST_STEP, machine
 
 
@@ -46,19 +45,6 @@ def browser_rate(kernel, code):
     return len(json.dumps(result.messages, default=str)) / 1000 / (time.perf_counter() - began)
 
 
-def _growth(processes, action):
-    """The seconds, and the most megabytes by which any process grew at its peak."""
-
-    def read(process, field):
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
-
-    for process in processes:
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the earlier peak
-    before, elapsed = {process: read(process, "VmRSS") for process in processes}, seconds(action)
-    return f"{elapsed:.1f}", f"{max(read(process, 'VmHWM') - size for process, size in before.items()):,.0f}"
-
-
 def volume():
     with new_place() as place:
         kernel = place.kernel()
@@ -67,7 +53,7 @@ def volume():
         head("4 local ranks", "s", "largest growth of a process, MB")
         for lines in (250_000, 1_000_000, 4_000_000):
             cell = f"%%ddp\nfor n in range({lines // 4}): print('line', n, 'of rank', rank)"
-            row(f"{lines:,} lines", *_growth(processes, lambda cell=cell: kernel.ok(cell)))
-        row("`push` of 1 GB", *_growth(processes, lambda: kernel.ok("%hpc_ddp push big")))
+            row(f"{lines:,} lines", *growth_of(processes, lambda cell=cell: kernel.ok(cell)))
+        row("`push` of 1 GB", *growth_of(processes, lambda: kernel.ok("%hpc_ddp push big")))
         assert kernel.each("big[-9:].tolist()") == [kernel.value("big[-9:].tolist()")] * 4
-        row("`pull` of 1 GB", *_growth(processes, lambda: kernel.ok("%hpc_ddp pull big")))
+        row("`pull` of 1 GB", *growth_of(processes, lambda: kernel.ok("%hpc_ddp pull big")))

@@ -74,6 +74,19 @@ def cpu_percent(processes, meanwhile):
     return 100 * (spent() - before) / elapsed
 
 
+def growth_of(processes, action):
+    """The seconds, and the most megabytes by which any process grew at its peak."""
+
+    def read(process, field):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+    for process in processes:
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the earlier peak
+    before, elapsed = {process: read(process, "VmRSS") for process in processes}, seconds(action)
+    return f"{elapsed:.1f}", f"{max(read(process, 'VmHWM') - size for process, size in before.items()):,.0f}"
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

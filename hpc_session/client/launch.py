@@ -38,7 +38,9 @@ def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:
 
 def _save_settings(record: records.Record, plan: Plan) -> SaveSettings:
     request = record.request
-    root = Path(request.save_dir).expanduser().absolute() if request.save_dir else saves.default_root()
+    root = (
+        Path(os.path.expandvars(request.save_dir)).expanduser().absolute() if request.save_dir else saves.default_root()
+    )
     try:
         location = saves.prepare(root, record)
     except HpcSessionError as error:

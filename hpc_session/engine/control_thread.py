@@ -29,8 +29,8 @@ class ControlThread(threading.Thread):
 
     def _handle(self, order: rank_link.Order) -> None:
         match order:
-            case rank_link.Probe(closely):
-                self.executor.answer_probe(closely)
+            case rank_link.Probe(closely, is_any_saving):
+                self.executor.answer_probe(closely, is_any_saving)
             case rank_link.Interrupt():
                 self.executor.interrupt(order)
             case rank_link.StopAtStep():

@@ -12,7 +12,7 @@ from hpc_session.protocol.outcomes import Outcome, Remark, Transcript
 from hpc_session.protocol.rank_link import BeforeEnd, InputReply, Prompt, Question
 from hpc_session.protocol.request import Owner
 from hpc_session.protocol.save_format import Manifest
-from hpc_session.protocol.save_link import Location
+from hpc_session.protocol.save_link import Location, Replaced
 from hpc_session.snapshot import Sample, Snapshot
 
 
@@ -99,8 +99,8 @@ class StartSave(Message):
     """Answered by `SaveStatus`."""
 
     location: Location | None = None  # None: a new folder
-    purpose: Literal["typed", "restart", "start"] = "typed"
-    replaces_sound: bool = False  # the folder has a save whose state is not in doubt
+    purpose: Literal["typed", "restart", "start", "backup"] = "typed"
+    replaces: Replaced = "nothing"
 
 
 class StartRestore(Message):

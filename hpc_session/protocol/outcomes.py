@@ -29,8 +29,9 @@ RemarkKind = Literal[
     "fault", "earlier_cell", "signal", "suspended", "resumed", "ending_soon", "ending", "before_end_dropped",
     "before_end_began", "before_end_ran", "before_end_failed", "incomplete_save", "killed", "unknown",
     # Saves
-    "saved", "save_failed", "not_saved", "save_may_not_fit", "state_in_doubt", "before_end_skipped", "restored",
+    "save_failed", "not_saved", "save_may_not_fit", "state_in_doubt",
     "not_restored", "from_earlier_save", "other_world", "renamed", "replaced", "trainer_resumes", "unwrapped",
+    "saved_in_a_cell",
 ]  # fmt: skip
 
 

@@ -227,6 +227,7 @@ RankEvent = (
 
 class Probe(Message):
     closely: bool = False
+    is_any_saving: bool = False  # a rank is writing a checkpoint, which a stop waits for
 
 
 class Interrupt(Message):
@@ -239,6 +240,7 @@ class Interrupt(Message):
 class StopAtStep(Message):
     cell: int
     step: int | None  # None: now
+    lookahead: int = 0  # so many more steps may be made, to reach the end of an outer loop's body
 
 
 class PrepareAbort(Message):

@@ -11,7 +11,7 @@ from hpc_session.protocol.request import Owner, Request
 
 SAVE_FORMAT = 1
 MANIFEST = "manifest.json"
-SETTINGS, RANDOM_STATES = "(settings)", "(random states)"  # of the process; they are stored as variables are
+SETTINGS = "(settings)"  # of the process. They are stored as a variable is, and so is each random state
 
 # In the order in which they are saved and restored. A helper is a scheduler or a scaler.
 VariableKind = Literal["settings", "import", "definition", "model", "optimizer", "helper", "trainer", "value", "random"]
@@ -52,7 +52,7 @@ class SavedVariable(Struct, omit_defaults=True):
         return {name: tensor for name, tensor in self.tensors.items() if tensor.whole is not None}
 
 
-class LeftOut(Struct, frozen=True, omit_defaults=True):
+class Omission(Struct, frozen=True, omit_defaults=True):
     name: str
     cause: Literal["cannot_pickle", "no_space", "unfinished", "rank_lost"]
     problem: str = ""
@@ -90,6 +90,7 @@ class Manifest(Struct, kw_only=True):
     token: str = ""  # the names of its files begin with this
     created: float = 0
     is_automatic: bool = True
+    is_backup: bool = False  # of what a restore has replaced. It is restored only by its name
     session: str = ""  # its name, and the time of its start
     owner: Owner | None = None
     cwd: str = ""
@@ -102,7 +103,9 @@ class Manifest(Struct, kw_only=True):
     contents: str = ""  # a file's name, and
     checksum: str = ""  # the checksum of that file
     files: dict[str, int] = {}  # each one's size
-    left_out: list[LeftOut] = []
+    left_out: list[Omission] = []
+    needs_set_up: list[str] = []  # the variables that can only be filled in place
+    position: Literal["between cells", "in a cell", "after a step"] = "between cells"  # the last: in mid-iteration
     lost_ranks: list[int] = []  # those that could not save all that they had
     doubt: str = ""  # why its training state is known, or feared, to be wrong
     base: str = ""  # the folder of an earlier save, which has what this one lacks

@@ -10,6 +10,9 @@ from hpc_session.protocol.save_format import Manifest
 
 Moment = tuple[int, int]  # a cell's number, and how many steps of it had begun
 
+# What a folder holds. A sound save is replaced only by another, and one that has trained only by one that has.
+Replaced = Literal["nothing", "sound", "trained"]
+
 
 class Location(Struct, frozen=True):
     folder: str
@@ -30,6 +33,7 @@ class VariableSamples(Message):
 
     moment: Moment
     checksums: dict[str, int | None]  # None: it has been deleted
+    recent: dict[str, int | None] = {}  # from looks that each rank times for itself
 
 
 class StateSize(Message):
@@ -74,9 +78,9 @@ class RestoreResult(Message):
 class FileCall(Message):
     """One operation on a save's folder. It is answered by a `FileReply`."""
 
-    action: Literal["read", "write", "sync", "size", "publish", "free", "remove"]
+    action: Literal["read", "write", "sync", "size", "publish", "free"]
     folder: str
-    name: str = ""  # for "remove", the beginning of the files' names
+    name: str = ""
     offset: int = 0
     size: int = 0
     data: bytes = b""
@@ -103,7 +107,9 @@ class Save(Message):
     manifest: Manifest
     ranks: list[int]  # that take part
     at_step: int | None = None  # of the running cell
+    lookahead: int = 16  # as in `StopAtStep`. Nobody waits for a save's last few steps
     is_broken: bool = False  # the ranks may have got unequally far
+    replaces: Replaced = "nothing"
     is_alone: bool = False  # no coordinator is left to say which ranks live
     lost: dict[int, VariableSamples] = {}  # the latest of each rank that can't save all that it had
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from hpc_session.protocol.save_format import MANIFEST
 from hpc_session.protocol.save_link import FileCall, FileReply
 
+DRAFT = "-manifest"  # the end of its name
 OWN_FILE = re.compile(r"[0-9a-f]{12}-[\w.-]+|\.session-[\w.-]+")  # all that a save's folder holds, but its manifest
 
 
@@ -20,7 +21,7 @@ def perform(call: FileCall) -> FileReply:
 
 def _perform(call: FileCall, folder: Path) -> FileReply:
     path, reply = folder / call.name, FileReply(call.number)
-    if call.action != "free" and call.name != MANIFEST and not OWN_FILE.fullmatch(call.name + "x"):
+    if call.action != "free" and call.name != MANIFEST and not OWN_FILE.fullmatch(call.name):
         return FileReply(call.number, error=f"{call.name!r:.100} is not the name of a save's file")
     match call.action:
         case "read":
@@ -35,16 +36,15 @@ def _perform(call: FileCall, folder: Path) -> FileReply:
             _sync(path)
         case "size":
             reply.size = path.stat().st_size
-        case "publish":
+        case "publish":  # only if its draft is still there. Deleting that is how a save is given up
+            with path.open("r+b") as file:
+                file.write(call.data)
             _sync(path)
             path.replace(folder / MANIFEST)
             _sync(folder)
         case "free":
             folder.mkdir(mode=0o700, exist_ok=True)
             reply.size = shutil.disk_usage(folder).free
-        case "remove":
-            for each in folder.glob(f"{call.name}*"):
-                each.unlink(missing_ok=True)
     return reply
 
 

@@ -17,7 +17,7 @@ from hpc_session.protocol.request import Owner
 from hpc_session.protocol.save_format import MANIFEST, SAVE_FORMAT, Manifest
 from hpc_session.protocol.save_link import Location
 from hpc_session.storage import records
-from hpc_session.storage.save_files import OWN_FILE
+from hpc_session.storage.save_files import DRAFT, OWN_FILE
 
 KEPT = 2  # automatic saves, for each notebook
 _NAMED_BY_US = re.compile(r"(.+-\d{8}-\d{6})-\d+")  # a session's prefix, and a number
@@ -110,7 +110,7 @@ def locate(given: str | os.PathLike[str]) -> Path:
     """A path, or the last part of a listed one."""
     if not os.fspath(given).isprintable() or not os.fspath(given):
         raise HpcSessionError(f"{os.fspath(given)!r:.200} is not a folder's name that a save can have.", "usage")
-    path = Path(given).expanduser().absolute()
+    path = Path(os.path.expandvars(given)).expanduser().absolute()
     listed = [] if path.exists() else [each for each in _folders() if each.name == os.fspath(given)]
     return Path(os.path.abspath(listed[0] if len(listed) == 1 and _NAMED_BY_US.fullmatch(listed[0].name) else path))
 
@@ -181,16 +181,19 @@ def of_session(record: records.Record) -> list[StoredSave]:
 
 def best(found: Sequence[StoredSave]) -> StoredSave | None:
     """The latest, but one whose state is in doubt only if there is no other."""
+    found = [save for save in found if not save.manifest.is_backup]
     return next((save for save in reversed(found) if not save.manifest.doubt), found[-1] if found else None)
 
 
 def surplus(found: Sequence[StoredSave]) -> list[StoredSave]:
     """Among one notebook's saves, oldest first. No save displaces one that is better in some way. Pure."""
     automatic = [save for save in found if save.manifest.is_automatic]
-    sound = [save for save in automatic if not save.manifest.doubt]
+    backups = [save for save in automatic if save.manifest.is_backup]
+    sound = [save for save in automatic if not save.manifest.doubt and not save.manifest.is_backup]
     whole = [save for save in sound if save.manifest.is_whole]
     trained = [save for save in sound if save.manifest.step and not save.manifest.lacks_training_state]
-    kept = [*automatic[-1:], *sound[-KEPT:], *whole[-1:], *trained[-1:]]
+    kept = [*automatic[-1:], *sound[-KEPT:], *whole[-1:], *trained[-1:], *backups[-1:]]
+    kept += sorted(trained, key=lambda save: save.manifest.step or 0)[-1:]  # a short trial must not displace a long run
     bases = {save.manifest.base for save in found if save in kept or save not in automatic}
     return [save for save in automatic if save not in kept and str(save.folder) not in bases]
 
@@ -211,6 +214,8 @@ def delete(folder: Path) -> None:
 
 def tidy(folder: Path, record: records.Record) -> None:
     """After an attempt to save into this folder: deletes what no manifest names, and the saves that are surplus."""
+    for draft in folder.glob(f"{'[0-9a-f]' * 12}-?{DRAFT}"):  # first, so that no rank can publish what is deleted below
+        draft.unlink(missing_ok=True)
     try:
         save = load(folder)
     except HpcSessionError as error:
@@ -223,7 +228,7 @@ def tidy(folder: Path, record: records.Record) -> None:
         if OWN_FILE.fullmatch(path.name) and path.name not in save.manifest.files:
             path.unlink(missing_ok=True)
     for old in surplus(of_notebook(save.manifest.owner, save.manifest.cwd)):
-        if str(old.folder) != record.restored_from:
+        if str(old.folder) != record.restored_from and not save.manifest.is_backup:  # which a restore follows
             delete(old.folder)
 
 

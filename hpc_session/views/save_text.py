@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from hpc_session.protocol.save_format import LeftOut, Manifest
+from hpc_session.protocol.save_format import Manifest, Omission
 from hpc_session.util.units import format_bytes
 from hpc_session.util.wording import count, some
 
@@ -29,7 +29,7 @@ def brief(manifest: Manifest) -> str:
     return f"{step}{size(manifest)}"
 
 
-def left_out(those: Iterable[LeftOut]) -> list[str]:
+def left_out(those: Iterable[Omission]) -> list[str]:
     """One sentence for each cause. Models and optimizers come first."""
     names: dict[str, list[str]] = defaultdict(list)
     for each in sorted(those, key=lambda each: not each.is_training_state):
@@ -44,6 +44,11 @@ def doubt(manifest: Manifest) -> str:
     return f"Its training state may be wrong: {manifest.doubt}." if manifest.doubt else ""
 
 
+def needs_set_up(manifest: Manifest) -> str:
+    names = some(manifest.needs_set_up)
+    return names and f"Only the state of {names} could be saved. Run the cell that makes it before you restore."
+
+
 def news(folder: str, manifest: Manifest, command: str) -> str:
     """For a user who comes back after a session's end."""
     lacking = [each for each in manifest.left_out if each.is_training_state or each.cause != "cannot_pickle"]
@@ -51,13 +56,15 @@ def news(folder: str, manifest: Manifest, command: str) -> str:
         f"The variables of {count(manifest.world_size, 'rank')} were saved at {moment(manifest.created, time.time())} "
         f"({brief(manifest)}), in {folder}. `{command}` brings them back."
     )
-    return "\n".join(filter(None, [first, doubt(manifest), *left_out(lacking)]))
+    return "\n".join(filter(None, [first, doubt(manifest), needs_set_up(manifest), *left_out(lacking)]))
 
 
 def listing(found: Sequence[tuple[str, Manifest]]) -> str:
     rows = [("folder", "notebook", "time", "step", "size", "ranks", "")]
     for folder, manifest in found:
-        remarks = ["automatic"] * manifest.is_automatic + ["may be wrong"] * bool(manifest.doubt)
+        remarks = ["before a restore" if manifest.is_backup else "automatic"] * manifest.is_automatic + [
+            "may be wrong"
+        ] * bool(manifest.doubt)
         remarks += ["in part"] * (not manifest.is_whole)
         notebook = manifest.owner.path.rpartition("/")[2] if manifest.owner else ""
         created, step = time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), str(manifest.step or "-")

@@ -59,8 +59,8 @@ def test_a_loop_is_saved_as_it_runs_and_at_the_time_limit(place):
     nb.ok(ENDLESS.replace("%%ddp", "%%ddp --background"))
     seen = set()
     until(lambda: seen.update(manifests(place)) or len(seen) > 3)
-    margin = 3600 + nb.status()["seconds_left"] - 3  # the rest of the time
-    nb.ok(f"%hpc_ddp set --end-margin {margin}s")
+    # All but a few seconds of the rest. A slow machine may have used those up meanwhile.
+    until(lambda: nb.run(f"%hpc_ddp set --end-margin {3596 + nb.status()['seconds_left']}s").status == "ok")
     step = nb.run("%hpc_ddp wait").remarks["stopped_on_step"]["step"]
     assert place.end_kind() == "time_limit"
     place.assert_nothing_left()

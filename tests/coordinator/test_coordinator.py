@@ -267,9 +267,9 @@ def test_a_broken_cuda_context_or_a_failed_repair_offers_a_restart():
 
 
 def test_the_time_limit_is_announced_10_and_2_minutes_ahead_whatever_the_scheduler_does():
-    simulation = Simulation(1, 1).register()
+    simulation = Simulation(1, 1, Request(end_margin=30)).register()
     simulation.session.plan.launch = NewJob("", "", [], "")
-    simulation.handle(JobStatus("running", seconds_left=700))
+    simulation.handle(JobStatus("running", seconds_left=730))
     simulation.handle(JobStatus("unknown", "Unable to contact slurm controller"))
     told = [(simulation.run(seconds), len(notices(simulation)))[1] for seconds in (98, 4, 476, 4, 68)]
     assert (told, {notice.kind for notice in notices(simulation)}) == ([0, 1, 1, 2, 2], {"ending_soon"})

@@ -79,7 +79,8 @@ def silent(is_closed=False):
     [
         ("idle", 60, idle),
         ("no_notebook", 60, without_a_notebook),
-        ("time_limit", 60, limited),
+        ("time_limit", 48, limited),  # a fifth is kept free
+        ("time_limit", 60, lambda: limited(autosave=False)),
         ("start_timeout", 20, lambda: Nodes([b"gpu02"], start_timeout=20)),
         ("start_failed", 20, lambda: Nodes(start_timeout=20).register(but=[1])),
         ("node_lost", 40, silent),

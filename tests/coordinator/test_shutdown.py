@@ -249,7 +249,7 @@ open(f'order{rank}', 'a').write(f'handled {len(got)}')""")
 
 def test_a_time_limit_on_this_machine_sends_the_signal_and_then_saves(place):
     nb = kernel_with(place, "coordinator", "coordinator.core.shutdown", _FOR_HANDLERS=1)
-    nb.ok("%hpc_ddp start --cpu-ranks 1 --time 1h --signal SIGUSR1@60s --end-margin 3599s")
+    nb.ok("%hpc_ddp start --cpu-ranks 1 --time 1h --signal SIGUSR1@60s --end-margin 3599s --autosave off")
     nb.fails("%hpc_ddp set --end-margin 2h", kind="usage")
     handlers = "got = []\nfor number in (10, 15): __import__('signal').signal(number, lambda n, _: got.append(n))"
     nb.ok(f"%%ddp\n{RESUMABLE}\n{handlers}")

@@ -31,7 +31,7 @@ SHOWN = {
         "mean loss: 1.5",
     ],
     "05": ["Lightning sees rank 1 of 2", "cube root of x. -> mathematics", "Delete a directory. -> system"],
-    "06": ["all_reduce within", "I hold 50%", "Run it with: bash train-", "on every rank", "[0] saved after step"],
+    "06": ["all_reduce within", "I hold 50%", "Run it with: bash train-", "Saved the variables", "back after step"],
 }
 SHOWN_ON_GPUS = {"01": ["on cuda:1", *SHOWN["01"][1:]], "02": ["with cuda:3", *SHOWN["02"][1:]]}
 WAIT = "while not __import__('hpc_session').current().{}: __import__('time').sleep(0.1)".format

@@ -142,5 +142,5 @@ def test_a_days_work_runs_and_prints_the_words_that_the_page_quotes(place):
             output = kernel.ok(re.sub(r"--gpus \d+", "--cpu-ranks 2", cell)).text
         for line in quoted.splitlines():
             assert without_what_varies(line.removesuffix("...")) in without_what_varies(output)
-    for name in ("last.pt", "digits.pt", "train.py", "train.sh"):
+    for name in ("digits.pt", "train.py", "train.sh"):
         assert (place.folder / name).exists()

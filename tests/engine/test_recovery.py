@@ -357,7 +357,7 @@ def test_a_dead_rank_is_named_and_the_survivors_can_still_save(nb, shared_place)
     assert "survivors" in nb.result.remarks
     status = nb.status()
     assert (status["state"], status["ranks"][2]["activity"]) == ("broken", "dead")
-    assert "--ranks 0-1,3" in nb.fails("%%ddp\n1", kind="broken")
+    assert "%hpc_ddp restart --keep" in nb.fails("%%ddp\n1", kind="broken")
     nb.ok("%%ddp --ranks 0\ntorch.save(model.state_dict(), 'rescued.pt')")
     assert (shared_place.folder / "rescued.pt").stat().st_size > 10**6
     nb.ok("%hpc_ddp pull rank --rank 3")

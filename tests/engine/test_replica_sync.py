@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from simulation import Simulation
 
 from hpc_session.coordinator.core.cells import deadlock
-from hpc_session.engine.training import damage, graceful_stop
+from hpc_session.engine.training import damage, step_boundary
 from hpc_session.engine.training.objects import checksums
 from hpc_session.engine.training.repair import replica_sync, user_state_diff
 from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, ReplicaReport
@@ -125,15 +125,17 @@ def test_two_flipped_signs_do_not_cancel_in_a_checksum():
 @pytest.mark.parametrize("period", [0.1, 30])
 def test_a_stop_waits_for_its_step_by_the_time_that_steps_take(monkeypatch, period):
     clock, steps, optimizer = SimpleNamespace(now=0.0), Steps(), torch.nn.Identity()
-    monkeypatch.setattr(graceful_stop, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    stop = graceful_stop.GracefulStop(steps, None, None, None)
+    monkeypatch.setattr(step_boundary, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    stop = (boundary := step_boundary.StepBoundary(steps, None, None)).stop
     for _ in range(3):
         clock.now, steps.backwards = clock.now + period, steps.backwards + 1
-        stop.after_step(optimizer)
+        boundary.after_step(optimizer)
     clock.now += 2 * period
-    assert (stop.offer(1, patience=0).step, stop.is_overdue) == (4, False)
+    assert (stop.offer(1, patience=0).step, stop.is_overdue(False)) == (4, False)
     clock.now += period + 2.5
-    assert stop.is_overdue
+    assert not stop.is_overdue(is_another_saving=True)
+    clock.now += 2.5
+    assert stop.is_overdue(False)
     stop.cancel()
     assert stop.offer(1, patience=0).step is None
 

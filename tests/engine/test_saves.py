@@ -4,8 +4,9 @@ import json
 import pickletools
 
 import pytest
+import torch
 from harness import needs_fsdp2, until
-from saved_training import ENDLESS, SET_UP, save, trail
+from saved_training import ENDLESS, SET_UP, manifests, save, trail
 from training import repeats_gloo, repeats_nccl
 
 pytestmark = pytest.mark.both(needs=2)
@@ -102,12 +103,14 @@ for each in (learner, logged):
     each.net(torch.ones(2, device=device)).sum().backward(); each.optimizer.step()
 gan.first(torch.ones(1, 2, 3, 3, device=device)).sum().backward(); gan.own.step()
 learner.net(torch.ones(2, device=device)).sum().backward()  # these gradients wait for a step
-w = torch.ones(3, device=device, requires_grad=True); loose = torch.optim.SGD([w], 1); settings = loose.param_groups[0]
+w = torch.ones(3, device=device, requires_grad=True); rate = torch.tensor(1.0)
+loose = torch.optim.SGD([w], rate); settings = loose.param_groups[0]
 table = torch.arange(5000.0, device=device); row = table[10:20]
 shared = [1]; one, other = {"a": shared}, {"b": [shared]}
 array, half, sparse = np.arange(9000.0), torch.ones(3, dtype=torch.bfloat16), torch.eye(2).to_sparse()
 np.save(f"mapped{rank}.npy", array); mapped = np.load(f"mapped{rank}.npy", mmap_mode="r")
 generator, team = torch.Generator().manual_seed(rank), dist.new_group([0, 1])
+recurrent, normed = nn.GRU(2, 2).to(device), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
 compiled = torch.compile(nn.Linear(2, 2).to(device), backend="eager")
 doubled = torch.compile(lambda x: 2 * x, backend="eager")
 batches, mine, _hidden = (n for n in range(3)), rank * 10, "kept"
@@ -124,6 +127,8 @@ assert gan.second.weight is gan.first.weight is gan.own.param_groups[0]["params"
 assert gan.first.weight.is_contiguous(memory_format=torch.channels_last) and gan.first.weight.device == device
 assert learner.optimizer.param_groups[0]["params"][0] is learner.net.module.weight
 assert loose.param_groups[0]["params"][0] is w and settings is loose.param_groups[0] and w.requires_grad
+assert normed(torch.ones(2)).shape == (2,) and "weight" in normed.parametrizations
+assert settings["lr"] is rate and recurrent(torch.ones(1, 2, device=device))[0].shape == (1, 2)
 assert one["a"] is other["b"][0] is shared and (mine, _hidden) == (rank * 10, "kept")
 assert ("only_here" in globals()) == (rank == 0) and xml.dom.minidom and "count += 1" in inspect.getsource(counter)
 assert array[-1] == mapped[-1] == 8999 and isinstance(mapped, np.memmap) and half.dtype == torch.bfloat16
@@ -147,6 +152,51 @@ def test_variables_of_many_kinds_keep_their_ties_and_the_rest_is_named(nb, backe
     assert nb.each("facts()") == before
     assert nb.each("logged_net.module.weight.tolist()") == weights  # its holder has a file
     nb.ok(TIES)
+
+
+CHANGING = """%%ddp
+import types
+torch.manual_seed(0)
+config, masks, history = types.SimpleNamespace(heat=1.0), {"out": torch.ones(1, 4, device=device)}, []
+class Stats:
+    count = 0
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self._carried, self.phase = config, (torch.zeros(4, device=device),), "warm"
+        self.first, self.drop, self.out = torch.nn.Linear(4, 4), torch.nn.Dropout(0.1), torch.nn.Linear(4, 1)
+    def forward(self, x):
+        x = self.drop(self.first(x)) / self.config.heat + self._carried[0] * len(self.phase)
+        self._carried = (x.detach().mean(0) / 10,)
+        return self.out(x)
+model = DDP(Net().to(device), find_unused_parameters=True)
+model.module.out.weight.register_hook(lambda gradient, masks=masks: gradient * masks["out"])
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def train(steps, history=history):
+    for _ in range(steps):
+        optimizer.zero_grad(); model(torch.randn(2, 4, device=device)).sum().backward(); optimizer.step()
+        Stats.count += 1; config.heat *= 0.9; history.append(Stats.count)
+        if Stats.count == 2:
+            model.module.drop.p, model.module.phase, masks["out"] = 0.5, "the main one", masks["out"] / 2
+            model.module.first.bias.requires_grad_(False)
+"""
+
+
+@repeats_nccl
+def test_what_the_set_up_cells_have_made_gets_all_that_the_training_had_changed(nb, shared_place):
+    state = "history, [p.tolist() for p in model.parameters()]"
+    nb.ok(f"{CHANGING}\ntrain(3)\n%hpc_ddp save\ntrain(3)")
+    expected = nb.each(state)
+    nb.ok(f"{CHANGING}\n%hpc_ddp restore")  # which first saves the training that it replaces
+    assert [each["step"] or 0 for each in manifests(shared_place).values() if each["is_backup"]][-1:] == [0]
+    nb.ok("%%ddp\ntrain(3)")
+    for weights, right in zip(nb.each(state), expected, strict=True):
+        assert weights[0] == right[0]
+        torch.testing.assert_close(*([torch.tensor(each) for each in side[1]] for side in (weights, right)))
+    nb.ok("%hpc_ddp restore")
+    assert nb.each("history")[0] == [1, 2, 3]
+    nb.ok(f"%hpc_ddp restore {list(manifests(shared_place))[-1]}")
+    assert nb.each("history")[0] == [1, 2, 3, 4, 5, 6]
 
 
 @repeats_nccl
@@ -186,22 +236,32 @@ def test_a_running_loop_is_saved_between_two_iterations_and_goes_on(nb, shared_p
     assert nb.each("step, scheduler.last_epoch, weights()") == [expected] * backend.size
 
 
+OWN = """
+import pathlib
+is_main, part, rate = rank == 0, torch.arange(8.0, device=device)[rank::2].clone(), 0.5
+stream, path, root, history = np.random.default_rng(rank), pathlib.Path(f"part{rank}"), pathlib.Path("data"), []
+def note():
+    if rank == 0: history.append(1)
+"""
+
+
 def test_a_rank_that_dies_gets_what_was_equal_and_no_guess(nb, backend):
     resize(nb, backend, 2)
-    nb.ok(
-        f"{SET_UP}\nis_main, part, rate = rank == 0, torch.arange(8.0, device=device)[rank::2].clone(), 0.5\ntrain(1)"
-    )
+    nb.ok(f"{SET_UP}\n{OWN}\ntrain(1)")
     nb.ok("%%ddp --before-end\nprint('still registered')")
     nb.ok("%%ddp\ntrain(1)")
     expected = nb.each("step, epoch, weights()")
+    nb.ok(
+        "%%ddp\nfrom hpc_session.engine.saving.sampling import VariableSampler as _V; _V.is_due = True; del _V; note()"
+    )
     nb.fails("%%ddp\nif rank == 0: __import__('os').kill(__import__('os').getpid(), 9)\ntrain(1)", kind="died")
     result = nb.ok("%hpc_ddp restart --keep")
     assert nb.each("step, epoch, weights()") == expected
-    assert nb.each("rate, sampler.rank, len(data), type(model).__name__") == [
+    assert nb.each("root and rate, sampler.rank, len(data), type(model).__name__") == [
         [0.5, rank, 96, "DistributedDataParallel"] for rank in (0, 1)
     ]
-    own = ["is_main", "part", "losses"]
-    assert nb.each(f"[name in globals() for name in {own}]") == [[False] * 3, [True] * 3]
+    own = ["is_main", "part", "losses", "stream", "path", "history"]
+    assert nb.each(f"[name in globals() for name in {own}]") == [[False] * len(own), [True] * len(own)]
     assert all(name in result.text for name in own) and nb.status()["before_end"]
     nb.ok("%%ddp\nlosses = []\ntrain(1)")
     assert len(set(nb.each("weights()"))) == 1
@@ -212,19 +272,23 @@ def test_a_rank_that_dies_gets_what_was_equal_and_no_guess(nb, backend):
 def test_a_broken_cuda_context_costs_one_command(nb, backend, culprits):
     nb.ok(f"{SET_UP}\ntrain(1)")
     saved = nb.each("step, weights()")
-    save(nb)
-    nb.ok("%%ddp\ntrain(1); newer = [rank]")
+    save(nb, "sound")
+    nb.ok(
+        "%%ddp\ntrain(1); newer = [rank]; scaler = torch.amp.GradScaler(); scaler.scale(torch.ones(1, device=device));"
+    )
     latest = nb.each("step, weights()")
     nb.fails(
         f"%%ddp\nif {culprits}: torch.ones(2, device=device)[torch.tensor([5], device=device)].item()",
         kind="cuda_error",
     )
+    if culprits == "True":  # a save without a model must not replace one that has it
+        nb.fails("%hpc_ddp save sound", kind="save_failed")
     result = nb.ok("%hpc_ddp restart --keep")
     assert nb.each("step, weights()") == (saved if culprits == "True" else latest), result.text
     assert nb.each("newer[0], next(model.parameters()).device == device") == [
         [rank, True] for rank in range(backend.size)
     ]
-    nb.ok("%%ddp\ntrain(1)")
+    nb.ok(f"%%ddp\ntrain(1); assert {culprits == 'True'} or scaler.get_scale() == 65536")
 
 
 SHARDED = """%%ddp

@@ -322,7 +322,7 @@ def test_the_cause_of_an_end_is_named_without_job_history(job, name, first, seco
 
 @pytest.mark.parametrize("name", having("vanished"))
 def test_a_job_that_vanishes_while_its_nodes_answer_is_believed_gone_only_after_minutes(job, name):
-    job = job(name).start()
+    job = job(name, end_margin=30).start()
     for reply in ("vanished", "running", "vanished", "vanished"):  # the first is a mistake
         job.poll(reply)
         assert (job.wait(160), job.snapshot.state) == (None, "ready")

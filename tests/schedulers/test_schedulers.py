@@ -206,10 +206,10 @@ def test_plain_hosts_need_no_shared_folder(place):
         assert nb.value("bool((back == big + 2).all())")
         until(lambda: "logged 2" in nb.ok("%hpc_ddp logs --rank 2").text)
         nb.ok("%%ddp\nmodel = DDP(torch.nn.Linear(900, 900))\n%hpc_ddp save")
-        total = nb.each("model.module.weight.sum().item()")
+        total = nb.each("model.module.weight[::99, -1].tolist()")
         nb.fails("%%ddp\nif rank == 2: __import__('os').kill(__import__('os').getpid(), 9)", kind="died")
         nb.ok("%hpc_ddp restart --keep")
-        assert nb.each("model.module.weight.sum().item(), int(back[-1])") == [
+        assert nb.each("model.module.weight[::99, -1].tolist(), int(back[-1])") == [
             [total[0], 2_999_999 + n] for n in range(3)
         ]
         assert not lab("ls", private, host="gpu01")

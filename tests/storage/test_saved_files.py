@@ -12,20 +12,21 @@ from hypothesis import strategies as st
 
 import hpc_session
 from hpc_session.protocol.request import Request
-from hpc_session.protocol.save_format import LeftOut, Manifest
+from hpc_session.protocol.save_format import Manifest, Omission
 from hpc_session.storage import logs, records, saves
 
 SAMPLE = TESTS / "data" / "save-1"
 KINDS = {
     "trained": {"step": 5},
+    "long": {"step": 1000},
     "untrained": {},
     "typed": {"step": 5, "is_automatic": False},
     "in doubt": {"step": 5, "doubt": "the ranks differ"},
-    "unfinished": {"step": 5, "left_out": [LeftOut("data", "unfinished")]},
+    "unfinished": {"step": 5, "left_out": [Omission("data", "unfinished")]},
     "without shards": {
         "step": 5,
         "lost_ranks": [1],
-        "left_out": [LeftOut("model", "rank_lost", is_training_state=True)],
+        "left_out": [Omission("model", "rank_lost", is_training_state=True)],
     },
 }
 
@@ -49,14 +50,15 @@ def test_no_save_displaces_a_better_one(history):
     def last(*kinds):
         return {max((number for number, kind in enumerate(history) if kind in kinds), default=len(history) - 1)}
 
-    assert last(*KINDS) | last("trained", "unfinished") | last("trained", "untrained") <= kept.keys()
+    assert last(*KINDS) | last("trained", "long", "unfinished") | last("trained", "long", "untrained") <= kept.keys()
     assert {number for number, kind in enumerate(history) if kind == "typed"} <= kept.keys()
     assert all(int(each.base) in kept for each in kept.values() if each.base)
-    assert sum(each.is_automatic for each in kept.values()) <= 7
+    assert sum(each.is_automatic for each in kept.values()) <= 8
 
 
 def test_a_notebook_keeps_two_automatic_saves():
     assert list(after(["trained"] * 5)) == [3, 4]
+    assert list(after(["long", *["trained"] * 4])) == [0, 3, 4]
 
 
 def test_the_logs_of_all_sessions_have_one_limit(tmp_path, monkeypatch):

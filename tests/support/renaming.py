@@ -15,11 +15,12 @@ import types
 from pathlib import Path
 
 COMPAT = Path(__file__).parents[2] / "hpc_session" / "engine" / "compat"
-_OF_OTHER_LIBRARIES = ("__init__", "frameworks", "gathering", "lightning", "names")
+# No training depends on these: they are for other libraries, or for one command, which fails without their names.
+_NOT_FOR_TRAINING = ("__init__", "frameworks", "gathering", "lightning", "names", "rebuilding", "trainers", "zero")
 
 
 def modules():
-    return sorted(path.stem for path in COMPAT.glob("*.py") if path.stem not in _OF_OTHER_LIBRARIES)
+    return sorted(path.stem for path in COMPAT.glob("*.py") if path.stem not in _NOT_FOR_TRAINING)
 
 
 def private_names(module):

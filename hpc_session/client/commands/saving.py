@@ -70,9 +70,9 @@ def make(record: Record, folder: PathLike | None) -> StoredSave:
     if folder is not None:
         replaced = saves.require_room(path := saves.locate(folder))
         link.require_alive(record)
-        start = client_link.StartSave(
-            saves.prepare(path, record), replaces_sound=bool(replaced and not replaced.manifest.doubt)
-        )
+        start = client_link.StartSave(saves.prepare(path, record))
+        if replaced and not replaced.manifest.doubt:
+            start.replaces = "trained" if replaced.manifest.step else "sound"
     status = _follow(record, start)
     if status.state == "failed" or not status.manifest:
         raise HpcSessionError(
@@ -85,7 +85,8 @@ def make(record: Record, folder: PathLike | None) -> StoredSave:
 def describe(made: StoredSave) -> list[str]:
     """What was saved, and then the warnings."""
     first = f"Saved the variables ({save_text.brief(made.manifest)}) in {made.folder}."
-    return [first, *filter(None, [save_text.doubt(made.manifest)]), *save_text.left_out(made.manifest.left_out)]
+    warnings = save_text.doubt(made.manifest), save_text.needs_set_up(made.manifest)
+    return [first, *filter(None, warnings), *save_text.left_out(made.manifest.left_out)]
 
 
 def save(record: Record, folder: PathLike | None) -> Path:
@@ -95,7 +96,7 @@ def save(record: Record, folder: PathLike | None) -> Path:
 
 
 def latest(notebook: Owner | None) -> StoredSave:
-    found = saves.of_notebook(notebook, os.getcwd())
+    found = [each for each in saves.of_notebook(notebook, os.getcwd()) if not each.manifest.is_backup]
     if not (best := saves.best(found)):
         others = " `%hpc_ddp saves` lists other notebooks' saves: name one's folder." if saves.find_all()[0] else ""
         raise HpcSessionError(f"This notebook has no save.{others}", "no_save")
@@ -103,8 +104,8 @@ def latest(notebook: Owner | None) -> StoredSave:
     if best is not found[-1]:
         text = f"A later save, {found[-1].folder}, is passed over, since {found[-1].manifest.doubt}. Name it to get it."
         frontend.say(text, "stderr")
-    elif not best.manifest.step and furthest.manifest.step:
-        text = f"The latest save has no trained model. {furthest.folder} has one, of step {furthest.manifest.step}."
+    elif (furthest.manifest.step or 0) > (best.manifest.step or 0):
+        text = f"An earlier save had trained further, to step {furthest.manifest.step}: {furthest.folder}."
         frontend.say(text, "stderr")
     return best
 
@@ -116,11 +117,22 @@ def choose(folder: PathLike | None, trust: bool) -> list[StoredSave]:
 
 def restore(record: Record, chosen: list[StoredSave]) -> None:
     manifest = chosen[0].manifest
+    backup = _follow(record, client_link.StartSave(purpose="backup"))
+    if backup.state == "failed" and backup.kind != "no_save":
+        raise HpcSessionError(
+            f"The ranks have trained since the last save, and that could not be saved: {backup.problem.rstrip('.')}. "
+            "So nothing was restored. To give it up, use `%hpc_ddp restart` first.",
+            "save_failed",
+        )
+    if backup.manifest:
+        brief, name = save_text.brief(backup.manifest), Path(backup.folder).name
+        frontend.say(f"The ranks' present variables were saved first ({brief}). `%hpc_ddp restore {name}` gets those.")
     # The name of a save's contents is its own, so a node that has this file has this very save.
     locations = [Location(str(each.folder), str(each.folder / each.manifest.contents)) for each in chosen]
     usable = [each for each in chosen if not each.manifest.doubt and not each.manifest.lacks_training_state]
-    base = min(usable, key=lambda each: not each.manifest.is_whole, default=None)
-    status = _follow(record, client_link.StartRestore(locations, str(base.folder) if base else "", manifest.doubt))
+    status = _follow(
+        record, client_link.StartRestore(locations, str(usable[0].folder) if usable else "", manifest.doubt)
+    )
     if status.state == "failed":
         raise CellError(f"The restore failed. {status.problem}", kind=status.kind)
     step = f", after step {status.step}" if status.step else ""
@@ -157,7 +169,12 @@ def restart_keeping(record: Record, restart: Callable[[], object]) -> None:
         chosen = chosen[1:]
     elif status.state == "failed":
         frontend.say("No rank is left that has the variables, so they come from the latest save.", "stderr")
-    restart()
+    try:
+        restart()
+    except KeyboardInterrupt:
+        raise Interrupted(
+            "The ranks go on restarting. Run the same command again, and it brings the variables back."
+        ) from None
     restore(record, chosen)
 
 

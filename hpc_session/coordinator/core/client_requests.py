@@ -104,19 +104,19 @@ class ClientRequests:
         session, saves = self.session, self.session.saves
         if saves.restoring or (saves.run and saves.run.purpose != "periodic"):
             return Refused("Another save or a restore is under way.", "busy")
-        is_lacking = session.state is SessionState.BROKEN and not all(
-            each.is_whole for rank in session.roster for each in rank.optimizers
-        )
-        if start.replaces_sound and (saves.doubt or is_lacking):
-            why = saves.doubt or "a lost rank has taken a part of the training's state with it"
-            return Refused(
-                f"That folder has a sound save, and it is not replaced, since {why}. Name another.", "save_failed"
-            )
         if start.purpose == "start" and not (saves.is_automatic and saves.has_unsaved):
             return client_link.SaveStatus(0, "done")
+        if start.purpose == "backup" and session.is_busy:
+            return _STILL_AT_WORK
+        if start.purpose == "backup" and not (saves.is_automatic and saves.has_trained and not saves.doubt):
+            return client_link.SaveStatus(0, "done")
+        if (
+            start.purpose == "restart" and saves.kept
+        ):  # the ranks have only what a restore that was broken off gave them
+            return client_link.SaveStatus(0, "done", saves.kept)
         if start.purpose == "restart" and session.cell and not session.cell.is_stopping:
             session.interrupt(None, now)
-        return saves.begin(start.purpose, start.location)
+        return saves.begin(start.purpose, start.location, start.replaces)
 
     def _save_status(self, number: int, cancels: bool, now: float) -> client_link.SaveStatus | Refused:
         saves = self.session.saves
@@ -132,8 +132,7 @@ class ClientRequests:
         limits = self.session.limits
         has_replaced = bool(limits.before_end)
         self.session.set_before_end(code if code.source else None)
-        is_killed_at_limit = limits.ends_at is not None and self.session.plan.is_in_a_job
-        seconds = round(limits.lead) if is_killed_at_limit else limits.margin
+        seconds = limits.margin if limits.ends_at is None else round(limits.lead)
         return client_link.Registered(has_replaced, seconds, limits.closes_in(now))
 
     def on_notebook(self, event: NotebookPacket, now: float) -> None:

@@ -13,11 +13,11 @@ _FAILED = "If the log names a missing module, package or program, correct --setu
 _NODE = "Start again. If that node fails again, tell the site's administrators."
 _ALSO_GONE = "The job is gone too, and the scheduler doesn't say whether the job was cancelled."
 _NEXT_STEPS: dict[EndKind, str] = {
-    "time_limit": "To go on, start again. --time asks for longer.",
-    "preempted": "The scheduler needed its nodes. Start again; another --partition or --qos may be safer.",
+    "time_limit": "--time asks for longer.",
+    "preempted": "The scheduler needed its nodes. Another --partition or --qos may be safer.",
     "node_lost": _NODE,
     "agent_lost": _NODE,
-    "signal": "That is how a scheduler, or the `kill` command, ends a program. To go on, start again.",
+    "signal": "That is how a scheduler, or the `kill` command, ends a program.",
     "never_starts": "Ask for less, or for another partition.",
     "job_ended": "Start again. If this recurs, `%hpc_ddp doctor --probe` says what is in the way.",
     "launcher_exited": "`%hpc_ddp doctor --probe` tries that command, and says what is in the way.",

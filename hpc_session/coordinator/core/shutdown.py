@@ -4,7 +4,7 @@ Whatever the reason for the end, a session goes through these states, and skips 
 deadline, so that the GPUs are always given back.
 
 - SIGNAL_HANDLERS. Only after a signal, or at the time limit. The ranks get SIGTERM. Code with a handler of its own
-  knows best how to end, so it is left alone, unless it just trains on while a before-end cell waits.
+  knows best how to end, so it is left alone, unless it just trains on while a save waits.
 - STOPPING. The running cell is stopped as by the stop button, so a training loop ends on a step. If the ranks' own
   clean-up takes too long, the button is pressed again.
 - BEFORE_END. The before-end cell runs, as a cell like any other, on the ranks that are sound.
@@ -56,6 +56,7 @@ class Shutdown:
         limits: TimeLimits,
         roster: Roster,
         cell: Cell | None,
+        saves: bool,
         log: EventLog,
         now: float,
     ) -> None:
@@ -64,6 +65,9 @@ class Shutdown:
         self._plan, self._limits, self._roster, self._stopped_cell = plan, limits, roster, cell
         self._cause = ending.kind  # as first seen; the scheduler may explain a signal later
         self._code, self._margin = limits.before_end, limits.margin
+        self._keeps_time = saves or bool(self._code)  # for what comes after the running cell
+        if self._keeps_time and ending.kind == "time_limit":
+            self._margin = round(limits.lead) or self._margin
         self._began = self._entered = self._pressed = self._seen_saving = now
         self._deadline = now + self._margin
         self._steps: int | None = None
@@ -145,7 +149,7 @@ class Shutdown:
         if all(rank.signal_acks.get("SIGTERM") is None for rank in ranks):  # a warning's handler may have only begun
             warned = [since for rank in ranks for since in rank.signal_acks.values() if since is not None]
             return bool(warned) and now < max(warned) + min(_FOR_HANDLERS, self._room / 4)
-        if self._code:
+        if self._keeps_time:
             steps = max(rank.trace.steps if rank.trace else 0 for rank in ranks)
             self._steps = steps if self._steps is None or waited < _FOR_HANDLERS else self._steps
             return steps <= self._steps and waited < self._room / 2
@@ -153,13 +157,13 @@ class Shutdown:
         return now < max(self._deadline, (has_grace and self._limits.ends_at) or 0)
 
     def _limit_for_stopping(self, cell: Cell | None, now: float) -> float:
-        """The before-end cell keeps half of the time, unless a checkpoint is being written already."""
+        """The before-end cell and the save keep half of the time, unless a checkpoint is being written already."""
         ranks = self._roster.pick(cell.running if cell else ())
         if saving := [rank.rank for rank in ranks if rank.trace and rank.trace.is_saving]:
             self._seen_saving = now
             if now > self._deadline and (remark := explain.incomplete_save(saving)) not in self.remarks:
                 self.remarks.append(remark)
-        if not self._code:
+        if not self._keeps_time:
             return self._deadline
         after_save = min(self._deadline, self._seen_saving + _PRESS_EVERY)
         return max(self._began + self._room / 2, self._entered + self._room / 4, after_save)

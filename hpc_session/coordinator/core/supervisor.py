@@ -107,7 +107,10 @@ class Supervisor:
         if not self.has_started or self.suspension.is_on:
             self.end(ending, now)
         elif not self.shutdown:
-            self.shutdown = Shutdown(ending, self.plan, self.limits, self.roster, self.cell, self.outbox.events, now)
+            saves = self._wants_final_save(ending)
+            self.shutdown = Shutdown(
+                ending, self.plan, self.limits, self.roster, self.cell, saves, self.outbox.events, now
+            )
             if self.cell:
                 self.notebook.say(Remark("ending", f"The session is ending: {ending.headline}."), self.cell.number)
 
@@ -406,6 +409,8 @@ class Supervisor:
         match event:
             case rank_link.Fingerprints():
                 self.drift.handle(rank.rank, event, now)
+            case rank_link.Finished():
+                self.saves.on_finished(event)
             case rank_link.Answer():
                 self.queries.handle(rank.rank, event)
             case rank_link.Fault():

@@ -86,9 +86,9 @@ class TimeLimits:
     @property
     def lead(self) -> float:
         """How long before the time limit the session begins to end. Some schedulers leave no grace at all."""
-        if self.before_end or self.request.autosave or self.request.end_margin:
+        if self.before_end or self.request.autosave:
             return self.request.end_margin or min(END_MARGIN, _LEAD_SHARE * self._length)
-        return min(timeouts.TO_EXIT, _LEAD_SHARE * self._length) if self._is_in_a_job else 0
+        return min(self.margin, timeouts.TO_EXIT, _LEAD_SHARE * self._length) if self._is_in_a_job else 0
 
     def closes_in(self, now: float) -> int | None:
         return None if self.ends_at is None else max(0, round(self.ends_at - self.lead - now))

@@ -69,7 +69,7 @@ class Gatherer:
             value.reshard()  # after a forward pass it may hold a copy of lower precision
         elif not has_hooks(value, SHARDING):
             return None
-        state = attributes_without(value, SHARDING)
+        state = attributes_without(value.__getstate__(), SHARDING)
         plain = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
         return serialization.empty, (plain,), state
 
@@ -93,9 +93,9 @@ def has_hooks(module: Any, owners: tuple[str, ...]) -> bool:
     return any(_is_from(hook, owners) for hooks in _hooks(vars(module)).values() for hook in hooks.values())
 
 
-def attributes_without(module: Any, owners: tuple[str, ...]) -> dict[str, Any]:
-    """Without FSDP2's own, and without the hooks of these packages."""
-    state = {name: part for name, part in module.__getstate__().items() if not name.startswith(_OF_SHARDING)}
+def attributes_without(attributes: dict[str, Any], owners: tuple[str, ...]) -> dict[str, Any]:
+    """A module's, without FSDP2's own, and without the hooks of these packages."""
+    state = {name: part for name, part in attributes.items() if not name.startswith(_OF_SHARDING)}
     state = {name: part for name, part in state.items() if not _is_fsdps_method(part)}
     for name, hooks in _hooks(state).items():
         state[name] = type(hooks)((key, hook) for key, hook in hooks.items() if not _is_from(hook, owners))

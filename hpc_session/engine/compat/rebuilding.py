@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import defaultdict
 from typing import Any
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpc_session.engine.compat import ddp, fsdp, gathering
@@ -27,27 +29,34 @@ def wrapped_by(module: Any) -> tuple[str, Any] | None:
 
 
 def module_without_wrapping(module: Any) -> tuple[type, dict[str, Any]]:
-    """Its class and attributes without what FSDP2 and DeepSpeed have added, since they add that again."""
-    state = gathering.attributes_without(module, _ADD_HOOKS)
+    """Its class and attributes without what FSDP2, DeepSpeed and parametrizations add, since that is added again."""
+    kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    kind = kind.__bases__[0] if parametrize.is_parametrized(module) else kind
+    state = gathering.attributes_without(kind.__getstate__(module), _ADD_HOOKS)
     if (compiled := vars(module).get("_compiled_call_impl")) is not None:
         state["_compiled_call_impl"] = compile_options(compiled)[1]
-    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)), state
+    return kind, state
 
 
 def drop_tensor_parallel(model: Any) -> None:
     for module in model.modules():
         if gathering.has_hooks(module, gathering.SHARDING):
-            vars(module).update(gathering.attributes_without(module, gathering.SHARDING))
+            vars(module).update(gathering.attributes_without(vars(module), gathering.SHARDING))
 
 
 def has_wrapping(module: Any) -> bool:
     is_compiled = vars(module).get("_compiled_call_impl") is not None
-    return is_compiled or isinstance(module, FSDPModule) or gathering.has_hooks(module, _ADD_HOOKS)
+    has_own_class = isinstance(module, FSDPModule) or parametrize.is_parametrized(module)
+    return is_compiled or has_own_class or gathering.has_hooks(module, _ADD_HOOKS)
 
 
 def set_module_state(module: Any, state: dict[str, Any], compiles: bool) -> None:
     options = state.pop("_compiled_call_impl", None)
     module.__setstate__(state)
+    if parametrize.is_parametrized(module):
+        parametrize._inject_new_class(module)
+        for name in module.parametrizations:
+            parametrize._inject_property(module, name)
     if options and compiles:
         module.compile(**options)
 
@@ -121,13 +130,33 @@ def has_own_dispatch(tensor: Any) -> bool:
 
 
 def optimizer_attributes(optimizer: Any) -> dict[str, Any]:
-    """Its own `__getstate__` drops hooks, and what a subclass adds. A scheduler's wrapper of `step` stays behind."""
-    step = vars(optimizer).get("step")
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if not (name == "step" and hasattr(step, "_wrapped_by_lr_sched"))
-    }
+    """Its own `__getstate__` drops hooks, and what a subclass adds. Wrappers of `step` stay behind."""
+    wrappers = {"_optimizer_original_step_method", "_optimizer_patched_step_method"}  # Accelerate makes them again
+    wrappers |= {"step"} if hasattr(vars(optimizer).get("step"), "_wrapped_by_lr_sched") else set()
+    return {name: value for name, value in vars(optimizer).items() if name not in wrappers}
+
+
+def random_tracker() -> dict[str, Any] | None:
+    """What DTensor keeps for its random numbers on GPUs, once it has drawn any."""
+    tracker = getattr(sys.modules.get("torch.distributed.tensor._random"), "_rng_tracker", None)
+    return tracker and dict(getattr(tracker, "_states", {}))
+
+
+def set_random_tracker(states: dict[str, Any], mesh: Any) -> None:
+    """One that DTensor made itself would give all ranks the random state of rank 0."""
+    module: Any = sys.modules["torch.distributed.tensor._random"]
+    kind = module.OffsetBasedRNGTracker
+    first = mesh if "device_mesh" in inspect.signature(kind).parameters else mesh.device_type
+    module._rng_tracker = module._rng_tracker or kind(first, run_state_sync=False)
+    getattr(module._rng_tracker, "_states", {}).update(states)
+
+
+def scaler_attributes(scaler: Any) -> dict[str, Any]:
+    """Also between its `step` and its `update`, where it refuses to be pickled."""
+    vars(settled := object.__new__(type(scaler))).update(vars(scaler))
+    if settled.is_enabled():
+        settled._per_optimizer_states = defaultdict(scaler._per_optimizer_states.default_factory)
+    return dict(settled.__getstate__())
 
 
 def loader_attributes(loader: Any) -> dict[str, Any] | None:

@@ -24,7 +24,7 @@ _OF_AN_ACCELERATOR = ("_models", "_optimizers", "_schedulers", "_dataloaders", "
 
 
 @dataclasses.dataclass
-class Progress:
+class TrainerProgress:
     """How far a trainer has got."""
 
     model: Any  # None while it waits, so that it doesn't keep its model alive
@@ -62,7 +62,7 @@ def parts_of(trainer: Any) -> list[Any]:
 
 def _limits(trainer: Any) -> tuple[Any, ...]:
     if is_hugging_face(trainer):
-        return trainer.args.max_steps, trainer.args.num_train_epochs
+        return trainer.args.max_steps, trainer.args.num_train_epochs, trainer.args.learning_rate
     given = vars(trainer).get(_CALL, (None, {}))[1]  # `fit` changes its own
     return given.get("max_steps"), given.get("max_epochs")
 
@@ -74,7 +74,7 @@ def _with_parameters(optimizer: Any, state: dict[str, Any]) -> tuple[list[Any], 
 class Trainers:
     def __init__(self, count_from: Callable[[Any, int], None], announce: Callable[[int, bool], None]) -> None:
         """`announce(step, goes_on)` is called when a restored model trains, and `count_from(optimizer, steps)` then."""
-        self._waiting = WeakIdKeyDictionary()  # each model's `Progress`
+        self._waiting = WeakIdKeyDictionary()  # each model's `TrainerProgress`
         self._restored = WeakIdKeyDictionary()  # the trainers that the save has brought back
         self._count_from, self._announce = count_from, announce
         self.reset_random_states: Callable[[], None] = lambda: None  # to those of the latest restore
@@ -94,16 +94,16 @@ class Trainers:
             **dict.fromkeys(_LIGHTNING, lightning),
         }
 
-    def progress(self, trainer: Any) -> Progress | None:
+    def progress(self, trainer: Any) -> TrainerProgress | None:
         """None before it has trained."""
         if (model := model_of(trainer)[1]) is None:
             return None
-        waiting: Progress | None = self._waiting.get(model)
+        waiting: TrainerProgress | None = self._waiting.get(model)
         if waiting:
             return dataclasses.replace(waiting, model=model)
         return _hugging_face_progress(trainer) if is_hugging_face(trainer) else _lightning_progress(trainer)
 
-    def restore(self, trainer: Any | None, progress: Progress) -> None:
+    def restore(self, trainer: Any | None, progress: TrainerProgress) -> None:
         """Without a trainer, the user's next one gets it."""
         self._waiting[progress.model] = dataclasses.replace(progress, model=None)
         if trainer is None:
@@ -116,8 +116,8 @@ class Trainers:
         else:
             trainer.strategy.connect(progress.model)
 
-    def _take(self, trainer: Any, model: Any, has_own_checkpoint: bool) -> Progress | None:
-        progress: Progress | None = self._waiting.pop(model, None) if model is not None else None
+    def _take(self, trainer: Any, model: Any, has_own_checkpoint: bool) -> TrainerProgress | None:
+        progress: TrainerProgress | None = self._waiting.pop(model, None) if model is not None else None
         if not progress or has_own_checkpoint:
             return None
         if progress.is_finished and (is_hugging_face(trainer) or trainer not in self._restored):
@@ -127,7 +127,7 @@ class Trainers:
         return progress if goes_on else None
 
     def _keep_unless_begun(
-        self, stack: contextlib.ExitStack, model: Any, progress: Progress, step: Callable[[], int]
+        self, stack: contextlib.ExitStack, model: Any, progress: TrainerProgress, step: Callable[[], int]
     ) -> None:
         def on_exit(error: Any, *_: Any) -> None:
             if error and step() <= progress.step:
@@ -187,7 +187,7 @@ class Trainers:
             return original(*call.args, **call.kwargs)
 
 
-def _hugging_face_progress(trainer: Any) -> Progress | None:
+def _hugging_face_progress(trainer: Any) -> TrainerProgress | None:
     state, optimizer = trainer.state, trainer.optimizer
     if not state.global_step or optimizer is None:
         return None
@@ -205,10 +205,10 @@ def _hugging_face_progress(trainer: Any) -> Progress | None:
     }
     is_finished = state.global_step >= state.max_steps or trainer.control.should_training_stop or scheduler is None
     optimizers = [_with_parameters(optimizer, optimizer.state_dict())]
-    return Progress(trainer.model, state.global_step, is_finished, _limits(trainer), optimizers, rest)
+    return TrainerProgress(trainer.model, state.global_step, is_finished, _limits(trainer), optimizers, rest)
 
 
-def _lightning_progress(trainer: Any) -> Progress | None:
+def _lightning_progress(trainer: Any) -> TrainerProgress | None:
     if not trainer.global_step or not trainer.optimizers:
         return None
     if type(trainer.strategy).__name__ not in ("DDPStrategy", "SingleDeviceStrategy") or any(
@@ -219,7 +219,9 @@ def _lightning_progress(trainer: Any) -> Progress | None:
     optimizers = list(map(_with_parameters, trainer.optimizers, rest.pop("optimizer_states")))
     del rest["state_dict"]
     is_finished = trainer.state.finished
-    return Progress(trainer.lightning_module, trainer.global_step, is_finished, _limits(trainer), optimizers, rest)
+    return TrainerProgress(
+        trainer.lightning_module, trainer.global_step, is_finished, _limits(trainer), optimizers, rest
+    )
 
 
 # Making them again

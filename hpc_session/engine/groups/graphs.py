@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,10 +42,14 @@ class Graphs:
         self._peers = peers
         # A query of any event spoils a capture, even from another thread. Hold this to look at `is_capturing`.
         self.lock = threading.RLock()
-        self.is_capturing = self.were_released = False
+        self.is_capturing = self.were_captured = self.were_released = False
         self.replays: dict[str, Replays] = {}  # by group
         self._groups: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
         self._before: dict[str, int] = {}
+        self.count_work: Callable[[], int] = lambda: 0  # it grows with each backward pass and step
+        self.after_training: Callable[[], None] = lambda: None  # after each replay of a graph that holds any
+        self._work_before = 0
+        self._training: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def watch(self) -> None:
         for kind in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
@@ -67,15 +72,17 @@ class Graphs:
 
     def _begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         with self.lock:
-            self._before = self._calls_so_far()
+            self._before, self._work_before = self._calls_so_far(), self.count_work()
             original(*args, **kwargs)
-            self.is_capturing = True
+            self.is_capturing = self.were_captured = True
 
     def _end(self, original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         try:
             original(graph, *args, **kwargs)
         finally:
             self.is_capturing = False
+        if self.count_work() != self._work_before:
+            self._training.add(graph)
         if used := {name for name, calls in self._calls_so_far().items() if calls != self._before.get(name)}:
             self._groups[graph] = used
 
@@ -89,6 +96,8 @@ class Graphs:
                     replays.drop_finished()
                     replays.launched += 1
                     replays.unfinished.append(behind)
+        if graph in self._training and not self.is_capturing:
+            self.after_training()
 
     def _calls_so_far(self) -> dict[str, int]:
         on_gpu = [group for group in groups.known() if group.backend == "nccl"]

@@ -10,6 +10,7 @@ import functools
 import gc
 import sys
 import types
+from collections.abc import Callable
 from itertools import compress, filterfalse
 from typing import Any
 
@@ -20,12 +21,20 @@ _DEEPEST = 4  # tuples within tuples
 def replace_everywhere(pairs: list[tuple[Any, Any]]) -> None:
     """Each pair is an old object and its replacement."""
     unlisted = _unlisted() if pairs else []
+    _replace(pairs, lambda olds, new: gc.get_referrers(*olds) + _holders(unlisted, new))
+
+
+def replace_within(holders: list[Any], pairs: list[tuple[Any, Any]]) -> None:
+    _replace(pairs, lambda _, new: _holders(holders, new))
+
+
+def _replace(pairs: list[tuple[Any, Any]], find: Callable[[tuple[Any, ...], Replacements], list[Any]]) -> None:
     for _ in range(_DEEPEST):
         if not pairs:
             return
         new, olds = {id(old): replacement for old, replacement in pairs}, tuple(old for old, _ in pairs)
         own = {id(pairs), id(olds), *map(id, pairs)}
-        holders = [item for item in gc.get_referrers(*olds) + _holders(unlisted, new) if id(item) not in own]
+        holders = [item for item in find(olds, new) if id(item) not in own]
         # A tuple can't be changed, so it is itself replaced in the next round.
         pairs = [(item, _tuple_with(item, new)) for item in holders if issubclass(type(item), tuple)]
         for holder in holders:

@@ -19,14 +19,15 @@ from torch.optim import lr_scheduler, swa_utils
 
 from hpc_session.engine import frames, patches, switches
 from hpc_session.engine.compat import loaders
+from hpc_session.engine.groups import graphs
 from hpc_session.engine.groups.tracing import hook_recorder
 from hpc_session.engine.interrupts import job_signals
 from hpc_session.engine.output import capture, publisher
 from hpc_session.transport import channel
 from hpc_session.util.processes import descendants, own_descendants
 
-# An exception in these would leave a message half sent,
-_SENDERS = {module.__file__ for module in (capture, publisher, channel, hook_recorder)}
+# An exception in these would leave a message half sent, or a replay uncounted,
+_SENDERS = {module.__file__ for module in (capture, publisher, channel, hook_recorder, graphs)}
 _UPDATERS = {  # and in these, their state half updated
     (grad_scaler.__file__, "update"),
     (lr_scheduler.__file__, "step"),

@@ -19,7 +19,7 @@ from torch.utils.data import DistributedSampler
 
 from hpc_session.engine import frames
 from hpc_session.engine.compat import rebuilding, trainers
-from hpc_session.engine.saving import recipes, states
+from hpc_session.engine.saving import object_states, recipes
 from hpc_session.engine.saving.tensor_files import TensorReader, copy_bytes
 from hpc_session.protocol.save_format import Contents, GroupSpec, MeshSpec, SavedVariable, StoredTensor
 
@@ -29,7 +29,10 @@ _CPU = torch.device("cpu")
 class World:
     """The ranks that a save is restored on."""
 
-    def __init__(self, device: torch.device, rank: int, size: int, is_offline: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, rank: int, size: int, is_offline: bool = False, has_graphs: bool = False
+    ) -> None:
+        self.has_graphs = has_graphs  # CUDA graphs, which go on using the memory that they were captured with
         self.device, self.rank, self.size, self.is_offline = device, rank, size, is_offline
         self.groups: dict[GroupSpec, Any] = {}
         self.meshes: dict[MeshSpec, Any] = {}
@@ -77,7 +80,7 @@ class TensorSource:
 
     def fill(self, name: str, target: Any) -> None:
         if isinstance(target, DTensor):
-            return self.fill_shard(name, states.local(target), rebuilding.offset_of(target))
+            return self.fill_shard(name, object_states.local(target), rebuilding.offset_of(target))
         self.fill_shard(name, target, (0,) * target.dim())
 
     def new(self, name: str, on_gpu: bool) -> Any:

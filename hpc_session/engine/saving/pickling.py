@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 from hpc_session.engine import faults
 from hpc_session.engine.compat import rebuilding, zero
-from hpc_session.engine.saving import discovery, states
+from hpc_session.engine.saving import discovery, object_states
 from hpc_session.engine.saving.constructions import Constructions
 from hpc_session.engine.saving.discovery import Found
 from hpc_session.engine.saving.recipes import Maker, Recipe, Recipes, by, filled
@@ -98,7 +98,7 @@ class Collector:
     def add(self, name: str, tensor: Any) -> None:
         if isinstance(tensor, DTensor):
             self.require_readable(tensor)
-            return self.add_shard(name, states.local(tensor), tuple(tensor.shape), rebuilding.offset_of(tensor))
+            return self.add_shard(name, object_states.local(tensor), tuple(tensor.shape), rebuilding.offset_of(tensor))
         self.tensors[name] = StoredTensor(self.put(tensor), dtype_name(tensor), tuple(tensor.shape))
 
     def add_shard(self, name: str, local: Any, whole: tuple[int, ...], offset: tuple[int, ...]) -> None:
@@ -187,7 +187,7 @@ class VariablePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _tensor(self, tensor: Any) -> Any:
         self._collector.require_readable(tensor)
-        if not states.is_plain(tensor):
+        if not object_states.is_plain(tensor):
             return NotImplemented
         kind, is_parameter = type(tensor), isinstance(tensor, torch.nn.Parameter)
         requires_grad = tensor.requires_grad and tensor.is_leaf

@@ -73,6 +73,8 @@ class Recipes:
             return self._group(value)
         if issubclass(kind, DeviceMesh):
             return self._mesh(value)
+        if issubclass(kind, torch.amp.GradScaler):
+            return filled(kind, "set_attributes", rebuilding.scaler_attributes(value))
         if zero.is_zero(value):
             return by("zero", *zero.zero_arguments(value))
         if issubclass(kind, torch.optim.Optimizer):

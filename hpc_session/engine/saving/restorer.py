@@ -1,6 +1,7 @@
 """Brings a save's variables back: into a rank's namespace, or into a dict on the CPU."""
 
 import contextlib
+import enum
 import io
 import pickle
 import traceback
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from hpc_session.engine import faults
 from hpc_session.engine.compat import rebuilding, trainers
-from hpc_session.engine.saving import discovery, process_state, states
+from hpc_session.engine.saving import discovery, object_states, process_settings, rebinding
 from hpc_session.engine.saving.folder import Folder
 from hpc_session.engine.saving.makers import Makers, TensorSource, World
 from hpc_session.engine.saving.selection import Layer, select
@@ -26,7 +27,7 @@ from hpc_session.engine.saving.tensor_files import TensorReader
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages
 from hpc_session.protocol.outcomes import Remark
-from hpc_session.protocol.save_format import MANIFEST, RANDOM_STATES, SETTINGS, TRAINING_KINDS, Contents, SavedVariable
+from hpc_session.protocol.save_format import MANIFEST, SETTINGS, TRAINING_KINDS, Contents, SavedVariable
 from hpc_session.storage import saves
 from hpc_session.util.wording import some
 
@@ -43,7 +44,7 @@ class Hooks:
     """How the rank hears of what has come back."""
 
     count_from: Callable[[Any, int], None] = lambda optimizer, steps: None
-    resume: Callable[[Any | None, trainers.Progress], None] = lambda trainer, progress: None
+    resume: Callable[[Any | None, trainers.TrainerProgress], None] = lambda trainer, progress: None
 
 
 def _open(folder: Folder) -> Layer:
@@ -74,12 +75,13 @@ class Restorer:
         self._chosen = {name: saved for name, (_, saved) in self.selection.chosen.items()}
         self._existing = {name: self._look_up(saved) for name, saved in self._chosen.items()}
         self.values: dict[str, Any] = {}
-        self.random_states: dict[str, Any] | None = None
         self._problems: dict[str, str] = {}
         self._unpicklers: dict[str, _Unpickler] = {}
         self._memos: dict[str, dict[int, Any]] = {}
         self._parts: dict[str, dict[str, Any]] = {}
         self._notes: list[Remark] = []
+        self._kept: list[Any] = []
+        self._replaced: list[tuple[Any, Any]] = []
 
     def verify(self) -> None:
         """Before anything is overwritten. All else is checked as it is read."""
@@ -92,7 +94,7 @@ class Restorer:
     def restore(self) -> list[Remark]:
         """Returns what the user must know. One variable that fails costs no other, but a damaged file raises."""
         if not self._world.is_offline:
-            for layer in self.layers[: 1 + max((index for index, _ in self.selection.chosen.values()), default=0)]:
+            for layer in self.layers:
                 self._world.connect(layer.contents, layer.manifest.world_size, self._existing_meshes())
         for name in self._chosen:
             with contextlib.suppress(_NotRestored):
@@ -100,8 +102,10 @@ class Restorer:
         for name, value in list(self.values.items()):
             if self._chosen[name].holder and self._chosen[name].path:
                 self._attach(self._chosen[name], value)
-        if self.random_states and not self._world.is_offline:
-            process_state.set_random_states(self.random_states, self._world.device)
+        rebinding.rebind(self._kept, self._replaced)
+        if not self._world.is_offline:
+            random_states = {name: each for name, each in self.values.items() if self._chosen[name].kind == "random"}
+            process_settings.set_random_states(random_states, self._world.device, self._world.meshes.values())
         self.selection.is_complete &= not any(self._chosen[name].kind in TRAINING_KINDS for name in self._problems)
         return [*self.selection.remarks, *self._notes, *self._failures()]
 
@@ -158,11 +162,9 @@ class Restorer:
 
     def _assign(self, saved: SavedVariable, value: Any) -> None:
         self.values[saved.name] = value
-        if saved.name == RANDOM_STATES:
-            self.random_states = value
-        elif saved.name == SETTINGS:
-            process_state.apply_settings(value, only_imports=self._world.is_offline)
-        elif not saved.holder:
+        if saved.name == SETTINGS:
+            process_settings.apply_settings(value, only_imports=self._world.is_offline)
+        elif not saved.holder and saved.kind != "random":
             self._namespace[saved.name] = value
             if saved.is_local and saved.kind in TRAINING_KINDS:
                 text = f"{saved.name} was a variable of a function or a script. Now it is one of the cells' variables."
@@ -171,15 +173,18 @@ class Restorer:
     def _restored(self, saved: SavedVariable) -> Any:
         existing, source = self._existing.pop(saved.name), self._source(saved)
         if saved.kind == "definition" and discovery.kind_of(existing, saved.name) == "definition":
-            return existing  # the user may have corrected it since
+            return self._kept_definition(existing, saved, source)
         if not saved.state:
-            return self._made(saved, source)[0]
+            self._replaced.append((existing, value := self._made(saved, source)[0]))
+            return value
         state = self._unpickle(saved.state, source)[0]
         if self._world.is_offline and not self._works_offline(saved):
             tensors = {name: source.new(name, on_gpu=False) for name in source.tensors if not name.startswith("#")}
             return tensors if saved.kind == "model" else state | {"tensors": tensors}
         mismatch = (
-            "" if existing is _ABSENT else states.mismatch(existing, saved.kind, saved.type, state, bool(saved.pickle))
+            ""
+            if existing is _ABSENT
+            else object_states.mismatch(existing, saved.kind, saved.type, state, bool(saved.pickle))
         )
         is_made = existing is _ABSENT or bool(mismatch)
         if saved.kind == "trainer":
@@ -192,20 +197,30 @@ class Restorer:
         if mismatch and saved.kind == "model":
             self._notes.append(Remark("replaced", f"{saved.name} was replaced by the saved one, since {mismatch}."))
         value, shardings = self._made(saved, source) if is_made else (existing, [])
+        self._kept += [value] * (not is_made)
         if saved.kind == "model":
             self._fill_model(value, state, source, shardings, is_made)
         elif saved.kind == "optimizer":
-            states.fill_optimizer(value, state, source)
+            object_states.fill_optimizer(value, state, source)
             self._hooks.count_from(discovery.innermost(value), saved.steps)
         elif state["state_dict"]:  # a scaler that is switched off has none
             value.load_state_dict(state["state_dict"])
         return value
 
+    def _kept_definition(self, existing: Any, saved: SavedVariable, source: TensorSource) -> Any:
+        """The user may have corrected its code since. What a class holds besides comes back, as a variable does."""
+        self._kept.append(existing)
+        if isinstance(existing, type) and not issubclass(existing, enum.Enum):
+            for name, value in vars(self._made(saved, source)[0]).items():
+                if name[0] != "_" and not hasattr(value, "__get__") and not callable(value):
+                    setattr(existing, name, value)
+        return existing
+
     def _works_offline(self, saved: SavedVariable) -> bool:
         return bool(saved.pickle) and saved.kind != "trainer" and "Engine" not in saved.type
 
     def _fill_model(
-        self, model: Any, state: states.State, source: TensorSource, shardings: list[Any], is_made: bool
+        self, model: Any, state: object_states.State, source: TensorSource, shardings: list[Any], is_made: bool
     ) -> None:
         if self._world.is_offline:
             rebuilding.drop_tensor_parallel(model)
@@ -214,11 +229,14 @@ class Restorer:
         empty = {name for name, each in discovery.parameters(model).items() if each.is_meta and name in source.tensors}
         if empty:
             rebuilding.materialize(model, self._world.device if state["on_gpu"] else torch.device("cpu"))
-        states.fill_model(model, state, source, empty if is_made else None)
+        object_states.fill_model(model, state, source, empty if is_made else None, self._world.has_graphs)
+        for part in model.modules() if is_made and not shardings else ():
+            if isinstance(part, torch.nn.RNNBase):  # cuDNN wants its weights in one block
+                part.flatten_parameters()
 
-    def _trainer(self, saved: SavedVariable, trainer: Any, state: states.State, source: TensorSource) -> Any:
+    def _trainer(self, saved: SavedVariable, trainer: Any, state: object_states.State, source: TensorSource) -> Any:
         """Its training can go on even if the trainer itself can't be made."""
-        progress = states.progress_from(state, source) if state else None
+        progress = object_states.progress_from(state, source) if state else None
         if progress:
             self._hooks.resume(None, progress)
         try:

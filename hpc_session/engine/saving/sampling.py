@@ -1,15 +1,26 @@
 """Samples of the variables, taken while all ranks live, so that a save after a death knows which were equal.
 
 A rank looks at the variables that a cell names or binds when the cell ends, and at all of them before steps 1, 2, 4, 8
-and so on. It sends the coordinator a checksum of each that has changed. A look runs none of the user's code, reads a
-bounded part of each value, and never waits for the GPU.
+and so on. Those moments are the same on all ranks, so they show what changes alike. In between it looks again, as often
+as takes a 300th of its time, which shows what one rank alone has changed. It sends the coordinator a checksum of each
+variable that has changed. A look runs none of the user's code, reads a bounded part
+of each value, and never waits for the GPU.
 """
 
+import datetime
+import enum
+import functools
 import gc
 import itertools
+import logging
+import pathlib
+import pickle
+import random
 import re
+import threading
+import time
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,19 +30,42 @@ import xxhash
 from torch.utils.data import DistributedSampler
 
 from hpc_session.engine.compat import gil
-from hpc_session.engine.saving import discovery, states
-from hpc_session.engine.saving.plan import Evidence
+from hpc_session.engine.saving import discovery, object_states, process_settings
+from hpc_session.engine.saving.planning import Evidence
 from hpc_session.engine.saving.tensor_files import bytes_of
 from hpc_session.engine.training.objects.variables import attributes_of, is_module
-from hpc_session.protocol.save_format import RANDOM_STATES
 from hpc_session.protocol.save_link import Moment, VariableSamples
 
 AT_THE_END = 1 << 60  # of a cell
+_TIME_SHARE = 300
+_IN_PART = 1  # this bit of a checksum: the value has state that a look can't see
 _UNREAD = 0  # in place of a checksum
-_NODES, _NODES_OF_A_LOOK, _ITEMS, _WINDOW = 64, 4000, 6, 1024
+_NODES, _NODES_OF_A_LOOK, _ITEMS, _WINDOW = 64, 20_000, 6, 1024
 _MOST_CAUTIOUS_FIRST: tuple[Evidence | None, ...] = ("differs", None, "counter", "equal", "absent")
 _NAME = re.compile(r"[^\W\d]\w*")
-_CODE = (type, types.ModuleType, torch.device)
+_CODE = (
+    type,
+    types.ModuleType,
+    types.BuiltinFunctionType,
+    torch.device,
+    logging.Logger,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+_BY_TEXT = (
+    range,
+    slice,
+    complex,
+    enum.Enum,
+    pathlib.PurePath,
+    re.Pattern,
+    torch.dtype,
+    numpy.dtype,
+    datetime.date,
+    datetime.timedelta,
+)
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+_HIDDEN, _HEAP_TYPE = "hidden", 1 << 9
 
 
 class _GpuIsBusy(Exception):
@@ -44,9 +78,9 @@ def _windows(flat: Any) -> list[Any]:
 
 
 def sample_of_tensor(tensor: Any) -> bytes:
-    if not states.is_plain(tensor):
+    if not object_states.is_plain(tensor):
         return b""
-    tensor = states.local(tensor).as_subclass(torch.Tensor)
+    tensor = object_states.local(tensor).as_subclass(torch.Tensor)
     if tensor.is_cuda and (
         torch.cuda.is_current_stream_capturing() or not gil.is_idle(torch.cuda.current_stream(tensor.device))
     ):
@@ -65,15 +99,26 @@ def of_weights(parameters: list[Any]) -> int | None:
         return None
 
 
+@functools.cache
+def _slots(kind: Any) -> bool | None:
+    """Whether it has any. None: it has state in compiled code."""
+    bases = [
+        base for base in kind.__mro__ if base not in (object, dict, OrderedDict, defaultdict, types.SimpleNamespace)
+    ]
+    if not all(base.__flags__ & _HEAP_TYPE and (base.__dictoffset__ or "__slots__" in vars(base)) for base in bases):
+        return None
+    return any(vars(base).get("__slots__") for base in bases)
+
+
 def _inspect(value: Any) -> tuple[object, Iterable[Any]]:
     """What is to be seen of the value itself, and what it holds."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (int, float, bool, type(None)):
         return hash(value) if value == value and value is not None else None, ()
     if kind in (str, bytes):
         return (len(value), value[:200], value[-200:]), ()
     if issubclass(kind, torch.Tensor):
-        return (tuple(value.shape) if states.is_plain(value) else None, sample_of_tensor(value)), ()
+        return (tuple(value.shape) if object_states.is_plain(value) else None, sample_of_tensor(value)), ()
     if issubclass(kind, numpy.ndarray | numpy.generic):
         parts = _windows(value.flat) if not value.dtype.hasobject and kind is not numpy.memmap else []
         return (value.shape, [numpy.asarray(part).tobytes() for part in parts]), ()
@@ -91,7 +136,7 @@ def _inspect(value: Any) -> tuple[object, Iterable[Any]]:
     if issubclass(kind, _CODE):
         return None, ()
     if kind is torch.Generator:
-        return value.initial_seed(), ()
+        return None, [value.get_state()]
     if issubclass(kind, list | tuple):
         base: Any = list if issubclass(kind, list) else tuple
         size = base.__len__(value)
@@ -100,8 +145,24 @@ def _inspect(value: Any) -> tuple[object, Iterable[Any]]:
         ]
     if kind in (set, frozenset, deque):
         return len(value), itertools.islice(value, _ITEMS)
-    if kind is range:
-        return repr(value), ()
+    if issubclass(kind, _BY_TEXT):
+        return value.name if issubclass(kind, enum.Enum) else repr(value), ()
+    if issubclass(kind, _GENERATORS):
+        state = (
+            value.bit_generator.state
+            if issubclass(kind, numpy.random.Generator)
+            else random.Random.getstate(value)
+            if issubclass(kind, random.Random)
+            else value.get_state()
+        )
+        return xxhash.xxh3_64_intdigest(pickle.dumps(state)), ()
+    if kind in (types.MethodType, functools.partial):
+        return None, gc.get_referents(value)
+    slots = _slots(kind)
+    if slots is None:
+        return _HIDDEN, ()
+    if slots:
+        return None, [each for each in gc.get_referents(value) if each is not kind]
     entries = value if issubclass(kind, dict) else attributes_of(value)
     items = itertools.islice(dict.items(entries), _NODES // 2)
     follows_rank = issubclass(kind, DistributedSampler)  # a restore sets its rank anew, and all ranks set its epoch
@@ -110,24 +171,36 @@ def _inspect(value: Any) -> tuple[object, Iterable[Any]]:
 
 def sample_of(value: Any) -> tuple[int | None, int]:
     """Its checksum, or None if it can't be read now; and how many objects were looked at."""
-    seen, queue = list[object](), deque([value])
+    seen, queue, is_in_part = list[object](), deque([value]), False
     try:
         while queue and len(seen) < _NODES:
             own, inside = _inspect(each := queue.popleft())
+            is_in_part |= own is _HIDDEN
             seen.append((type(each).__name__, own))
             queue.extend(inside)
     except (_GpuIsBusy, RuntimeError):  # or a thread has changed it meanwhile
         return None, len(seen)
-    return xxhash.xxh3_64_intdigest(repr(seen).encode()) >> 1, len(seen)
+    return xxhash.xxh3_64_intdigest(repr(seen).encode()) >> 2 << 1 | is_in_part, len(seen)
 
 
 class VariableSampler:
-    def __init__(self, variables: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, variables: Callable[[], dict[str, Any]], device: torch.device, world_size: int) -> None:
+        self._world_size, self._due = world_size, 0.0
+        self._recent: dict[str, int | None] = {}
         self.cells: dict[str, str] = {}  # that has last bound each variable
-        self._variables = variables
+        self._variables, self._device = variables, device
+        self._first_random_states: dict[str, bytes] = {}
         self._identities: dict[str, int] = {}
         self._history: dict[str, deque[tuple[Moment, int | None]]] = {}
         self._cell, self._named = "", set[str]()
+
+    def begin(self) -> None:
+        self._first_random_states = process_settings.random_checksums(self._device)
+
+    def used_random_states(self) -> dict[str, bytes]:
+        """The checksums of those that have been seeded or drawn from. A fresh one is as good as any of the others."""
+        checksums = process_settings.random_checksums(self._device)
+        return {name: each for name, each in checksums.items() if each != self._first_random_states.get(name)}
 
     def begin_cell(self, name: str, source: str) -> None:
         self._cell, self._named = name, set(_NAME.findall(source[:100_000]))
@@ -142,37 +215,49 @@ class VariableSampler:
         changed, self._identities = changed + [name for name in self._identities if name not in identities], identities
         return changed
 
-    def look(self, moment: Moment, compares: bool) -> VariableSamples | None:
-        """`compares`: whether there are other ranks."""
+    def look(self, moment: Moment) -> VariableSamples | None:
         variables = self._variables()
         bound = self.note_bindings(variables)
-        if not compares:
+        if self._world_size == 1:
             return None
         is_end = moment[1] == AT_THE_END
         names = [*bound, *(sorted(self._named & variables.keys()) if is_end else reversed(variables))]
         if not is_end or any("seed" in name for name in self._named):
-            names.insert(0, RANDOM_STATES)
+            names, variables = [*(used := self.used_random_states()), *names], variables | used
         changed, budget = {}, _NODES_OF_A_LOOK
         for name in dict.fromkeys(names):
             checksum, cost = self._sample(name, variables) if budget > 0 else (None, 0)
             budget -= cost
             history = self._history.setdefault(name, deque(maxlen=4))
             latest = history[-1][1] if history else None
-            if checksum is None and (name in variables or name == RANDOM_STATES):
-                checksum = _UNREAD if name in bound else latest
+            if checksum is None and name in variables:
+                checksum = _UNREAD if name in bound or budget <= 0 else latest
             if checksum != latest:
                 history.append((moment, checksum))
                 changed[name] = checksum
+        self._recent |= changed
         return VariableSamples(moment, changed) if changed or not is_end else None
 
+    @property
+    def is_due(self) -> bool:
+        return self._world_size > 1 and time.monotonic() > self._due
+
+    def look_again(self) -> VariableSamples | None:
+        began, changed, budget = time.thread_time(), dict[str, int | None](), _NODES_OF_A_LOOK
+        for name, value in reversed((self._variables() | self.used_random_states()).items()):
+            checksum, cost = sample_of(value) if budget > 0 else (_UNREAD, 0)
+            budget -= cost
+            if checksum is not None and checksum != self._recent.get(name):
+                changed[name] = self._recent[name] = checksum
+        self._due = time.monotonic() + max(self._world_size / 100, _TIME_SHARE * (time.thread_time() - began))
+        return VariableSamples((0, 0), {}, changed) if changed else None
+
     def _sample(self, name: str, variables: Mapping[str, Any]) -> tuple[int | None, int]:
-        if name == RANDOM_STATES:
-            return sample_of(torch.get_rng_state())
         return sample_of(variables[name]) if name in variables else (None, 0)
 
     def evidence(self, found: Iterable[discovery.Found], lost: Mapping[int, VariableSamples]) -> dict[str, Evidence]:
         """A variable that nothing is known of is left out."""
-        variables, result = self._variables(), dict[str, Evidence]()
+        variables, result = self._variables() | self.used_random_states(), dict[str, Evidence]()
         for each in found if lost else ():
             name = each.holder or each.name
             now = self._sample(name, variables)[0]
@@ -186,14 +271,17 @@ class VariableSampler:
         """With a lost rank, as of that rank's last look."""
         own = [entry for entry in self._history.get(name, ()) if entry[0] <= lost.moment]
         then, theirs = own[-1][1] if own else None, lost.checksums.get(name)
-        if then is not None and theirs is None and name != RANDOM_STATES:
+        recent = lost.recent.get(name)
+        if then is not None and theirs is None and recent is None:
             return "absent"
+        if now and now == recent:
+            return None if now & _IN_PART else "equal"
         if not then or not theirs:
             return None
-        if then != theirs:
+        if then != theirs or (now == then and recent):  # it has changed there, and not here
             return "differs"
         # What has changed between two steps, and stayed equal, follows the training on all ranks.
         has_moved_alike = (
             len(own) > 1 and all(checksum for _, checksum in own[-2:]) and own[-1][0][1] not in (1, AT_THE_END)
         )
-        return "equal" if now == then or has_moved_alike else "counter" if is_integer else None
+        return "equal" if has_moved_alike and not then & _IN_PART else "counter" if is_integer else None

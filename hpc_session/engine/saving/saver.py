@@ -19,13 +19,14 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hpc_session import __version__
-from hpc_session.engine.saving import plan, tensor_files
-from hpc_session.engine.saving.capture import VariableCapture
+from hpc_session.engine.saving import planning, tensor_files
 from hpc_session.engine.saving.folder import Folder
-from hpc_session.engine.saving.plan import RankReport
+from hpc_session.engine.saving.planning import RankReport
+from hpc_session.engine.saving.variable_capture import VariableCapture
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import save_link, timeouts
-from hpc_session.protocol.save_format import LeftOut, Manifest
+from hpc_session.protocol.save_format import Manifest, Omission
+from hpc_session.storage.save_files import DRAFT
 from hpc_session.util.units import format_bytes
 
 T = TypeVar("T")
@@ -86,8 +87,8 @@ class Saver:
         self._order, self._own, self._folder, self._mailbox = order, own, folder, mailbox
         self._token, self._members, self._turn = order.manifest.token, list(order.ranks), 0
         self._is_leader = False
-        self._planner: plan.Planner | None = None
-        self._merged: plan.Merged | None = None
+        self._planner: planning.Planner | None = None
+        self._merged: planning.Merged | None = None
         self._reports: Sequence[RankReport] = ()
         self._sizes: dict[str, int] = {}
         self._published: Manifest | None = None
@@ -144,6 +145,9 @@ class Saver:
     def _file(self, rank: int, is_last: bool) -> str:
         return f"{self._token}-{1 + is_last}-{rank}.safetensors"
 
+    def _draft(self, is_last: bool) -> str:
+        return f"{self._token}-{1 + is_last}{DRAFT}"
+
     def _write(self, keys: list[str], is_last: bool) -> tuple[int, str]:
         """The file's size, or why there is none."""
         try:
@@ -157,16 +161,19 @@ class Saver:
     def _assign(self, is_last: bool) -> Callable[[dict[int, RankReport]], dict[int, tuple[list[str], str]]]:
         def rule(reports: dict[int, RankReport]) -> dict[int, tuple[list[str], str]]:
             order, self._reports = self._order, list(reports.values())
-            lost = {
+            of_the_lost = {
                 rank: [name for name, each in samples.checksums.items() if each is not None]
                 for rank, samples in order.lost.items()
             }
-            self._merged = merged = plan.merge(self._reports, order.manifest.world_size, order.is_broken, lost)
+            self._merged = merged = planning.merge(
+                self._reports, order.manifest.world_size, order.is_broken, of_the_lost
+            )
             try:
                 free = self._folder.call("free").size
+                self._folder.call("write", self._draft(is_last))
             except HpcSessionError as error:
                 return dict.fromkeys(reports, ([], str(error)))
-            self._planner = self._planner or plan.Planner(free // 2)
+            self._planner = self._planner or planning.Planner(free // 2)
             assigned = self._planner.assign(merged, self._reports, is_last)
             lacking = [each for each in merged.left_out.values() if each.is_training_state and each.cause == "no_space"]
             is_empty = not any(each.kind == "model" for each in merged.ranks[0].values())
@@ -176,6 +183,13 @@ class Saver:
                     f"{self._folder.path}, and a save leaves the other half."
                 )
                 return dict.fromkeys(reports, ([], text))
+            lost = [
+                each.name for each in merged.left_out.values() if each.is_training_state and each.cause == "rank_lost"
+            ]
+            why = order.manifest.doubt or merged.doubt or (f"{lost[0]} has been lost with a rank" if lost else "")
+            why = why or ("no model has been trained" if order.replaces == "trained" and not merged.step else "")
+            if order.replaces != "nothing" and why:
+                return dict.fromkeys(reports, ([], f"that folder has a sound save, and {why}. Name another folder"))
             self._planner.files |= {self._file(rank, is_last): keys for rank, keys in assigned.items() if keys}
             return {rank: (keys, "") for rank, keys in assigned.items()}
 
@@ -205,7 +219,7 @@ class Saver:
         folder.write(contents := f"{self._token}-{1 + is_last}.json", 0, memoryview(data))
         folder.call("sync", contents)
         sound = {report.rank for report in self._reports if not report.has_lost_gpu}
-        left_out: list[LeftOut] = sorted(merged.left_out.values(), key=lambda each: not each.is_training_state)
+        left_out: list[Omission] = sorted(merged.left_out.values(), key=lambda each: not each.is_training_state)
         manifest = replace(
             order.manifest,
             created=time.time(),
@@ -215,13 +229,15 @@ class Saver:
             checksum=xxhash.xxh3_128_hexdigest(data),
             files=self._sizes | {contents: len(data)},
             left_out=left_out[:_MOST_NAMED],
+            needs_set_up=list(
+                dict.fromkeys(name for own in merged.ranks for name, each in own.items() if each.problem)
+            ),
+            position="after a step" if merged.is_after_step else order.manifest.position,
             lost_ranks=sorted(set(range(order.manifest.world_size)) - sound),
             doubt=order.manifest.doubt or merged.doubt,
         )
         manifest.base = (
             "" if (manifest.is_whole and not manifest.doubt) or manifest.base == folder.path else manifest.base
         )
-        draft = f"{self._token}-{1 + is_last}-manifest"
-        folder.write(draft, 0, memoryview(msgspec.json.format(msgspec.json.encode(manifest))))
-        folder.call("publish", draft)
+        folder.call("publish", self._draft(is_last), data=msgspec.json.format(msgspec.json.encode(manifest)))
         return manifest

@@ -12,7 +12,6 @@ from typing import get_args
 
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.protocol.save_format import (
-    RANDOM_STATES,
     TRAINING_KINDS,
     Contents,
     Manifest,
@@ -22,6 +21,13 @@ from hpc_session.protocol.save_format import (
 from hpc_session.util.wording import count, name_ranks, some
 from hpc_session.views import save_text
 
+_POSITIONS = {
+    "in a cell": "It was saved in a loop. That goes on from your counters, and a loader begins its epoch anew.",
+    "after a step": (
+        "The loop was broken off after the optimizer's step {}, perhaps before the rest of that iteration. Check that "
+        "your counters and schedulers have counted that step. A loader begins its epoch anew."
+    ),
+}
 _CODE = ("settings", "import", "definition")
 
 
@@ -73,6 +79,13 @@ def select(layers: Sequence[Layer], rank: int, world_size: int) -> Selection:
         selection.remarks.append(Remark("from_earlier_save", f"{names} came from the save {_of(base.manifest)}."))
     selection.remarks += [Remark("not_restored", text) for text in save_text.left_out(absent)]
     selection.is_complete = not any(each.is_training_state for each in absent)
+    has_trainer = any(each.kind == "trainer" for _, each in chosen.values())  # which knows its place
+    if (
+        selection.step
+        and not has_trainer
+        and (where := _POSITIONS.get((base if base and goes_back else latest).manifest.position))
+    ):
+        selection.remarks.append(Remark("saved_in_a_cell", where.format(selection.step), step=selection.step))
     _of_lost_ranks(selection, latest, base, unknown, goes_back)
     if world_size != latest.manifest.world_size:
         _of_another_world(selection, base if base and goes_back else latest, world_size)
@@ -96,7 +109,7 @@ def _of_lost_ranks(
             if those := tuple(name for name in names if (name in earlier) == is_earlier):
                 ranks[is_earlier, those].append(rank)
     for (is_earlier, those), lost in ranks.items():
-        listed = some(map(_plainly, those), 20)
+        listed = some(those, 20)
         if base and is_earlier and not goes_back:
             text = f"On {name_ranks(lost)}, these were its own, and came from the save {_of(base.manifest)}: {listed}."
             selection.remarks.append(Remark("from_earlier_save", text, step=base.manifest.step))
@@ -107,10 +120,6 @@ def _of_lost_ranks(
                 "Run the lines that set them again."
             )
             selection.remarks.append(Remark("not_restored", text))
-
-
-def _plainly(name: str) -> str:
-    return "the random state" if name == RANDOM_STATES else name
 
 
 def _of_another_world(selection: Selection, layer: Layer, world_size: int) -> None:
@@ -125,7 +134,7 @@ def _of_another_world(selection: Selection, layer: Layer, world_size: int) -> No
     if own := {each.name: each for each in layer.contents.variables if each.name not in selection.chosen}:
         selection.is_complete &= not any(each.kind in TRAINING_KINDS for each in own.values())
         text = (
-            f"Left out, since they differed by rank: {some(map(_plainly, own), 20)}. Run the lines that set them "
+            f"Left out, since they differed by rank: {some(own, 20)}. Run the lines that set them "
             "again. `hpc_session.load(FOLDER, rank=N)` has each rank's."
         )
         selection.remarks.append(Remark("not_restored", text))

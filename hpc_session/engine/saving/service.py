@@ -17,23 +17,23 @@ from hpc_session.engine.compat import gil
 from hpc_session.engine.compat.trainers import Trainers
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
-from hpc_session.engine.saving import discovery, process_state, training_watch
-from hpc_session.engine.saving.capture import Facts, VariableCapture
+from hpc_session.engine.saving import discovery, process_settings, training_watch
 from hpc_session.engine.saving.constructions import Constructions
 from hpc_session.engine.saving.folder import Folder, RemoteFiles
 from hpc_session.engine.saving.makers import World
 from hpc_session.engine.saving.pickling import Scope
-from hpc_session.engine.saving.plan import RankReport
+from hpc_session.engine.saving.planning import RankReport
 from hpc_session.engine.saving.recipes import Recipes
 from hpc_session.engine.saving.restorer import Hooks, Restorer
 from hpc_session.engine.saving.sampling import VariableSampler
 from hpc_session.engine.saving.saver import Mailbox, Participant, Saver
 from hpc_session.engine.saving.training_watch import TrainingWatch
+from hpc_session.engine.saving.variable_capture import ON_LOST_GPU, Facts, VariableCapture
 from hpc_session.engine.training.observer import Observer
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages, rank_link, save_link, timeouts
 from hpc_session.protocol.outcomes import Remark
-from hpc_session.protocol.save_format import RANDOM_STATES, SETTINGS, TRAINING_KINDS, LeftOut
+from hpc_session.protocol.save_format import SETTINGS, TRAINING_KINDS, Omission
 from hpc_session.transport.channel import Channel
 
 _OF_IPYTHON = re.compile(r"__\w*__|_{1,3}|_i{1,3}|_i?\d+|_[dio]h|_exit_code")
@@ -77,20 +77,21 @@ class SaveService:
         """`error` gives the one that the latest cell has left."""
         self._group, self._observer, self._send, self._error = group, observer, channel.send, error
         self._constructions, self._remote = Constructions(), RemoteFiles(channel.send)
-        self._sampler = VariableSampler(self._variables)
+        self._sampler = VariableSampler(self._variables, group.device, group.spec.world_size)
         self.watch = TrainingWatch(group, observer, self._sampler, cell, channel.send)
         self._trainers = Trainers(self._count_from, self._announce_trainer)
         self._job: _Job | None = None
         self._offered = ""  # the token of the save that a step is offered for
         self._given: dict[str, Any] = {}
         observer.steps.listeners.append(self.watch)
-        observer.save_boundary.action = self._at_boundary
+        observer.boundary.save.action = self._at_boundary
         with faults.guard("watch over wrappers", "A restore may need your set-up cells first."):
             self._constructions.watch()
 
     def begin(self) -> None:
         """Once the shell has its first variables, which belong to the rank."""
         self._given = dict(self._observer.variables.namespace)
+        self._sampler.begin()
         framework_adapters.after_import(self._trainers.adapters())
 
     def begin_cell(self, name: str, source: str, on_all_ranks: bool) -> None:
@@ -127,7 +128,7 @@ class SaveService:
             "trainer_resumes", f"The training goes on after step {step}, with its optimizer's state.", step=step
         )
         other = (
-            f"The restored training had reached step {step}. This trainer has another number of steps or epochs, so it "
+            f"The restored training had reached step {step}. This trainer has other settings, so it "
             "begins at step 0, with the restored weights and a new optimizer."
         )
         self._send(rank_link.Said(remark if goes_on else Remark("not_restored", other)))
@@ -137,7 +138,7 @@ class SaveService:
     def handle(
         self, order: save_link.AskSaveOffer | save_link.Save | save_link.CancelSave | save_link.FileReply
     ) -> None:
-        boundary = self._observer.save_boundary
+        boundary = self._observer.boundary.save
         match order:
             case save_link.FileReply():
                 self._remote.handle(order)
@@ -148,7 +149,7 @@ class SaveService:
                 if self._job:
                     self._job.is_cancelled = True
                 self._job = _Job(order, self._send)
-                self._start(self._job) if order.at_step is None else boundary.aim(order.at_step)
+                self._start(self._job) if order.at_step is None else boundary.aim(order.at_step, order.lookahead)
             case save_link.CancelSave(token):
                 if self._job and self._job.token == token:
                     self._job.is_cancelled = True
@@ -210,11 +211,12 @@ class SaveService:
         variables, recipes = self._variables(), Recipes(group.device, self._constructions)
         self._sampler.note_bindings(variables)
         found = [
-            discovery.Found(SETTINGS, process_state.settings(), "settings"),
+            discovery.Found(SETTINGS, process_settings.settings(), "settings"),
             *discovery.find(variables, self._locals(order)),
         ]
-        if not has_lost_gpu:
-            found.append(discovery.Found(RANDOM_STATES, process_state.random_states(group.device), "random"))
+        random_states = process_settings.random_states(torch.device("cpu") if has_lost_gpu else group.device)
+        used = self._sampler.used_random_states() if order.lost and not has_lost_gpu else random_states
+        found += [discovery.Found(name, state, "random") for name, state in random_states.items() if name in used]
         scope = Scope(self._observer.variables.namespace, recipes, self._constructions, job.note_work, has_lost_gpu)
         with_gradients = self.watch.has_unused_gradients and not order.is_broken
         totals = self._observer.steps.totals
@@ -228,14 +230,15 @@ class SaveService:
         capture = VariableCapture(found, scope, facts)
         lost = {rank: samples for rank, samples in order.lost.items() if rank != spec.rank}
         own = RankReport(spec.rank, [], {}, progress=self.watch.progress, has_lost_gpu=has_lost_gpu)
+        own.is_after_step = self.watch.is_after_step and order.manifest.position == "in a cell"
         own.evidence = {} if has_lost_gpu else self._sampler.evidence(found, lost)
 
         def report() -> RankReport:
             later = [
                 each.name for each in found if each.name not in capture.variables and each.name not in capture.left_out
             ]
-            left_out = [*capture.left_out.values(), *(LeftOut(name, "unfinished") for name in later)]
-            left_out += [LeftOut(RANDOM_STATES, "rank_lost", "it was on a GPU whose CUDA context broke")] * has_lost_gpu
+            left_out = [*capture.left_out.values(), *(Omission(name, "unfinished") for name in later)]
+            left_out += [Omission(process_settings.OF_THE_GPU, "rank_lost", ON_LOST_GPU)] * has_lost_gpu
             sizes = {key: blob.size for key, blob in capture.blobs.items()}
             return replace(
                 own,
@@ -280,7 +283,10 @@ class SaveService:
         """On the main thread, as a cell."""
         group, spec = self._group, self._group.spec
         folders = [Folder(location, self._remote) for location in order.locations]
-        world, hooks = World(group.device, spec.rank, spec.world_size), Hooks(self._count_from, self._trainers.restore)
+        world, hooks = (
+            World(group.device, spec.rank, spec.world_size, has_graphs=group.graphs.were_captured),
+            Hooks(self._count_from, self._trainers.restore),
+        )
         restorer = Restorer(folders, self._observer.variables.namespace, world, hooks)
         restorer.verify()
         group.reduce(0, 0)  # no rank changes anything, unless all can
@@ -294,8 +300,8 @@ class SaveService:
             name.endswith(".grad") for _, saved in restorer.selection.chosen.values() for name in saved.tensors
         )
         self.watch.is_half_updated = False
-        states = restorer.random_states or process_state.random_states(group.device)
-        self._trainers.reset_random_states = lambda: process_state.set_random_states(states, group.device)
+        states = process_settings.random_states(group.device)
+        self._trainers.reset_random_states = lambda: process_settings.set_random_states(states, group.device)
         kinds = {name: restorer.selection.chosen[name][1].kind for name in restorer.values if name.isidentifier()}
         names = [name for wanted in (*TRAINING_KINDS, "value", "definition") for name in kinds if kinds[name] == wanted]
         self._send(

@@ -56,7 +56,7 @@ def _chunks_of(tensor: Any) -> Iterator[Any]:
 def bytes_of(tensor: Any) -> memoryview:
     flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
     # After `numpy()`, its storage could never be resized again, which FSDP2 does in each step.
-    return memoryview(numpy.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)))
+    return numpy.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)).data
 
 
 def copy_bytes(data: bytes, target: Any) -> None:

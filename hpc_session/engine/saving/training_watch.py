@@ -39,7 +39,8 @@ class TrainingWatch(Listener):
         cell: Callable[[], int],
         send: Callable[[messages.Message], None],
     ) -> None:
-        self.has_unused_gradients = self.is_half_updated = False
+        self.has_unused_gradients = self.is_half_updated = self.is_after_step = False
+        self._passes = 0, 0  # backward and forward, at the latest step
         self._group, self._observer, self._steps = group, observer, observer.steps
         self._sampler, self._cell, self._send = sampler, cell, send
         self._failed: list[tuple[weakref.ref[Any], bool]] = []  # optimizers, each with whether it had a name
@@ -81,14 +82,24 @@ class TrainingWatch(Listener):
             self.is_half_updated = self._steps.is_half_updated
         if not self._steps.done:
             self._notice_new_weights()
+        if self._is_on_all_ranks:
+            steps = self._steps
+            self.is_after_step = bool(steps.done) and (steps.backwards, steps.forwards.total()) == self._passes
         self._look(sampling.AT_THE_END)
+        self._send_samples(self._sampler.look_again() if self._sampler.is_due else None)
 
     def after_backward(self) -> None:
         self.has_unused_gradients = True
 
     def before_writing(self, optimizer: Any) -> None:
         number = self._steps.done + 1
-        if not number & (number - 1) and not self._group.graphs.is_capturing:
+        if self._group.graphs.is_capturing:
+            return
+        if number & (number - 1):
+            if self._sampler.is_due:
+                with faults.guard(PART, CONSEQUENCE):
+                    self._send_samples(self._sampler.look_again())
+        else:
             with faults.guard(PART, CONSEQUENCE):
                 if number == 1:
                     self._notice_new_weights()
@@ -99,9 +110,13 @@ class TrainingWatch(Listener):
 
     def after_step(self, optimizer: Any) -> None:
         self.has_unused_gradients, self._done = False, self._done + self._is_on_all_ranks
+        self._passes = self._steps.backwards, self._steps.forwards.total()
 
     def _look(self, step: int) -> None:
-        if samples := self._sampler.look((self._cell(), step), compares=self._group.spec.world_size > 1):
+        self._send_samples(self._sampler.look((self._cell(), step)))
+
+    def _send_samples(self, samples: save_link.VariableSamples | None) -> None:
+        if samples:
             self._send(samples)
 
     def _weights_of_the_failed(self) -> list[int | None]:

@@ -102,7 +102,7 @@ class Executor:
         return self._with_cell(self.tracer.trace_without_cuda(seconds))
 
     def _with_cell(self, trace: traces.Trace) -> traces.Trace:
-        trace.cell, trace.steps = self.number, self.observer.steps.done
+        trace.cell, trace.steps = self.number, self.observer.boundary.done
         trace.unfinished |= self._aborted_work
         trace.pause = self.keyboard.pause
         trace.is_saving = self.observer.graceful_stop.is_saving
@@ -116,7 +116,7 @@ class Executor:
             return self.trace(closely=True)
         return self._queries.ask(lambda: self.trace(closely=True), self._trace_without_cuda)
 
-    def answer_probe(self, closely: bool) -> None:
+    def answer_probe(self, closely: bool, is_any_saving: bool) -> None:
         def report() -> None:
             with self._reporting:
                 self.channel.send(*self._fingerprints(), rank_link.Traced(self.trace(closely)))
@@ -124,7 +124,7 @@ class Executor:
         def report_without_cuda(seconds: float) -> None:
             self.channel.send(rank_link.Traced(self._trace_without_cuda(seconds)))
 
-        if self.observer.graceful_stop.is_overdue:
+        if self.observer.graceful_stop.is_overdue(is_any_saving):
             self.stop_at_step(rank_link.StopAtStep(self.number, None))
         try:
             if self.group.on_gpu:
@@ -273,7 +273,7 @@ class Executor:
     def stop_at_step(self, order: rank_link.StopAtStep) -> None:
         with self._lock:
             if order.cell == self.number and order.step is not None:
-                self.observer.graceful_stop.aim(order.step)
+                self.observer.graceful_stop.aim(order.step, order.lookahead)
             elif order.cell == self.number and self.observer.graceful_stop.cancel():
                 self.channel.send(rank_link.StopOffer(order.cell))
                 self.interrupts.request(KeyboardInterrupt)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.groups.group import Group
@@ -36,10 +35,7 @@ class StepGuard(Listener):
     def after_backward(self) -> None:
         """A DDP model without an optimizer has no step to wait in, and neither has one whose step is one graph."""
         if self._updates_by_hand is None and self._steps.forwards:
-            optimizers, models = self._registry.all(torch.optim.Optimizer), self._registry.all(DistributedDataParallel)
-            trained = {id(model) for optimizer in optimizers for model, _ in self._registry.replicas_in(optimizer)}
-            active = {id(model) for model in models if self._steps.forwards[id(model.reducer)]}
-            self._updates_by_hand = bool(active - trained)
+            self._updates_by_hand = self._registry.has_model_without_optimizer(self._steps.forwards)
         if self._updates_by_hand or self._steps.has_unseen_steps:
             self._wait()
 

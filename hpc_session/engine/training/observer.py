@@ -30,33 +30,25 @@ class Observer:
         self._held: list[object] = []  # from a failure until its repair
         self.history = StepHistory(group, self.registry, self.steps)
         self.iterations = Iterations(self.registry, self.steps)
-        self.graceful_stop = StepBoundary(self.steps, self.registry, self.history, interrupt)
-        self.save_boundary = StepBoundary(self.steps, self.registry, self.history, lambda: None)
+        self.boundary = StepBoundary(self.steps, self.registry, interrupt)
+        self.graceful_stop = self.boundary.stop
         self.user_state = UserState(group, self.registry, self.steps, self.variables)
         self.drift = DriftWatch(group, self.registry, self.steps, self.history, self.variables, cell)
         # A graceful stop may raise before a backward pass, and the guard before a step, so they come first.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
         guards = [StepGuard(group, self.registry, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [
-            self.graceful_stop,
-            self.save_boundary,
-            *guards,
-            self.user_state,
-            self.history,
-            self.drift,
-        ]
+        self.steps.listeners = [self.boundary, *guards, self.user_state, self.history, self.drift]
         self._has_guard = group.spec.step_guard
+        group.graphs.count_work, group.graphs.after_training = (
+            lambda: self.steps.done + self.steps.backwards,
+            self.steps.note_replay,
+        )
         switches.install("training", self.steps.watch)
 
     @property
     def is_guarded(self) -> bool:
         """Whether no optimizer can have stepped on what an abort has left."""
         return self._has_guard and switches.is_on("training") and not self.steps.has_unseen_steps
-
-    def begin_iteration(self) -> None:
-        """For a framework that knows better than the first forward pass does."""
-        self.graceful_stop.begin_iteration()
-        self.save_boundary.begin_iteration()
 
     def release(self) -> None:
         self._held = []
@@ -72,15 +64,16 @@ class Observer:
 
     def end_cell(self, finished: rank_link.Finished, on_all_ranks: bool) -> None:
         """Adds to the ending what the coordinator must know of the cell's training."""
-        steps = self.steps
+        steps, boundary = self.steps, self.boundary
         steps.end_cell()
-        self.graceful_stop.end_cell()
-        self.save_boundary.end_cell()
+        self.boundary.end_cell()
         finished.training = traces.Training(is_midway=True)  # in case that it can't be found out
         with faults.guard(_PART, _CONSEQUENCE):
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
-            training = traces.Training(steps.done, steps.number, is_midway, self.graceful_stop.was_reached)
-            finished.training = training if steps.tallies or steps.backwards or steps.forwards or is_midway else None
+            training = traces.Training(boundary.done, boundary.number, is_midway, self.graceful_stop.was_reached)
+            finished.training = (
+                training if steps.tallies or boundary.done or steps.backwards or steps.forwards or is_midway else None
+            )
             if finished.kind != "ok" and not switches.is_on("training"):  # it may have trained
                 finished.training = training
             if finished.kind != "ok" and finished.training and on_all_ranks:

@@ -13,7 +13,6 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     """Each is applied when the user imports its module."""
 
     def begin_pipeline_step(original: Any, schedule: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.begin_iteration()  # a later stage would wait for its input before any forward pass
         frameworks.forget_losses(schedule)
         return original(schedule, *args, **kwargs)
 
@@ -34,12 +33,7 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
         observer.registry.watch(module.DeepSpeedEngine, has("micro_steps"))
         observer.iterations.resets[module.DeepSpeedEngine] = frameworks.reset_deepspeed
 
-    def begin_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        observer.begin_iteration()  # before it counts the batch
-        return original(*args, **kwargs)
-
     def accelerate(module: Any) -> None:
-        patches.wrap(module.Accelerator, "accumulate", begin_batch)
         observer.registry.watch(module.Accelerator, has("step"))
         observer.iterations.resets[module.Accelerator] = _forget_batches
 

@@ -1,142 +1,251 @@
-"""Has every rank act between two iterations of its training loop, behind the same step: to stop, or to save.
+"""Has every rank act where its training loop's body ends, behind the same step: to stop, or to save.
 
 A rank that is training offers the earliest step that it can still act after, and promises not to go beyond it for now.
-The coordinator picks the latest of the offers. Each rank trains on to that step, runs the rest of its loop's body, and
-acts where the next iteration begins: at a forward pass that records gradients, a pipeline's step, or else a backward
-pass. Schedulers, scalers, averages and the user's counters have then all seen the same steps. If no step comes soon
-after the stop button, the rank gives up, and is interrupted wherever it is.
+The coordinator picks the latest of the offers. Each rank trains on to that step, and then traces the frames whose loops
+enclose it. It acts just before the training loop would begin its next iteration, so no batch has been fetched.
+
+Where loops are nested, the training loop is the innermost that takes a batch from a DataLoader. Without one, the rank
+looks ahead for some steps: if an inner loop ends within those, it was a part of the body. All of that goes by steps and
+by code, and never by time, so all ranks come to the same place.
 """
 
+import itertools
+import sys
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable
 from statistics import median
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from hpc_session.engine import frames
-from hpc_session.engine.threads import is_main_thread
+from hpc_session.engine.threads import callers
+from hpc_session.engine.training import loops
+from hpc_session.engine.training.loops import Loop
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
-from hpc_session.engine.training.step_history import StepHistory
 from hpc_session.engine.training.steps import Listener, Steps, uncompiled
 from hpc_session.protocol import rank_link
 
 _PERIODS = 3  # a loop is taken to go on for so many of its steps' durations, and these seconds:
 _TO_BEGIN, _TO_GIVE_UP = 1.0, 2.0
+_LONGEST_BODY = 60.0  # seconds. One that has once taken longer than usual, as for an evaluation, may do so again
 _LONGEST_ROUND = 16  # steps of several optimizers that belong together
+_ON_ONE_BATCH = 64  # the most steps that are waited for, where an outer loop is known to take the batches
 
 
-class StepBoundary(Listener):
-    def __init__(self, steps: Steps, known: ObjectRegistry, history: StepHistory, action: Callable[[], None]) -> None:
-        self._steps, self._registry, self.action = steps, known, action
-        self._history = history
-        self._lock = threading.Lock()
-        self._periods: deque[float] = deque(maxlen=5)
-        self._hook: Any = None
-        self.begin_cell()
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+class Appointment:
+    """One reason to act at the boundary. The control thread makes and cancels it."""
 
-    def begin_cell(self) -> None:
+    def __init__(self, boundary: "StepBoundary", action: Callable[[], None], raises: bool) -> None:
+        self.action, self.raises, self._boundary = action, raises, boundary
+        self.reset()
+
+    def reset(self) -> None:
         self.was_reached = False
-        self._offer: int | None = None
-        self._target: int | None = None
-        self._done, self._ends_round = 0, False
-        self._moved: float | None = None  # the latest step, or the first backward pass
-        self._recent: dict[int, int] = {}  # when each optimizer last stepped, by the time of its first step
-        self._backwards, self._patient_until = 0, 0.0
-
-    def end_cell(self) -> None:
-        self._moved = None
-        self.cancel()
-        self._remove_hook()
-
-    # From the control thread
+        self.offered: int | None = None
+        self.target: int | None = None
+        self.lookahead = 0
+        self.updates: int | None = None  # how many had been made at its target
+        self._patient_until = self._saving_at = float("-inf")
 
     def offer(self, cell: int, patience: float) -> rank_link.StopOffer:
-        with self._lock:
-            self._patient_until = time.monotonic() + patience if patience else 0
-            if self._is_stepping(_TO_BEGIN) or self._may_be_saving():
-                self._target = None
-                self._offer = self._done + 1
-            return rank_link.StopOffer(cell, self._offer, self._steps.number + 1, self._period)
+        """`patience` is for a checkpoint of any kind between two steps."""
+        boundary = self._boundary
+        with boundary.lock:
+            self._patient_until = time.monotonic() + patience if patience else float("-inf")
+            if boundary.is_stepping(_TO_BEGIN) or self._is_patient or (self.raises and frames.is_saving()):
+                self.offered, self.target, self.updates = boundary.done + 1, None, None
+            return rank_link.StopOffer(cell, self.offered, boundary.number + 1, boundary.period)
 
-    def aim(self, target: int) -> None:
-        self._target = target
+    def aim(self, target: int, lookahead: int) -> None:
+        self.lookahead, self.target = lookahead, target
 
     def cancel(self) -> bool:
         """Returns whether it was under way."""
-        with self._lock:
-            was_under_way, self._offer = self._offer is not None, None
+        with self._boundary.lock:
+            was_under_way, self.offered = self.offered is not None, None
             return was_under_way
 
     @property
-    def is_overdue(self) -> bool:
-        return self._offer is not None and not self._is_stepping(_TO_GIVE_UP) and not self._may_be_saving()
+    def _is_patient(self) -> bool:
+        return time.monotonic() < self._patient_until and self._boundary.has_begun
 
     @property
     def is_saving(self) -> bool:
-        """Only the session's end waits for that. The stop button doesn't, as in a plain kernel."""
-        return bool(self._patient_until) and frames.is_saving()
+        return (self.offered is not None or self._patient_until > 0) and frames.is_saving()
 
-    def _may_be_saving(self) -> bool:
-        """A checkpoint between two steps takes longer than a step."""
-        return self.is_saving or (time.monotonic() < self._patient_until and self._moved is not None)
+    def is_overdue(self, is_another_saving: bool) -> bool:
+        """A checkpoint that any rank is writing is waited for, and so is the rest of the body after it."""
+        if self.offered is None:
+            return False
+        if is_another_saving or self.is_saving:
+            self._saving_at = time.monotonic()
+        is_after_save = time.monotonic() - self._saving_at < (_TO_GIVE_UP if self._boundary.has_begun else 0.01)
+        return not (self._boundary.is_stepping(_TO_GIVE_UP) or self._is_patient or is_after_save)
+
+
+class StepBoundary(Listener):
+    """A step here is an optimizer's, a backward pass where a loop updates by hand, or a training graph's replay."""
+
+    def __init__(self, steps: Steps, known: ObjectRegistry, interrupt: Callable[[], None]) -> None:
+        """`interrupt` raises KeyboardInterrupt."""
+        self._steps, self._registry, self.lock = steps, known, threading.Lock()
+        self.save, self.stop = Appointment(self, lambda: None, raises=False), Appointment(self, interrupt, raises=True)
+        self._periods: deque[float] = deque(maxlen=5)
+        self._loops: list[tuple[FrameType, Loop]] = []  # that enclose the latest step, while they are traced
+        self._earlier_trace: Any = None
+        self._tracer = uncompiled(self._on_event)
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self.save.reset()
+        self.stop.reset()
+        self.done = self._updates = self._backwards = 0  # steps; and those of them that followed a backward pass
+        self._ends_round, self._is_by_hand, self._longest = False, False, 0.0
+        self._moved: float | None = None  # the latest step, or the first backward pass
+        self._recent: dict[int, int] = {}  # when each optimizer last stepped, by the time of its first step
+        self._passed: set[Loop] = set()  # since the latest step
+        self._fetched_at: list[tuple[Any, int]] = []  # as of that step
+        self._raises_in: Loop | None = None
+        self._has_no_loop = False
+
+    def end_cell(self) -> None:
+        self._moved = None
+        self.save.cancel()
+        self.stop.cancel()
+        self._stop_tracing()
 
     @property
-    def _period(self) -> float:
+    def has_begun(self) -> bool:
+        return self._moved is not None
+
+    @property
+    def number(self) -> int:
+        """What the user calls the latest step."""
+        return self._steps.number if self._steps.done == self.done else self.done
+
+    @property
+    def period(self) -> float:
         return median(list(self._periods) or [0.0])
 
-    def _is_stepping(self, grace: float) -> bool:
-        return self._moved is not None and time.monotonic() - self._moved < grace + _PERIODS * self._period
+    def is_stepping(self, grace: float) -> bool:
+        usual = max(_PERIODS * self.period, min(1.5 * self._longest, _LONGEST_BODY))
+        return self._moved is not None and time.monotonic() - self._moved < grace + usual
 
-    # From the main thread
-
-    def after_step(self, optimizer: Any) -> None:
-        now = time.monotonic()
-        with self._lock:
-            # With several optimizers, as in a GAN, an iteration ends with the one that was the last to begin.
-            first, self._done = self._steps.tally(optimizer).first or 0, self._done + 1
-            self._recent = {key: at for key, at in self._recent.items() if self._done - at < _LONGEST_ROUND}
-            self._recent[first] = self._done
-            self._ends_round = first == max(self._recent)
-            if self._moved is not None and self._backwards != self._steps.backwards:  # not two steps in a row
-                self._periods.append(now - self._moved)
-            self._moved, self._backwards = now, self._steps.backwards
-            if self._offer is not None and self._hook is None:  # a global hook slows every module's call
-                self._hook = register_module_forward_pre_hook(self._before_forward)
+    # Steps, on the main thread
 
     def before_backward(self) -> None:
         if self._moved is None and not self._steps.backwards and self._registry.all(torch.optim.Optimizer):
             self._moved = time.monotonic()
-        self.begin_iteration()
+        for appointment in self._due() if self._has_no_loop else ():
+            self._act(appointment)
 
-    @uncompiled
-    def _before_forward(self, module: Any, _: Any) -> None:
-        if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())):
-            return
-        # Before the scheduler's step, it is a metric's forward pass, and not the next iteration's.
-        if not any(map(self._history.lagging_schedulers, self._steps.tallies)):
-            self.begin_iteration()
+    def after_backward(self) -> None:
+        if self._steps.whole_backwards == 1 and not self._steps.done:
+            has_no_optimizer = not self._registry.all(torch.optim.Optimizer)
+            self._is_by_hand = has_no_optimizer or self._registry.has_model_without_optimizer(self._steps.forwards)
+        if self._is_by_hand and not self._steps.done:
+            self._after_any_step(ends_round=True)
 
-    def begin_iteration(self) -> None:
-        if self._offer is None and self._hook and is_main_thread():
-            self._remove_hook()
-        if (offer := self._offer) is None or self._done < offer or self._steps.in_backward or not is_main_thread():
-            return
-        while (target := self._target) is None and self._offer is not None:
-            time.sleep(0.001)
-        if target is not None and self._done >= target + (0 if self._ends_round else _LONGEST_ROUND) and self.cancel():
-            self.was_reached = True
-            self._remove_hook()
-            self.action()
-            if self._moved is not None:  # a save takes longer than a step
-                self._moved = time.monotonic()
+    def after_replay(self) -> None:
+        self._backwards = -1
+        self._after_any_step(ends_round=True)
 
-    def _remove_hook(self) -> None:
-        if self._hook:
-            self._hook.remove()
-        self._hook = None
+    def after_step(self, optimizer: Any) -> None:
+        # With several optimizers, as in a GAN, a round ends with the one that was the last to begin.
+        first = self._steps.tally(optimizer).first or 0
+        self._recent = {key: at for key, at in self._recent.items() if self.done - at < _LONGEST_ROUND - 1}
+        self._recent[first] = self.done
+        self._after_any_step(ends_round=first == max(self._recent))
+
+    def _after_any_step(self, ends_round: bool) -> None:
+        now, is_update = time.monotonic(), self._backwards != self._steps.backwards  # not two steps in a row
+        with self.lock:
+            if self._moved is not None and is_update and self.done:
+                self._periods.append(now - self._moved)
+                self._longest = max(self._longest, now - self._moved)
+            self.done, self._updates, self._ends_round = self.done + 1, self._updates + is_update, ends_round
+            self._moved, self._backwards = now, self._steps.backwards
+        if self._loops:
+            self._stop_tracing()
+        if due := self._due():
+            for appointment in due:
+                appointment.updates = self._updates if appointment.updates is None else appointment.updates
+            self._trace()
+
+    def _due(self) -> list[Appointment]:
+        """Those whose step is done. A rank that has reached its offer waits to hear whether that is the one."""
+        due = []
+        for each in (self.save, self.stop):
+            while each.offered is not None and self.done >= each.offered and each.target is None:
+                time.sleep(0.001)
+            due += [each] * (each.offered is not None and each.target is not None and self.done >= each.target)
+        return due
+
+    # The end of the body
+
+    def _trace(self) -> None:
+        stack = list(callers(sys._getframe(1)))[::-1]
+        stack = [
+            frame
+            for frame in itertools.dropwhile(lambda frame: not frames.is_users(frame), stack)
+            if not frames.is_hidden(frame)
+        ]
+        self._loops, self._passed, self._fetched_at = loops.enclosing(stack[::-1]), set(), self._steps.fetched_at
+        self._has_no_loop = not self._loops
+        if self._loops:
+            self._earlier_trace = sys.gettrace(), {frame: frame.f_trace for frame, _ in self._loops}
+            for frame, _ in self._loops:
+                frame.f_trace = self._tracer
+            # Frames are traced only while there is a global function. This one returns None, and runs no Python code.
+            sys.settrace(getattr)
+
+    def _stop_tracing(self) -> None:
+        if self._earlier_trace:
+            (function, of_frames), self._earlier_trace = self._earlier_trace, None
+            if sys.gettrace() is getattr:  # or a debugger has taken over
+                sys.settrace(function)
+            for frame, own in of_frames.items():
+                frame.f_trace = own if frame.f_trace is self._tracer else frame.f_trace
+        self._loops, self._raises_in = [], None
+
+    def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        at = frame.f_lasti
+        if event == "line" and (loop := self._raises_in) and loop.code is frame.f_code:
+            if at in loop.protected or not loop.holds(frame.f_code, at):
+                self._act(self.stop)
+        elif event == "line":
+            for index, (own, loop) in enumerate(self._loops):
+                if own is frame and at in (loop.start, loop.test) and loop not in self._passed:
+                    self._passed.add(loop)
+                    self._at_end_of(loop, [outer for _, outer in self._loops[index + 1 :]])
+                    break
+        return frame.f_trace
+
+    def _at_end_of(self, loop: Loop, outer: list[Loop]) -> None:
+        for appointment in self._due():
+            if self._is_training_loop(loop, outer, self._updates - (appointment.updates or 0), appointment.lookahead):
+                if appointment.raises and loop.protected:  # the body has a handler, which must get the interrupt
+                    self._raises_in = loop
+                else:
+                    self._act(appointment)
+
+    def _is_training_loop(self, loop: Loop, outer: list[Loop], ahead: int, lookahead: int) -> bool:
+        if not outer or (loop.code, loop.fetch) in self._fetched_at:
+            return True
+        if any((each.code, each.fetch) in self._fetched_at for each in outer):
+            return ahead >= _ON_ONE_BATCH
+        if any(loop.holds(*place) for place in self._fetched_at):
+            return self._ends_round or ahead >= _LONGEST_ROUND
+        return ahead >= lookahead
+
+    def _act(self, appointment: Appointment) -> None:
+        if appointment.cancel():
+            appointment.was_reached = True
+            if self.save.offered is None and self.stop.offered is None:
+                self._stop_tracing()
+            appointment.action()
+            self._moved = time.monotonic()  # a save takes longer than a step

@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -75,6 +75,9 @@ class Listener:
     def after_step(self, optimizer: Any) -> None:
         pass
 
+    def after_replay(self) -> None:
+        """Of a CUDA graph that holds a backward pass or a step."""
+
 
 class Steps:
     def __init__(self) -> None:
@@ -133,6 +136,7 @@ class Steps:
         self.backwards_at_step = 0  # how many had begun when the latest step ended
         self.in_backward = self.is_half_updated = False
         self.number = 0  # the total of the optimizer that stepped last
+        self.fetched_at: list[tuple[CodeType, int]] = []  # the stack of the latest call to a DataLoader
         self._tell("begin_cell")
 
     def end_cell(self) -> None:
@@ -145,6 +149,13 @@ class Steps:
     def tally(self, optimizer: Any) -> Tally:
         tally: Tally = self.tallies.get(optimizer) or Tally()
         return tally
+
+    def note_fetch(self) -> None:
+        self.fetched_at = [(frame.f_code, frame.f_lasti) for frame in callers(sys._getframe(1))]
+
+    def note_replay(self) -> None:
+        if is_main_thread():
+            self._tell("after_replay")
 
     # Forward and backward
 

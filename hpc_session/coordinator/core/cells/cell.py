@@ -244,7 +244,8 @@ class Cell:
         period = self._probe_period(view, now) + self._roster.slack / 50
         if now - self._probed >= period:
             self._probed = now
-            self._roster.order(None, rank_link.Probe(closely=not self._is_training_on(now)))
+            is_saving = bool(self._stop) and any(trace.is_saving for trace in view.traces.values())
+            self._roster.order(None, rank_link.Probe(not self._is_training_on(now), is_saving))
         self.probe_due = self._probed + period
 
     def _probe_period(self, view: TraceView, now: float) -> float:

@@ -16,6 +16,7 @@ UNSTOPPABLE = 4.0
 _TO_ANSWER = 0.5  # a rank that holds Python's lock can't
 _IN_LOCKSTEP = 32  # steps; ranks that are further apart train on their own, unless they can catch up within
 _TO_CATCH_UP = 2.0  # these seconds
+_MOST_LOOKAHEAD, _TO_LOOK_AHEAD = 16, 4.0  # steps, and seconds
 
 
 class StopAgreement:
@@ -27,6 +28,7 @@ class StopAgreement:
         self._unheard = set(running)
         self._offers: dict[int, rank_link.StopOffer] = {}
         self._target: int | None = None
+        self._lookahead = 0
         self.number: int | None = None  # what the user calls the target
         roster.order(running, rank_link.Interrupt(cell, on_step=patience is not None, patience=patience or 0))
 
@@ -37,17 +39,20 @@ class StopAgreement:
             return
         self._offers[rank] = answer
         if self._target is not None:
-            self._roster.order([rank], rank_link.StopAtStep(self._cell, max(self._target, answer.step)))
+            self._roster.order(
+                [rank], rank_link.StopAtStep(self._cell, max(self._target, answer.step), self._lookahead)
+            )
 
     def tick(self, running: Set[int], now: float) -> None:
         if self._target is not None or not self._offers or self.is_asking(running, now):
             return
         latest = max(self._offers.values(), key=lambda offer: offer.step or 0)
         self._target, self.number = latest.step or 0, latest.number
+        self._lookahead = max(2, min(_MOST_LOOKAHEAD, round(_TO_LOOK_AHEAD / (latest.period or 1))))
         alone = {rank for rank, offer in self._offers.items() if not _can_reach(offer, self._target)}
-        self._roster.order(self._offers.keys() - alone, rank_link.StopAtStep(self._cell, self._target))
+        self._roster.order(self._offers.keys() - alone, rank_link.StopAtStep(self._cell, self._target, self._lookahead))
         for rank in alone:
-            self._roster.order([rank], rank_link.StopAtStep(self._cell, self._offers[rank].step))
+            self._roster.order([rank], rank_link.StopAtStep(self._cell, self._offers[rank].step, self._lookahead))
 
     def is_asking(self, running: Set[int], now: float) -> bool:
         return bool(self._unheard & running) and now - self._began < _TO_ANSWER + self._roster.slack

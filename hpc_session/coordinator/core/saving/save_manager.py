@@ -13,7 +13,7 @@ from hpc_session.coordinator.core.notebook_peer import Notebook
 from hpc_session.coordinator.core.saving import forecast
 from hpc_session.coordinator.core.saving.save_run import Purpose, SaveRun
 from hpc_session.coordinator.core.time_limits import TimeLimits
-from hpc_session.protocol import client_link, outcomes, save_link
+from hpc_session.protocol import client_link, outcomes, rank_link, save_link
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.protocol.request import AUTOSAVE_EVERY
 from hpc_session.schedulers.plan import Plan
@@ -34,7 +34,9 @@ _KEPT_STATUSES = 8
 class SaveManager:
     def __init__(self, plan: Plan, limits: TimeLimits, notebook: Notebook, outbox: Outbox) -> None:
         self.run: SaveRun | None = None
-        self.has_unsaved = False  # a cell has run since the last save
+        self.has_unsaved = self.has_trained = False  # whether a cell has run, or trained, since the last save
+        self.kept = ""  # the folder of `restart --keep`, until its restore has succeeded
+        self._is_in_a_cell = False  # or the latest that trained did not finish
         self.doubt = ""  # why the training's state is known, or feared, to be wrong
         self.statuses: dict[int, client_link.SaveStatus] = {}  # the latest, of saves and restores
         self._plan, self._limits, self._notebook, self._outbox = plan, limits, notebook, outbox
@@ -61,11 +63,14 @@ class SaveManager:
     def on_fresh_ranks(self, roster: Roster, keeps: bool) -> None:
         self.cancel("the ranks were restarted")
         self._roster, self._samples, self._size, self._since = roster, {}, None, None
-        self.has_unsaved, self.doubt, self._base = False, "", self._base if keeps else ""
+        self.has_unsaved = self.has_trained = self._is_in_a_cell = False
+        self.doubt, self._base, self.kept = "", self._base if keeps else "", self.kept if keeps else ""
 
     # Saves
 
-    def begin(self, purpose: Purpose, location: save_link.Location | None = None) -> client_link.SaveStatus:
+    def begin(
+        self, purpose: Purpose, location: save_link.Location | None = None, replaces: save_link.Replaced = "nothing"
+    ) -> client_link.SaveStatus:
         assert self._roster and self._plan.saves
         self.cancel("another save has taken its place")
         settings, number = self._plan.saves, self._new_number()
@@ -73,7 +78,7 @@ class SaveManager:
             f"{settings.root.folder}/{settings.prefix}-{number}", settings.root.marker
         )
         self.run = SaveRun(number, purpose, location, self._roster, self)
-        self.statuses[number] = self.run.status
+        self.run.replaces, self.statuses[number] = replaces, self.run.status
         return self.run.status
 
     def _new_number(self) -> int:
@@ -94,6 +99,8 @@ class SaveManager:
             ranks,
             {rank: self._samples.get(rank) or save_link.VariableSamples((0, 0), {}) for rank in unsound},
         )
+        order.replaces, order.manifest.is_backup = run.replaces, run.purpose == "backup"
+        order.manifest.position = "in a cell" if self._is_in_a_cell or run.is_in_a_cell else "between cells"
         return order
 
     def _plain_order(self, location: save_link.Location, is_automatic: bool, is_broken: bool) -> save_link.Save:
@@ -117,7 +124,9 @@ class SaveManager:
         if not (self.is_automatic and self.has_unsaved and (settings := self._plan.saves)):
             return None
         location = save_link.Location(f"{settings.root.folder}/{settings.prefix}-0", settings.root.marker)
-        return replace(self._plain_order(location, True, True), is_alone=True)
+        order = replace(self._plain_order(location, True, True), is_alone=True)
+        order.manifest.position = "in a cell"  # for all that is known
+        return order
 
     @property
     def standing(self) -> object:
@@ -145,10 +154,13 @@ class SaveManager:
         self.run, status = None, run.status
         if run.has_tried or run.purpose == "typed":
             self._outbox.add(events.TidySaves(status.folder))
-        if (manifest := status.manifest) and not manifest.doubt and not manifest.lacks_training_state:
-            self._base = status.folder if manifest.is_whole or not self._base else self._base
+        manifest = status.manifest
+        if manifest and not (manifest.doubt or manifest.lacks_training_state or manifest.is_backup):
+            self._base = status.folder
         if status.kind == "no_save":
             status.folder = self._base
+        if run.purpose == "restart" and (status.state == "done" or status.kind == "no_save"):
+            self.kept = status.folder
         self._outbox.log(f"a save into {run.location.folder} ({run.purpose}): {status.problem or 'done'}")
         if is_cancelled:
             return
@@ -156,6 +168,7 @@ class SaveManager:
             self._seconds = now - run.began
         is_at_rest = status.state == "done" and not run.is_in_a_cell
         self.has_unsaved, self._since = self.has_unsaved and not is_at_rest, None if is_at_rest else now
+        self.has_trained &= not is_at_rest
         if run.purpose == "periodic" and status.problem:
             self._say_once(
                 Remark("save_failed", f"The automatic save failed: {status.problem.rstrip('.')}. The training goes on.")
@@ -173,6 +186,11 @@ class SaveManager:
     def on_cell_begun(self, begin: client_link.BeginCell, now: float) -> None:
         if begin.action or begin.is_post_mortem:
             self.has_unsaved, self._since = True, now if self._since is None else self._since
+            self.kept = ""
+
+    def on_finished(self, finished: rank_link.Finished) -> None:
+        if finished.training and finished.training.steps:
+            self.has_trained, self._is_in_a_cell = True, finished.kind != "ok"
 
     def on_cell_ended(self, cell: Cell, outcome: outcomes.Outcome) -> bool:
         """Returns whether it was a restore that has brought back all of the training's state."""
@@ -189,7 +207,8 @@ class SaveManager:
             return False
         status.state, status.names, status.step = "done", results[0].names, results[0].step
         status.remarks = list(dict.fromkeys(remark for result in results for remark in result.remarks))
-        self.doubt, self._base = request.doubt, request.base or self._base
+        self.doubt, self._base, self.kept = request.doubt, request.base or self._base, ""
+        self.has_trained = False
         self._outbox.add(events.NoteRestored(status.folder))
         return all(result.is_complete for result in results)
 
@@ -218,10 +237,11 @@ class SaveManager:
 
     def handle(self, rank: int, event: save_link.SaveEvent, now: float) -> None:
         match event:
-            case save_link.VariableSamples(moment, checksums):
-                known = self._samples.setdefault(rank, save_link.VariableSamples(moment, {}))
-                known.moment = moment
+            case save_link.VariableSamples(moment, checksums, recent):
+                known = self._samples.setdefault(rank, save_link.VariableSamples(moment, {}, {}))
+                known.moment = max(moment, known.moment)
                 known.checksums.update(checksums)
+                known.recent.update(checksums | recent)
             case save_link.StateSize():
                 self._size = event
                 if self.is_automatic and "save_may_not_fit" not in self._said:

@@ -12,14 +12,14 @@ from hpc_session.coordinator.core.states import CellState, RankState
 from hpc_session.protocol import client_link, save_link, timeouts
 from hpc_session.util.units import format_duration
 
-Purpose = Literal["typed", "restart", "start", "periodic", "end"]
+Purpose = Literal["typed", "restart", "start", "backup", "periodic", "end"]
 _ASK_EVERY = 1.0  # for a step
 _TO_OFFER = 2.0
 _TO_FOLLOW = timeouts.long(60)  # from the first rank that reaches the step, to the last
 _NO_RANK = "no rank is left that could save"
 
 
-class Orders(Protocol):
+class OrderSource(Protocol):
     def order_for(self, run: "SaveRun", ranks: list[int], is_broken: bool) -> save_link.Save: ...
 
 
@@ -30,13 +30,14 @@ class SaveRun:
         purpose: Purpose,
         location: save_link.Location,
         roster: Roster,
-        orders: Orders,
+        orders: OrderSource,
     ) -> None:
         self.status = client_link.SaveStatus(number, "waiting", location.folder)
         self.purpose, self.location, self._roster = purpose, location, roster
         self.order: save_link.Save | None = None  # of the attempt that is under way
         self.began: float | None = None  # when the first rank did
         self.has_tried = False
+        self.replaces: save_link.Replaced = "nothing"
         self._orders = orders
         self._cell: Cell | None = None  # in which it is made
         self._offers: dict[int, int | None] | None = None
@@ -98,7 +99,8 @@ class SaveRun:
             and _trains_on_all(cell, self._roster)
             and now - self._asked >= _ASK_EVERY
         ):
-            self.order, self._cell = self._orders.order_for(self, list(range(len(self._roster))), False), cell
+            self._cell = cell
+            self.order = self._orders.order_for(self, list(range(len(self._roster))), False)
             self._offers, self._asked = {}, now
             self._roster.order(None, save_link.AskSaveOffer(self.order.manifest.token, cell.number))
 

@@ -6,7 +6,7 @@ import sys
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -99,6 +99,13 @@ class ObjectRegistry:
                 unclaimed -= set(map(id, own))
                 found.append((model, own))
         return found
+
+    def has_model_without_optimizer(self, forwards: Mapping[int, int]) -> bool:
+        """Among the DDP models that have made a forward pass. Such a one is updated by hand."""
+        trained = {id(model) for optimizer in self.all(Optimizer) for model, _ in self.replicas_in(optimizer)}
+        return any(
+            forwards[id(model.reducer)] and id(model) not in trained for model in self.all(DistributedDataParallel)
+        )
 
     def schedulers_of(self, optimizer: Any) -> dict[Key, Any]:
         """Also those that drive it through a wrapper, as in Accelerate and Lightning."""

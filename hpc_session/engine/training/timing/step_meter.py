@@ -101,6 +101,7 @@ class StepMeter(Listener):
         if not self._start(self._data):
             return original(loader, *args, **kwargs)
         try:
+            self._steps.note_fetch()
             if (workers := timers.workers_of(loader)) is not None:
                 self._latest.workers = workers
             return original(loader, *args, **kwargs)

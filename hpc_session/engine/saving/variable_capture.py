@@ -7,19 +7,20 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from hpc_session.engine import faults
 from hpc_session.engine.compat import trainers, zero
-from hpc_session.engine.saving import discovery, pickling, states
+from hpc_session.engine.saving import discovery, object_states, pickling
 from hpc_session.engine.saving.discovery import Found
 from hpc_session.engine.saving.pickling import Collector, LostGpu, Reference, Scope, VariablePickler
 from hpc_session.engine.saving.tensor_files import Blob
 from hpc_session.engine.training.objects.object_registry import parameters_of
 from hpc_session.protocol import messages, timeouts
-from hpc_session.protocol.save_format import TRAINING_KINDS, LeftOut, SavedVariable
+from hpc_session.protocol.save_format import TRAINING_KINDS, Omission, SavedVariable
 from hpc_session.util.units import format_duration
 
+ON_LOST_GPU = "it was on a GPU whose CUDA context broke"
 _HANGS = f"its pickling stood still for {format_duration(timeouts.TO_PICKLE)}"
 
 
@@ -37,7 +38,7 @@ class Facts:
 
     cells: Mapping[str, str]  # that have made the variables
     steps_of: Callable[[Any], int]
-    progress_of: Callable[[Any], trainers.Progress | None]
+    progress_of: Callable[[Any], trainers.TrainerProgress | None]
     with_gradients: bool
     prepare_thread: Callable[[], None]
 
@@ -53,7 +54,7 @@ class VariableCapture:
     def __init__(self, found: list[Found], scope: Scope, facts: Facts) -> None:
         self.found = found
         self.variables: dict[str, SavedVariable] = {}
-        self.left_out: dict[str, LeftOut] = {}
+        self.left_out: dict[str, Omission] = {}
         self.blobs: dict[str, Blob] = {}
         self._scope, self._facts = scope, facts
         self._roots = {id(each.value): each for each in reversed(found) if pickling.has_identity(each.value)}
@@ -114,17 +115,18 @@ class VariableCapture:
             self.blobs |= attempt.collector.blobs
         except _Cycle:
             raise
-        except LostGpu:
-            problem = "it was on a GPU whose CUDA context broke"
-            self.left_out[found.name] = LeftOut(found.name, "rank_lost", problem, cell, found.kind in TRAINING_KINDS)
         except (Exception, SystemExit) as error:
             self._note_work()
-            problem = _explain(found, error)
-            self.left_out[found.name] = LeftOut(
-                found.name, "cannot_pickle", problem, cell, found.kind in TRAINING_KINDS
-            )
+            is_lost, is_training_state = self._is_for_lost_gpu(error), found.kind in TRAINING_KINDS
+            cause: Literal["rank_lost", "cannot_pickle"] = "rank_lost" if is_lost else "cannot_pickle"
+            problem = ON_LOST_GPU if is_lost else _explain(found, error)
+            self.left_out[found.name] = Omission(found.name, cause, problem, cell, is_training_state)
         finally:
             active.pop()
+
+    def _is_for_lost_gpu(self, error: BaseException) -> bool:
+        """A scaler reads its own tensors."""
+        return isinstance(error, LostGpu) or (self._scope.has_lost_gpu and "CUDA" in faults.summary(error))
 
     def _stored(self, attempt: _Attempt, saved: SavedVariable) -> SavedVariable:
         found, collector, owners = attempt.found, attempt.collector, self._scope.owners
@@ -136,7 +138,7 @@ class VariableCapture:
             saved.kind = "value"
         elif found.kind in TRAINING_KINDS:
             if found.kind == "model":
-                states.reshard(value)
+                object_states.reshard(value)
             parts = {path: part for path, part in discovery.parts(value).items() if id(part) not in owners}
             collector.seen.update({id(part): part for part in (value, *parts.values())})
             self._take_state(attempt, saved)
@@ -146,11 +148,11 @@ class VariableCapture:
                 raise TimeoutError(_HANGS)
             saved.pickle = pickler.store_object(found)
         except Exception as error:
-            if not saved.state or isinstance(error, _Cycle | LostGpu):
+            if not saved.state or isinstance(error, _Cycle) or self._is_for_lost_gpu(error):
                 raise
             saved.problem = _explain(found, error)
         self._note_work()
-        saved.type = states.name_of_type(value) if saved.state else type(value).__name__
+        saved.type = object_states.name_of_type(value) if saved.state else type(value).__name__
         saved.tensors, saved.keys, saved.needs = collector.tensors, sorted(collector.blobs), list(collector.needs)
         saved.checksum = saved.checksum or ("" if found.kind == "settings" else saved.pickle)
         saved.is_replica |= is_alias and self.variables[owner[0][1]].is_replica if owner else False
@@ -199,22 +201,25 @@ class VariableCapture:
         is_replicated = self._scope.constructions.is_replicated
         equal: object = None
         if saved.kind == "model":
-            state = states.of_model(value, collector, facts.with_gradients)
+            state = object_states.of_model(value, collector, facts.with_gradients)
             trained = [each for each in value.parameters() if each.requires_grad]
             saved.is_replica = id(value) in self._engines or (bool(trained) and all(map(is_replicated, trained)))
             whole = [collector.tensors[name] for name in state["shapes"] if name in collector.tensors]
             equal = state["shapes"], [each.key for each in whole if each.whole is None]
         elif saved.kind == "optimizer":
-            state, saved.steps = states.of_optimizer(value, collector), facts.steps_of(discovery.innermost(value))
+            state, saved.steps = (
+                object_states.of_optimizer(value, collector),
+                facts.steps_of(discovery.innermost(value)),
+            )
             saved.is_replica = not zero.is_engine(value) and all(
                 is_replicated(p) for p in parameters_of(value) if p.requires_grad
             )
         elif saved.kind == "helper":
-            state, saved.is_replica = states.of_helper(value), True
+            state, saved.is_replica = object_states.of_helper(value), True
         else:
             progress = facts.progress_of(value)
             state, saved.steps, saved.is_replica = (
-                states.of_trainer(progress, collector),
+                object_states.of_trainer(progress, collector),
                 progress.step if progress else 0,
                 True,
             )

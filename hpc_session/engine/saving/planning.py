@@ -17,8 +17,8 @@ from hpc_session.protocol.save_format import (
     TRAINING_KINDS,
     Contents,
     GroupSpec,
-    LeftOut,
     MeshSpec,
+    Omission,
     SavedVariable,
     VariableKind,
 )
@@ -34,12 +34,13 @@ class RankReport(Struct):
     rank: int
     variables: list[SavedVariable]
     sizes: dict[str, int]  # by key
-    left_out: list[LeftOut] = []
+    left_out: list[Omission] = []
     groups: list[GroupSpec] = []
     meshes: list[MeshSpec] = []
     progress: tuple[bool, int, int] = (True, 0, 0)  # whether its last step is whole; its steps; its schedulers'
     evidence: dict[str, Evidence] = {}
     has_lost_gpu: bool = False
+    is_after_step: bool = False  # its cell was broken off before the next iteration began
 
 
 @dataclass
@@ -47,9 +48,10 @@ class Merged:
     ranks: list[dict[str, SavedVariable]]
     shared: dict[str, SavedVariable] = field(default_factory=dict)
     unknown: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
-    left_out: dict[str, LeftOut] = field(default_factory=dict)
+    left_out: dict[str, Omission] = field(default_factory=dict)
     doubt: str = ""
     step: int | None = None
+    is_after_step: bool = False
 
 
 def merge(
@@ -62,7 +64,7 @@ def merge(
     absent = set(range(world_size)) - by_rank.keys()
     holders: dict[str, dict[int, SavedVariable]] = defaultdict(dict)
     failed: dict[str, set[int]] = defaultdict(set)  # for their lost GPU
-    merged = Merged([{} for _ in range(world_size)])
+    merged = Merged([{} for _ in range(world_size)], is_after_step=is_broken and lead.is_after_step)
     for report in (lead, *reports):
         for variable in report.variables:
             holders[variable.name][report.rank] = variable
@@ -94,7 +96,7 @@ def _place(
     if is_sharded := any(each.shards for each in held.values()):
         if unknown and not _covers(held.values()):
             problem = "it was sharded, and a lost rank held a part of it"
-            merged.left_out[best.name] = LeftOut(
+            merged.left_out[best.name] = Omission(
                 best.name, "rank_lost", problem, best.cell, best.kind in TRAINING_KINDS
             )
             return
@@ -116,9 +118,9 @@ def _place(
             merged.ranks[rank][best.name] = held[rank]
         else:
             merged.unknown[rank].append(best.name)
-            if best.kind in TRAINING_KINDS:
+            if best.kind == "optimizer":  # as in a pipeline. A model without one only follows the training
                 problem = "each rank had its own, and a lost rank's is gone"
-                merged.left_out[best.name] = LeftOut(best.name, "rank_lost", problem, best.cell, True)
+                merged.left_out[best.name] = Omission(best.name, "rank_lost", problem, best.cell, True)
 
 
 def _pieces(variables: Iterable[SavedVariable]) -> dict[str, dict[tuple[tuple[int, ...], ...], set[str]]]:
@@ -175,7 +177,7 @@ class Planner:
                 fresh += keys
                 continue
             cause: Literal["no_space", "unfinished"] = "no_space" if size > self._room else "unfinished"
-            merged.left_out[name] = LeftOut(name, cause, "", variable.cell, variable.kind in TRAINING_KINDS)
+            merged.left_out[name] = Omission(name, cause, "", variable.cell, variable.kind in TRAINING_KINDS)
             for variables in (*merged.ranks, merged.shared):
                 variables.pop(name, None)
         return _share_out(fresh, sizes, reports)

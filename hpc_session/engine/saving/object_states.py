@@ -5,9 +5,15 @@ can't be pickled, and one that the user's set-up cells have made anew.
 """
 
 import dataclasses
+import re
 import sys
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, Protocol
 
+import numpy
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -17,9 +23,13 @@ from hpc_session.engine import sources
 from hpc_session.engine.compat import rebuilding, trainers, zero
 from hpc_session.engine.saving import discovery
 from hpc_session.engine.training.objects.object_registry import parameters_of
+from hpc_session.engine.training.objects.variables import attributes_of
 
 State = dict[str, Any]
-_SIMPLE = (bool, int, float, torch.Tensor)
+_SIMPLE = (bool, int, float, str, type(None), torch.Tensor, numpy.ndarray, numpy.float64)
+_DEEPEST = 4
+_OF_A_MODULE = set(vars(torch.nn.Module()))
+_OF_ONE_RANK = re.compile("rank$|world_size|fsdp")
 
 
 class StateStore(zero.Store, Protocol):
@@ -69,12 +79,13 @@ def of_model(model: Any, store: StateStore, with_gradients: bool) -> State:
             store.add(name, tensor)
         elif not torch.nn.parameter.is_lazy(tensor):
             others[name] = tensor.detach()
+    parts = {id(each) for each in (*parameters.values(), *buffers.values())}
     return {
         "shapes": _shapes(parameters),
         "trained": [name for name, each in parameters.items() if each.requires_grad],
         "buffers": {name: each.is_cuda for name, each in buffers.items()},
         "others": others,
-        "modules": {path: _of_module(part) for path, part in discovery.submodules(model)},
+        "modules": {path: _of_module(part, parts) for path, part in discovery.submodules(model)},
         "is_distributed": _is_distributed(model),
         "on_gpu": any(each.is_cuda for each in parameters.values()),
     }
@@ -89,7 +100,7 @@ def _is_distributed(model: Any) -> bool:
     return is_wrapped or any(isinstance(each, DTensor) for each in model.parameters())
 
 
-def _of_module(module: Any) -> State:
+def _of_module(module: Any, parts: set[int]) -> State:
     state: State = {"training": module.training}
     if isinstance(module, DistributedDataParallel):
         return state | {"buckets": rebuilding.buckets_of(module), "syncs": module.require_forward_param_sync}
@@ -97,15 +108,34 @@ def _of_module(module: Any) -> State:
         state["extra"] = module.get_extra_state()
     if isinstance(module, FSDPModule):
         state["fsdp"] = rebuilding.fsdp_settings(module)
-    kind = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
-    if not sources.is_library(sources.file_of(sys.modules.get(kind.__module__))):  # such as a counter of its own
-        state["attributes"] = {
-            name: each for name, each in vars(module).items() if name[0] != "_" and type(each) in _SIMPLE
-        }
-    return state
+    is_users = any(not _is_a_librarys(kind) for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    own = {
+        name: each for name, each in vars(module).items() if name not in _OF_A_MODULE and not _OF_ONE_RANK.search(name)
+    }
+    if is_users:
+        return state | {"attributes": {name: each for name, each in own.items() if _is_data(each, parts, _DEEPEST)}}
+    return state | {
+        "attributes": {name: each for name, each in own.items() if name[0] != "_" and type(each) in (bool, float)}
+    }
 
 
-def fill_model(model: Any, state: State, source: StateSource, only: set[str] | None) -> None:
+def _is_a_librarys(kind: type) -> bool:
+    file = sources.file_of(sys.modules.get(kind.__module__))
+    return kind.__module__ != "__main__" and (not file or sources.is_library(file))
+
+
+def _is_data(value: Any, parts: set[int], depth: int) -> bool:
+    """Such as a counter, a state that is carried from batch to batch, or a configuration."""
+    kind = type(value)
+    if kind in _SIMPLE or id(value) in parts or not depth:
+        return kind in _SIMPLE and id(value) not in parts
+    if kind in (list, tuple, dict, deque, OrderedDict, defaultdict):
+        return all(_is_data(each, parts, depth - 1) for each in (value.values() if isinstance(value, dict) else value))
+    is_record = kind in (SimpleNamespace, Namespace) or not (_is_a_librarys(kind) or callable(value))
+    return is_record and _is_data(attributes_of(value), parts, depth - 1)
+
+
+def fill_model(model: Any, state: State, source: StateSource, only: set[str] | None, has_graphs: bool) -> None:
     """`only` names the parameters that need it, in a model that has come from its pickle."""
     reshard(model)
     modules = dict(discovery.submodules(model))
@@ -127,13 +157,14 @@ def fill_model(model: Any, state: State, source: StateSource, only: set[str] | N
                 source.fill(name, tensor)
             elif name in state["others"]:
                 tensor.copy_(state["others"][name])
-    trained, is_wrapped = set(state["trained"]), f"{discovery.WRAPPER}ddp" in modules  # DDP has chosen for good
+    trained = set(state["trained"])
     for name, parameter in parameters.items():
-        if not is_wrapped and not torch.nn.parameter.is_lazy(parameter):
+        if not torch.nn.parameter.is_lazy(parameter):
             parameter.requires_grad_(name in trained)
-        parameter.grad = state["others"].get(f"{name}.grad")
+        is_kept = has_graphs and parameter.grad is not None
+        parameter.grad = parameter.grad.zero_() if is_kept else state["others"].get(f"{name}.grad")
         if f"{name}.grad" in source.tensors:
-            source.fill(f"{name}.grad", gradient := torch.empty_like(parameter))
+            source.fill(f"{name}.grad", gradient := parameter.grad if is_kept else torch.empty_like(parameter))
             parameter.grad = gradient
     for path, own in state["modules"].items():
         if path in modules:
@@ -176,14 +207,14 @@ def _packed(parameters: list[Any], state: State, store: StateStore, prefix: str)
     return {"state_dict": state | {"state": rest}, "taken": taken}
 
 
-def _unpacked(parameters: list[Any], packed: State, source: StateSource) -> State:
-    """Those tensors are sharded as their parameters are now."""
+def _unpacked(parameters: list[Any], packed: State, source: StateSource, present: Mapping[Any, State]) -> State:
+    """Those tensors are sharded as their parameters are now. Any that are `present` are used again."""
     state: State = packed["state_dict"]
     for name, (index, key, is_beside) in packed["taken"].items():
         dtype = getattr(torch, source.tensors[name].dtype)
-        tensor = torch.empty_like(
-            parameters[index], dtype=dtype, device=None if is_beside else "cpu", requires_grad=False
-        )
+        tensor, device = present.get(parameters[index], {}).get(key), None if is_beside else "cpu"
+        if not (torch.is_tensor(tensor) and (tensor.shape, tensor.dtype) == (parameters[index].shape, dtype)):
+            tensor = torch.empty_like(parameters[index], dtype=dtype, device=device, requires_grad=False)
         source.fill(name, tensor)
         state["state"][index][key] = tensor
     return state
@@ -216,8 +247,14 @@ def fill_optimizer(optimizer: Any, state: State, source: StateSource) -> None:
     if type(optimizer).__module__.startswith("accelerate."):  # which needs its Accelerator, and that comes later
         optimizer = discovery.innermost(optimizer)
     parameters = parameters_of(optimizer)
-    optimizer.state.clear()  # or both would have to fit on the GPU
-    optimizer.load_state_dict(loaded := _unpacked(parameters, state, source))
+    present, groups = dict(optimizer.state), list(optimizer.param_groups)
+    optimizer.load_state_dict(loaded := _unpacked(parameters, state, source, present))
+    # A CUDA graph or a variable may hold a step count, or a learning rate that is a tensor.
+    pairs = [(own, optimizer.state.get(parameter, {})) for parameter, own in present.items()]
+    for old, new in (*pairs, *zip(groups, optimizer.param_groups, strict=True)):
+        for key in old.keys() & new.keys() if isinstance(old, dict) else ():
+            if torch.is_tensor(old[key]) and torch.is_tensor(new[key]) and not old[key].dim() + new[key].dim():
+                new[key] = old[key].copy_(new[key].detach())
     for index, key, _ in state["taken"].values():  # torch casts each to its parameter's dtype
         own, saved = optimizer.state.get(parameters[index], {}), loaded["state"][index][key]
         if key in own and own[key].dtype != saved.dtype:
@@ -232,7 +269,7 @@ def of_helper(helper: Any) -> State:
     return {"optimizer": optimizer, "state_dict": helper.state_dict()}
 
 
-def of_trainer(progress: trainers.Progress | None, store: StateStore) -> State:
+def of_trainer(progress: trainers.TrainerProgress | None, store: StateStore) -> State:
     if not progress:
         return {}
     optimizers = [
@@ -242,9 +279,9 @@ def of_trainer(progress: trainers.Progress | None, store: StateStore) -> State:
     return vars(dataclasses.replace(progress, optimizers=optimizers))
 
 
-def progress_from(state: State, source: StateSource) -> trainers.Progress:
-    optimizers = [(own, _unpacked(own, packed, source)) for own, packed in state["optimizers"]]
-    return dataclasses.replace(trainers.Progress(**state), optimizers=optimizers)
+def progress_from(state: State, source: StateSource) -> trainers.TrainerProgress:
+    optimizers = [(own, _unpacked(own, packed, source, {})) for own, packed in state["optimizers"]]
+    return dataclasses.replace(trainers.TrainerProgress(**state), optimizers=optimizers)
 
 
 def mismatch(value: Any, kind: str, type_name: str, state: State, can_be_made: bool) -> str:
