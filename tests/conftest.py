@@ -31,6 +31,8 @@ FIRST_ON_GPUS = [
 LONGEST = [
     "lab",
     "test_oracle",
+    "test_saves",
+    "test_autosave",
     "test_capabilities",
     "test_schedulers",
     "test_course",
@@ -38,6 +40,7 @@ LONGEST = [
     "test_sessions",
     "test_shutdown",
     "test_frameworks",
+    "test_keep",
     "test_gpu_failures",
     "test_devices",
     "test_supervision",

@@ -56,6 +56,12 @@ for epoch in range(1):
         if count % 2:
             continue
         optimizer.step(); optimizer.zero_grad()""",
+    "epochs without a loader, and several steps on a batch": """
+for epoch in range(1):
+    for x in batches:
+        for _ in range(3):
+            learn(x)
+        count += 1""",
     "updates by hand": """
 for x in loader:
     backward(x, by_hand)

@@ -110,7 +110,7 @@ shared = [1]; one, other = {"a": shared}, {"b": [shared]}
 array, half, sparse = np.arange(9000.0), torch.ones(3, dtype=torch.bfloat16), torch.eye(2).to_sparse()
 np.save(f"mapped{rank}.npy", array); mapped = np.load(f"mapped{rank}.npy", mmap_mode="r")
 generator, team = torch.Generator().manual_seed(rank), dist.new_group([0, 1])
-recurrent, normed = nn.GRU(2, 2).to(device), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+recurrent, normed = nn.RNN(2, 2).to(device), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
 compiled = torch.compile(nn.Linear(2, 2).to(device), backend="eager")
 doubled = torch.compile(lambda x: 2 * x, backend="eager")
 batches, mine, _hidden = (n for n in range(3)), rank * 10, "kept"
@@ -343,7 +343,8 @@ def test_shards_are_cut_anew_for_another_number_of_ranks(nb, backend):
 DEEPSPEED = """%%ddp
 import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False
 torch.manual_seed(0)
-config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}, "gradient_clipping": 0}
+zero = {"stage": 2, "reduce_bucket_size": 1000}
+config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": zero, "gradient_clipping": 0}
 model = torch.nn.Sequential(torch.nn.Linear(7, 11), torch.nn.Tanh(), torch.nn.Linear(11, 5)).to(device)
 plain = __import__("copy").deepcopy(model); plain_optimizer = torch.optim.AdamW(plain.parameters(), 0.01)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)

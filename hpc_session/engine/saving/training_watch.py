@@ -72,7 +72,7 @@ class TrainingWatch(Listener):
                 self._pushed.update(dict.fromkeys(value.parameters(), name))
 
     def begin_work(self, on_all_ranks: bool) -> None:
-        self._is_on_all_ranks, self._calls = on_all_ranks, groups.count_calls() if self._pushed else 0
+        self._is_on_all_ranks, self._calls = on_all_ranks, _count_calls() if self._pushed else 0
         self._weights = self._weights_of_the_failed()
         if on_all_ranks:
             self._level()
@@ -138,7 +138,7 @@ class TrainingWatch(Listener):
             if self._pushed and self._is_on_all_ranks
             else ()
         )
-        if names and self._group.spec.world_size > 1 and groups.count_calls() == self._calls:
+        if names and self._group.spec.world_size > 1 and _count_calls() == self._calls:
             self._send(rank_link.Said(Remark("unwrapped", _UNWRAPPED.format(*[min(names)] * 3))))
 
     def _size(self) -> save_link.StateSize:
@@ -169,6 +169,10 @@ class TrainingWatch(Listener):
         return save_link.StateSize(
             sum(tensors.values()), sum((others | tensors).values()), os.path.exists(self._group.spec.save_marker)
         )
+
+
+def _count_calls() -> int:
+    return groups.count_calls() + groups.calls_on_cpu()
 
 
 def _bytes(array: Any) -> int:

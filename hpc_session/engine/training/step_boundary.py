@@ -108,6 +108,7 @@ class StepBoundary(Listener):
         self._moved: float | None = None  # the latest step, or the first backward pass
         self._recent: dict[int, int] = {}  # when each optimizer last stepped, by the time of its first step
         self._passed: set[Loop] = set()  # since the latest step
+        self._left_at: dict[Loop, int] = {}  # the number of updates at which each traced loop last ended
         self._fetched_at: list[tuple[Any, int]] = []  # as of that step
         self._raises_in: Loop | None = None
         self._has_no_loop = False
@@ -221,6 +222,7 @@ class StepBoundary(Listener):
             for index, (own, loop) in enumerate(self._loops):
                 if own is frame and at in (loop.start, loop.test) and loop not in self._passed:
                     self._passed.add(loop)
+                    self._left_at |= {inner: self._updates for _, inner in self._loops[:index]}
                     self._at_end_of(loop, [outer for _, outer in self._loops[index + 1 :]])
                     break
         return frame.f_trace
@@ -236,6 +238,8 @@ class StepBoundary(Listener):
     def _is_training_loop(self, loop: Loop, outer: list[Loop], ahead: int, lookahead: int) -> bool:
         if not outer or (loop.code, loop.fetch) in self._fetched_at:
             return True
+        if loop in self._left_at and self._updates - self._left_at[loop] <= lookahead:
+            return False
         if any((each.code, each.fetch) in self._fetched_at for each in outer):
             return ahead >= _ON_ONE_BATCH
         if any(loop.holds(*place) for place in self._fetched_at):
