@@ -1,4 +1,4 @@
-"""Seeded random faults in every recipe of `tests/support/recipes.py`, each judged against a run without faults.
+"""Seeded random faults in every recipe of the tests' oracle, each judged against a run without faults.
 
 SOAK_FAULTS, SOAK_SEED and SOAK_RECIPES (a regular expression) change what is run.
 """
@@ -11,8 +11,7 @@ from collections import Counter, defaultdict
 from statistics import median
 
 import oracle
-from oracle import VERDICTS
-from recipes import RECIPES
+from oracle import RECIPES, VERDICTS
 
 from benchmarks.measure import everything, head, megabytes, new_place, row
 from benchmarks.workloads import machine

@@ -18,7 +18,7 @@ ErrorKind = CellErrorKind | Literal[
     "usage", "configuration", "limit", "file", "no_session", "session_exists", "taken", "not_started", "busy", "ending",
     "suspended", "ended", "start_failed", "no_answer", "other_host", "other_version", "scheduler", "devices", "no_gpus",
     "no_variable", "cannot_copy", "no_cell", "no_save", "save_failed", "damaged_save", "untrusted", "unsupported",
-    "failed",
+    "paused", "failed",
 ]  # fmt: skip
 
 

@@ -123,6 +123,7 @@ def news_of_this_notebook() -> str:
             f"This notebook's session {record.name} is still there. {snapshot.verdict}. `%hpc_ddp attach` gets it back."
         )
     cell = {"error": " Its last cell failed."}.get(snapshot.last_cell or "", "")
+    cell = cell if snapshot.paused_after is None else f" A loop is paused after step {snapshot.paused_after}."
     return (
         f"This notebook's session {record.name} still runs, and its variables are still there."
         f"{' A cell is running.' if snapshot.state == 'running' else cell} `%hpc_ddp attach` gets them back, and "
@@ -183,10 +184,10 @@ def _reuse(request: Request, no_wait: bool) -> bool:
             or (snapshot := registry.snapshot(record)).ending
         ):
             continue
-        if snapshot.cell and not snapshot.attached:
+        if (snapshot.cell or snapshot.paused_after is not None) and not snapshot.attached:
             raise HpcSessionError(
-                f"A cell is still running in this notebook's session {record.name}. `%hpc_ddp attach` gets "
-                "the session back. For fresh ranks, `%hpc_ddp interrupt` that cell first.",
+                f"A cell is still {'running' if snapshot.cell else 'paused'} in this notebook's session {record.name}. "
+                "`%hpc_ddp attach` gets the session back. For fresh ranks, `%hpc_ddp interrupt` that cell first.",
                 "busy",
             )
         try:

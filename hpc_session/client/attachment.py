@@ -1,6 +1,7 @@
 """This process's hold on a session. While its connection is open, the session counts as having a notebook."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from hpc_session.client import frontend, link, owner, registry, sigint
 from hpc_session.client.cells import background
 from hpc_session.client.cells.background import OnRun, Submitted
-from hpc_session.client.cells.cell_run import CellRun, Completion, Submission
+from hpc_session.client.cells.cell_run import CellRun, Completion, LoopPaused, Submission
 from hpc_session.client.connection import Connection
 from hpc_session.client.env_watcher import EnvWatcher
 from hpc_session.client.link import Ended, Link, Refusal
@@ -33,6 +34,7 @@ MAX_CODE = 8 << 20
 _UNDER_WAY = ("queued", "starting")
 _IN_BACKGROUND = "A background cell is still running; `%hpc_ddp interrupt` would end it."
 _WAITS_ITS_TURN = f"{_IN_BACKGROUND} This cell waits its turn."
+_NOT_IN_A_PAUSE = "A loop is paused. Run this cell without --background, or `%hpc_ddp resume` first."
 _DEBUGGER = "`%debug` opens the frames that failed. They are kept until the next rank cell."
 _PASSING = ("busy", "not_started", "ending", "suspended", "restarted")  # a cell waits these refusals out
 _INSISTENT = 5  # so many interrupts leave a cell to itself
@@ -161,7 +163,9 @@ class Attachment:
         order.env_update = self._env_watcher.env_update()
         screen = frontend.EarlierCell() if frontend.kernel() else frontend.Screen()
         after = self.submitted if self.submitted and not self.submitted.done else None
-        is_free = not after and self.snapshot().state in ("ready", "broken")
+        if (snapshot := self.snapshot()).paused_after is not None:
+            raise HpcSessionError(_NOT_IN_A_PAUSE, "paused")
+        is_free = not after and snapshot.state in ("ready", "broken")
         if after:
             frontend.say(f"{_IN_BACKGROUND} This cell waits its turn, for as long as this kernel runs.", "stderr")
             order.epoch = self.engines().epoch
@@ -172,7 +176,7 @@ class Attachment:
         return self.submitted
 
     def run(self, order: CellRequest) -> Completion:
-        if (earlier := self.submitted) and not earlier.done and order.waits:
+        if (earlier := self.submitted) and not earlier.done and order.waits and not self._is_paused():
             try:
                 background.await_end(earlier, lambda: frontend.say(_WAITS_ITS_TURN, "stderr"))
             except KeyboardInterrupt:
@@ -180,6 +184,9 @@ class Attachment:
         self.connection.tell_kept_news()
         order.env_update = self._env_watcher.env_update()
         return self._execute(order, frontend.Screen(), None)
+
+    def _is_paused(self) -> bool:
+        return self.snapshot().paused_after is not None
 
     def call(
         self,
@@ -197,7 +204,7 @@ class Attachment:
 
     def _execute(self, order: CellRequest, screen: frontend.Screen, on_run: OnRun | None) -> Completion:
         """A background cell gets each attempt's handle through `on_run`."""
-        has_told = False
+        has_told = awaits_loop = False
         while True:
             if order.epoch is not None and not (self._engines and self._engines.epoch == order.epoch):
                 raise Interrupted("The ranks were restarted while this cell waited its turn, so it did not run.")
@@ -206,10 +213,13 @@ class Attachment:
             budgets = {rank: cell_link.budget(rank, shown) for rank in order.ranks or range(len(engines.identities))}
             action = order.action and replace(order.action, env_update=order.env_update)
             is_post_mortem = isinstance(order.work, cell_link.Debug)
-            begin = client_link.BeginCell(order.ranks, engines.epoch, action, order.show, bool(on_run), is_post_mortem)
+            begin = client_link.BeginCell(
+                order.ranks, engines.epoch, action, order.show, bool(on_run), is_post_mortem, awaits_loop
+            )
             submission = Submission(begin, order.work, order.buffers, budgets, shown if order.show else shown[:1])
             submission.env_update = order.env_update
             run = CellRun(submission, self.connection.interrupt)
+            run.holds_notebook = not on_run and bool(frontend.kernel())
             if on_run:
                 on_run(run)
             elif keyboard.is_there():
@@ -220,7 +230,10 @@ class Attachment:
             elif isinstance(order.work, cell_link.Script):
                 output.line = LiveLine(self.record, screen, "findings")
             try:
-                return self._follow(run, engines, output)
+                return self._follow(run, output, engines)
+            except LoopPaused:
+                self._follow_in_background(run, shown, labelled)
+                raise
             except CellError as error:
                 self._offer_debugger(error, run)
                 raise
@@ -235,6 +248,7 @@ class Attachment:
             try:
                 if not has_told:
                     screen.say(f"{reason} This cell waits.", "stderr")
+                    awaits_loop = not self._is_paused()
                 has_told = True
                 time.sleep(0.2)
             except KeyboardInterrupt:
@@ -258,8 +272,18 @@ class Attachment:
             ),
         )
 
-    def _follow(self, run: CellRun, engines: client_link.EngineList, output: CellOutput) -> Completion:
-        """The stop button is passed on to the ranks, instead of abandoning them."""
+    def _follow_in_background(self, run: CellRun, shown: list[int], labelled: bool) -> None:
+        screen, run.holds_notebook, run.keyboard = frontend.EarlierCell(), False, None
+        output = CellOutput(shown, labelled, records.folder(self.record.name), screen)
+
+        def follow(on_run: OnRun) -> None:
+            on_run(run)
+            self._follow(run, output)
+
+        self.submitted = Submitted(follow, screen, None, self.connection.kept_news)
+
+    def _follow(self, run: CellRun, output: CellOutput, engines: client_link.EngineList | None = None) -> Completion:
+        """Submits it to any `engines`. The stop button is passed on to the ranks, instead of abandoning them."""
 
         def on_interrupt() -> None:
             run.interrupt()
@@ -268,14 +292,16 @@ class Attachment:
 
         with sigint.handled_by(on_interrupt):
             try:
-                self.connection.submit(run, engines)
+                if engines:
+                    self.connection.submit(run, engines)
                 return run.wait(output, self.connection.widgets, self.connection.require_open)
             except Refusal:
                 if run.interrupts:
                     raise NeverStarted() from None
                 raise
             finally:
-                self.connection.release(run)
+                if not isinstance(sys.exception(), LoopPaused):
+                    self.connection.release(run)
 
     def consult(self, kind: str, content: dict[str, Any], patience: float = 1.0) -> dict[str, Any] | None:
         """Rank 0's reply to a request such as completion, or None if it is busy."""

@@ -229,9 +229,12 @@ class Connection:
             case outcomes.Outcome() if message.words:
                 text = f"An earlier cell has ended:\n{message.words}\n`%hpc_ddp wait` shows its output."
                 self._deliver(client_link.Notice(0, outcomes.Remark("earlier_cell", text), lasting=True))
-            case client_link.Notice(cell) if not cell or cell in self._dispatches:
-                self.told |= set() if cell else {message.remark.text}
+            case client_link.Notice(0, remark):
+                self.told.add(remark.text)
                 self._deliver(message)
+            case client_link.Notice(cell, remark) if dispatch := self._dispatches.get(cell):
+                dispatch.is_paused = remark.kind == "paused"
+                dispatch.run.inbox.put(message)
         if isinstance(message, outcomes.Outcome | client_link.Notice):
             self._send(self._stream.heartbeat())  # or the next notebook would be told it too
 
@@ -252,13 +255,16 @@ class Connection:
                 reply.put(event.content)
         elif dispatch := self._dispatches.get(event.cell or 0):
             dispatch.take(event, now)
-        elif event.kind.startswith("comm_") or not self._dispatches:
+        elif event.kind.startswith("comm_") or not self._running():
             self._deliver(event)
+
+    def _running(self) -> list[int]:
+        return [cell for cell, dispatch in self._dispatches.items() if not dispatch.is_paused]
 
     def _deliver(self, arrival: Event | client_link.Notice) -> None:
         """To whoever waits for the latest cell, so that it keeps its place among that cell's output."""
-        if self._dispatches:
-            self._dispatches[max(self._dispatches)].run.inbox.put(arrival)
+        if running := self._running():
+            self._dispatches[max(running)].run.inbox.put(arrival)
         else:
             self._between_cells(arrival)
 

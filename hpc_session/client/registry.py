@@ -158,7 +158,7 @@ def _await_exit(record: Record, seconds: float) -> None:
         time.sleep(0.01)
 
 
-def tell(record: Record, order: client_link.InterruptCell | client_link.Restart) -> None:
+def tell(record: Record, order: client_link.FromClient) -> None:
     ask(record, order, client_link.Done, 10)
 
 

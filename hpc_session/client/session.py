@@ -16,6 +16,7 @@ from hpc_session.client.commands import (
     check,
     compare,
     ending,
+    pausing,
     peek,
     plot,
     post_mortem,
@@ -114,6 +115,14 @@ class Session:
     def interrupt(self) -> None:
         """Does to the running cell what the stop button does."""
         link.ask(self._attachment.record, client_link.InterruptCell(), client_link.Done)
+
+    def pause(self) -> None:
+        """Holds the running cell's training loop between two iterations. Other cells can run meanwhile."""
+        pausing.pause(self._attachment.record)
+
+    def resume(self) -> None:
+        """Lets the paused loop go on, in the background."""
+        pausing.resume(self._attachment.record)
 
     def set(self, **timeouts: Any) -> dict[str, int | None]:
         """Changes `idle_timeout`, `linger`, `stall_timeout` or `end_margin`. Returns them all, in seconds."""

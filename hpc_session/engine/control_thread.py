@@ -11,7 +11,7 @@ from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.shell.peek_thread import Peeker
 from hpc_session.engine.shell.rank_exit import RankExit
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import messages, rank_link, save_link
+from hpc_session.protocol import messages, pause_link, rank_link, save_link
 from hpc_session.transport.channel import Channel
 
 
@@ -54,6 +54,8 @@ class ControlThread(threading.Thread):
                 self.executor.on_main_thread(lambda: self.executor.run_restore(order))
             case save_link.AskSaveOffer() | save_link.Save() | save_link.CancelSave() | save_link.FileReply():
                 self.executor.saves.handle(order)
+            case _ if isinstance(order, pause_link.PauseOrder):
+                self.executor.pauser.handle(order, self.executor.number if self.executor.busy else None)
             case rank_link.ExitRank():
                 RankExit(self.executor, order).start()
             case rank_link.Query(number, rank_link.Peek() as peek):
@@ -81,4 +83,4 @@ class ControlThread(threading.Thread):
             case rank_link.HasVariable(name):
                 return name in self.executor.observer.variables.namespace
             case rank_link.GetSavedTraceback():
-                return self.executor.saved_traceback.kept
+                return self.executor.saved_traceback.status

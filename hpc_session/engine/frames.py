@@ -1,12 +1,13 @@
 """Stacks and tracebacks that show the user's lines, and none of ours."""
 
 import contextlib
+import itertools
 import linecache
 import os
 import threading
 import traceback
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import IPython
@@ -16,13 +17,14 @@ import hpc_session
 from hpc_session import engine
 from hpc_session.engine import noise, sources
 from hpc_session.engine.compat.names import SAVERS
-from hpc_session.engine.threads import stacks_of
+from hpc_session.engine.threads import callers, stacks_of
 from hpc_session.protocol import messages
 
 _HIDDEN = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (hpc_session, IPython))
 _CALLING_TORCH = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, engine))  # we wrap some
 _MAX_TEXT = 20_000
 user_files: set[str] = set()  # cells and scripts
+paused: list[FrameType] = []  # the stack of the cell that is, outermost first
 
 
 def register(name: str, source: str) -> str:
@@ -35,7 +37,23 @@ def register(name: str, source: str) -> str:
 
 def main_stack() -> list[FrameType]:
     """Outermost first."""
-    return next(iter(stacks_of([threading.main_thread().ident]).values()), [])[::-1]
+    stack = next(iter(stacks_of([threading.main_thread().ident]).values()), [])
+    return list(of_this_cell(stack))[::-1]
+
+
+def of_this_cell(stack: Iterable[FrameType]) -> Iterator[FrameType]:
+    """Leaves a paused cell's frames out of a stack that begins with the innermost."""
+    return itertools.takewhile(lambda frame: [frame] != paused[-1:], stack)
+
+
+@contextlib.contextmanager
+def set_aside(frame: FrameType) -> Iterator[None]:
+    """This frame and its callers."""
+    paused[:] = [each for each, _ in traceback.walk_stack(frame)][::-1]
+    try:
+        yield
+    finally:
+        paused.clear()
 
 
 def is_in_torch() -> bool:
@@ -69,7 +87,7 @@ def place() -> str:
 
 
 def place_in(frame: FrameType) -> str:
-    return place_of(reversed(list(traceback.walk_stack(frame))))
+    return place_of([(each, each.f_lineno) for each in of_this_cell(callers(frame))][::-1])
 
 
 def place_of(stack: Iterable[tuple[FrameType, int]]) -> str:
@@ -85,6 +103,10 @@ def is_users(frame: FrameType) -> bool:
 
 def is_hidden(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_HIDDEN)
+
+
+def is_of_torch_or_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_CALLING_TORCH)
 
 
 def _visible(frames: traceback.StackSummary) -> traceback.StackSummary:

@@ -84,10 +84,19 @@ class BeginCell(Message):
     show: list[int] | None = None
     in_background: bool = False
     is_post_mortem: bool = False  # which counts as idle
+    awaits_loop: bool = False  # it has waited for a cell since before that was paused, so it waits for its end
 
 
 class InterruptCell(Message):
     cell: int | None = None  # None: whichever runs
+
+
+class PauseLoop(Message):
+    """The snapshot shows when that has happened."""
+
+
+class ResumeLoop(Message):
+    only_withdraws: bool = False  # a pause that has not begun
 
 
 class Restart(Message):
@@ -190,6 +199,7 @@ class HistoryEntry(Struct):
     action: UserAction
     ranks: list[int] | None
     outcome: Outcome
+    in_pause: bool = False
 
 
 class CellHistory(Message):
@@ -209,6 +219,7 @@ ToNotebook = CellAccepted | Refused | RankPrompt | Notice | Outcome
 # Any client may make a request, and gets one reply. Each such pair has a stream of its own.
 Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | GetSaveStatus | Ask
 Saving = StartSave | StartRestore | StartBeforeEnd
-FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop | Saving
+Pausing = PauseLoop | ResumeLoop
+FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop | Saving | Pausing
 Got = Status | EngineList | CellHistory | Samples | Transcript | Answers | SaveStatus
 ToClient = Done | Refused | Got | Registered | Timeouts | CellAccepted

@@ -16,7 +16,9 @@ RemarkKind = Literal[
     # While a cell runs
     "waiting", "stall", "failure", "undelivered", "finishing_step", "draining", "cleaning_up",
     # The stop button
-    "stopped_on_step", "stopped_midway",
+    "stopped_on_step", "stopped_midway", "trainer_stopped",
+    # Pauses
+    "paused", "loop_resumed", "mode_restored", "rate_changed", "rate_overwritten",
     # The process groups, and the ranks
     "regrouped", "group_replaced", "groups_lost", "graphs_released", "back_on_nccl", "work_aborted",
     "work_aborted_unguarded", "mispaired", "background_aborted", "recovery_failed", "stuck", "gil_held",
@@ -24,7 +26,7 @@ RemarkKind = Literal[
     # The training's state
     "gradients_cleared", "gradients_kept", "step_dropped", "state_copied", "state_differs", "steps_differ",
     "half_updated", "scheduler_behind", "own_weights_behind", "variables_differ", "variables_unknown", "cannot_reset",
-    "unchecked", "drift",
+    "unchecked", "drift", "iteration_half_done", "body_cut", "counters_ahead", "moved_on", "position_unknown",
     # The session
     "fault", "earlier_cell", "signal", "suspended", "resumed", "ending_soon", "ending", "before_end_dropped",
     "before_end_began", "before_end_ran", "before_end_failed", "incomplete_save", "killed", "unknown",
@@ -42,6 +44,7 @@ class Remark(Struct, frozen=True, omit_defaults=True):
     text: str
     command: str = ""  # the one that it advises, if that needs no choice by the user
     step: int | None = None  # that it is about
+    names: tuple[str, ...] = ()  # of the variables, or other things, that it is about
 
 
 class Bar(Struct, array_like=True):
@@ -101,4 +104,5 @@ class Transcript(Message, kw_only=True, omit_defaults=False):
     is_shortened: bool = False  # its oldest entries were dropped, for their size
     time: float = 0  # now, by the clock of its entries
     outcome: Outcome | None = None
+    is_paused: bool = False
     is_final: bool = False  # it was stored at the session's end, so no cell has run since

@@ -7,6 +7,7 @@ from msgspec import Struct
 from hpc_session.errors import ErrorKind
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.outcomes import Remark
+from hpc_session.protocol.pause_link import PauseEvent, PauseOrder
 from hpc_session.protocol.save_link import Save, SaveEvent, SaveOrder
 from hpc_session.protocol.traces import Fingerprint, OptimizerStatus, Pause, StepMetrics, Trace, Training
 
@@ -123,6 +124,7 @@ class Finished(Message):
     optimizers: list[OptimizerStatus] | None = None  # None: as before
     is_quiet: bool = False  # it has sent the notebook nothing
     on_all_ranks: bool = False
+    if_on_step: list[Remark] = []  # what to say if all ranks have stopped on one step
 
 
 class StopOffer(Message):
@@ -218,7 +220,19 @@ class Died(Message):
 
 CellEvent = Traced | Finished | StopOffer | AbortPrepared | Fingerprints | Regrouped | Recovered | OutputCopy | Prompt
 RankEvent = (
-    Spawned | Progress | Failed | CellEvent | Answer | Fault | Said | Log | SignalAck | Exiting | Died | SaveEvent
+    Spawned
+    | Progress
+    | Failed
+    | CellEvent
+    | Answer
+    | Fault
+    | Said
+    | Log
+    | SignalAck
+    | Exiting
+    | Died
+    | SaveEvent
+    | PauseEvent
 )
 
 
@@ -317,4 +331,5 @@ Order = (
     | ExitRank
     | InputReply
     | SaveOrder
+    | PauseOrder
 )

@@ -69,6 +69,8 @@ COMMANDS = {
         (1, 2),
     ),
     "interrupt": Command("[NAME]", "interrupt the running cell"),
+    "pause": Command("[NAME]", "hold the training loop between two iterations; rank cells work meanwhile"),
+    "resume": Command("[NAME]", "let the paused loop go on"),
     "restart": Command(
         "[NAME] [--keep]", "fresh ranks in the same allocation; --keep gives them the variables", None, {"keep": False}
     ),

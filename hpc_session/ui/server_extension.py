@@ -27,6 +27,12 @@ from hpc_session.views import html, line, text
 
 _POLL_PATIENCE = 2
 _ENDED_SHOWN, _ENDED_FOR = 3, 4 * 86400  # a long weekend
+_REQUESTS: dict[str, Callable[[], client_link.FromClient]] = {
+    "interrupt": client_link.InterruptCell,
+    "pause": client_link.PauseLoop,
+    "resume": client_link.ResumeLoop,
+    "restart": client_link.Restart,
+}
 
 
 class Handler(APIHandler):
@@ -100,6 +106,7 @@ def _describe(record: records.Record) -> dict[str, Any]:
         "imminent": _is_imminent(snapshot),
         "html": html.for_panel(snapshot),
         "cell": snapshot.cell,
+        "paused": snapshot.pausing or snapshot.paused_after is not None,
         "monitor": html.render(snapshot),  # these two feed a notebook's own views, where its kernel doesn't
         "line": line.render(line.of(snapshot)),
     }
@@ -146,7 +153,7 @@ def _act(record: records.Record, action: str) -> dict[str, Any]:
         registry.stop(record, "stopped_in_panel")
         wait.require_saved(transcripts.load(record, records.BEFORE_END))
     else:
-        registry.tell(record, client_link.Restart() if action == "restart" else client_link.InterruptCell())
+        registry.tell(record, _REQUESTS[action]())
     return {}
 
 
@@ -157,6 +164,6 @@ def _load_jupyter_server_extension(server: Any) -> None:
         (f"{base}/setup", Setup),
         (f"{base}/sessions/({NAME_PATTERN})/(stacks|logs)", StacksOrLogs),
         (f"{base}/sessions/({NAME_PATTERN})/output", LastOutput),
-        (f"{base}/sessions/({NAME_PATTERN})/(interrupt|restart|save|stop)", Action),
+        (f"{base}/sessions/({NAME_PATTERN})/(interrupt|pause|resume|restart|save|stop)", Action),
     ]
     server.web_app.add_handlers(".*$", routes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from hpc_session.client import frontend, registry
-from hpc_session.client.commands import ending, log_follower, peek, profiling, saving, wait
+from hpc_session.client.commands import ending, log_follower, pausing, peek, profiling, saving, wait
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import client_link, messages
 from hpc_session.protocol.request import flag
@@ -71,6 +71,9 @@ def _answer(call: Invocation, own: records.Record | None) -> str:
             return f"Session {record.name} has {ending.describe_timeouts(ending.set_timeouts(record, call.options))}."
         case "stacks":
             return registry.stacks(record)
+        case "pause" | "resume":
+            (pausing.pause if call.name == "pause" else pausing.resume)(record)
+            return ""
         case "interrupt":
             registry.tell(record, client_link.InterruptCell())
             return f"Session {record.name} was told to interrupt its cell."

@@ -5,11 +5,13 @@ import { messageOf, request } from './api';
 import { element } from './dom';
 import { OutputView } from './output';
 
-export const ACTIONS = ['Interrupt', 'Save', 'Restart', 'Output', 'Stacks', 'Logs', 'Stop'] as const;
+export const ACTIONS = ['Interrupt', 'Pause', 'Resume', 'Save', 'Restart', 'Output', 'Stacks', 'Logs', 'Stop'] as const;
 export type Action = (typeof ACTIONS)[number];
 
 const CONSEQUENCES: Partial<Record<Action, string>> = {
   Interrupt: 'Its running cell is stopped.',
+  Pause: 'Its training waits until you resume it.',
+  Resume: 'Its paused training goes on.',
   Restart: 'The ranks lose their variables. The allocation is kept.',
   Stop: 'A before-end cell runs first, if there is one. Then the ranks lose their variables, and the GPUs are given back.'
 };
@@ -43,7 +45,7 @@ export async function perform(action: Action, target: ITarget): Promise<void> {
 }
 
 async function isConfirmed(action: Action, { title, isInFront }: ITarget): Promise<boolean> {
-  if (action === 'Interrupt' && isInFront) {
+  if (['Interrupt', 'Pause', 'Resume'].includes(action) && isInFront) {
     return true;
   }
   const body = `${isInFront ? '' : 'This session does not belong to the notebook in front. '}${CONSEQUENCES[action]}`;

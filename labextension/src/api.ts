@@ -24,6 +24,8 @@ export interface ISession extends IOwned {
   monitor: string;
   line: string;
   cell: number | null;
+  /** Or about to be. */
+  paused: boolean;
 }
 
 /** One that has lately ended by itself. */

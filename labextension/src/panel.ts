@@ -60,6 +60,9 @@ export class SessionsPanel extends Widget {
         card.monitor.innerHTML = session.html;
       }
       card.session = session;
+      for (const button of Array.from(card.node.querySelectorAll<HTMLElement>('.hpc-actions button'))) {
+        button.hidden = button.textContent === (session.paused ? 'Pause' : 'Resume');
+      }
       card.heading.textContent = this.owners.pathOf(session) || 'No notebook';
       card.node.classList.toggle('hpc-front', this.owners.isInFront(session));
     }

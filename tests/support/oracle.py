@@ -4,17 +4,23 @@ import re
 import time
 from dataclasses import dataclass
 
-from recipes import COMMON
+import recipes
+from noisy_recipes import NOISY_RECIPES
 
-KINDS = ("stop", "error", "out of memory", "skipped collective", "other collective", "typo")
+RECIPES = recipes.RECIPES | NOISY_RECIPES
+KINDS = ("stop", "pause", "error", "out of memory", "skipped collective", "other collective", "typo")
 VERDICTS = ("right", "right after advice", "named", "gloo aborted", "wrong")
 # DDP regroups its gradients in its first steps, and that changes the order in which three or more ranks' are added.
 _WARM_UP = 3
-_LONGEST_STOP = 100
+_LONGEST_STOP, _LONGEST_PAUSE = 100, 30
 # Seconds. Ranks that wait in a ring, or for a message on gloo, prove no deadlock, so the user presses stop.
 _PATIENCE = 8
 # When the stray broadcast meets one of another size, gloo ends the process, as it does under torchrun.
 _GLOO_ABORTED = "op.preamble.length <= op.nbytes"
+# What an iteration moves before its step, by the beginning of its name in a remark.
+_MOVED = {"the data": "batches._num_yielded", "the random": "random()", "the running": "statistics()"}
+# What a checkpoint is advised for, besides the optimizer that is named.
+_TRAINED = re.compile(r"model|optimizer|scheduler|scaler|average|engine|ema|list\(optimizer")
 _STRAY = ("skipped collective", "other collective")
 
 
@@ -55,7 +61,7 @@ def untrue(kinds, fault, updates, is_whole):
         "half_updated": is_spoilt,
         "state_differs": is_spoilt,
         "variables_unknown": not is_whole,
-        "cannot_reset": fault.kind not in ("stop", "typo"),  # which break no iteration off
+        "cannot_reset": fault.kind not in ("stop", "pause", "typo"),  # which break no iteration off
         "mispaired": fault.kind in _STRAY,
     }
     return sorted(kind for kind in kinds if not facts[kind])
@@ -72,38 +78,59 @@ def _dead_ends(remarks, fault, updates):
 
 
 def _advice(remarks):
-    cells = [remark["command"] for remark in remarks.values() if remark.get("command")]
-    return cells + ["%%ddp\nscheduler.step()"] * ("scheduler_behind" in remarks)
+    """What a user would run who does as the remarks say."""
+    cells = [each["command"] for kind, each in remarks.items() if each.get("command") and kind != "trainer_stopped"]
+    cells += [f"%%ddp\n{name}.step()" for name in remarks.get("scheduler_behind", {}).get("names", ())]
+    return cells + ["%%ddp\nmodel.zero_grad()"] * ("gradients_kept" in remarks)
+
+
+def _moved(remarks):
+    names = remarks.get("moved_on", {}).get("names", ())
+    return [item for start, item in _MOVED.items() if any(name.startswith(start) for name in names)]
 
 
 def draw(chance, recipe, size, kind=None):
-    kind = kind or chance.choices(KINDS, (3, 6, 1, 1, 1, 1))[0]
+    kind = kind or chance.choices(KINDS, (3, 2, 7, 1, 1, 1, 1))[0]
     between_calls = [point for point in recipe.points if point not in ("forward", "backward", "in step")]
     point = chance.choice(recipe.points if kind in ("error", "out of memory") else between_calls)
-    return Fault(kind, chance.randrange(size), point, chance.randrange(4), chance.random() / 8)
+    rank = None if kind == "error" and chance.random() < 0.2 else chance.randrange(size)
+    return Fault(kind, rank, point, chance.randrange(4), chance.random() / 8)
 
 
 class Trial:
     def __init__(self, nb, recipe, afterwards=10):
         """`afterwards`: for so many steps the training must stay right."""
         self.nb, self.recipe, self._afterwards = nb, recipe, afterwards
-        nb.ok(f"{COMMON}\n{recipe.once}", 300)
         self._expected = [[]]  # by rank, then by step
+        self._midway = []  # by rank: the states within iterations, after some of their steps
+        self._has_checkpoint = False
 
-    def _build(self):
+    def _build(self, as_generator=False):
         if self.recipe.pushed:
             self.nb.ok(self.recipe.pushed)
-        self.nb.ok(f"%%ddp\n_fault.clear()\n{self.recipe.build}\ntrain({_WARM_UP})")
+        self.nb.ok(f"%%ddp\n_fault.clear()\n{self.recipe.build}\ntrain({_WARM_UP})", 300)
+        if as_generator:
+            source = [recipes.COMMON, self.recipe.build]["def iteration" in self.recipe.build]
+            function = re.search(r"def iteration.*\n( .*\n)+", source)[0].replace("def iteration", "def points")
+            self.nb.ok("%%ddp\n" + re.sub(r"(?m)^( +)at\(", r"\1yield (", function))
 
     def _oracle(self, last):
         """Each rank's state after each step up to this one. It ends the present model."""
+        if not self._expected[0]:
+            self.nb.ok(f"{recipes.COMMON}\n{self.recipe.once}", 300)
         if len(self._expected[0]) <= last - _WARM_UP:
             self._build()
-            self._expected = self.nb.each(f"trail({last - _WARM_UP + 4})")
+            self.nb.ok(
+                f"%%ddp\n_midway = []; _trail = trail({last - _WARM_UP + 4}); _seen, _midway = _midway, None", 300
+            )
+            self._expected, self._midway = self.nb.each("_trail"), self.nb.each("_seen")
         return [dict(map(tuple, trail)) for trail in self._expected]
 
     def strike(self, fault):
-        self._build()
+        self._oracle(_WARM_UP + 8 + self._afterwards)
+        self._build(as_generator=fault.kind == "typo" and self.recipe.has_iteration)
+        if not self._has_checkpoint:
+            self._has_checkpoint = self.nb.ok(f"%hpc_ddp save checkpoint-{id(self)}")
         result, seconds = self._run(fault)
         verdict, detail = self._grade(fault, result)
         return Finding(verdict, set(result.remarks), result.error, seconds, detail)
@@ -131,22 +158,70 @@ class Trial:
             return "gloo aborted", ""
         if nb.status()["state"] != "ready":
             return "wrong", "the session is broken"
-        if fault.kind == "stop" and "stopped_on_step" not in remarks:
-            return "wrong", "the stop named no step"
-        updates = [tuple(each) for each in nb.each("_update['step'], _update['is_open']")] if remarks else []
+        if fault.kind == "stop" and remarks.keys() - {"trainer_stopped"} != {"stopped_on_step"}:
+            return "wrong", "the stop was not on a step"
+        if fault.kind == "pause" and result.status != "ok":
+            return "wrong", result.text
+        updates = [tuple(each) for each in nb.each("_update.get('step', 0), _update.get('is_open')")] if remarks else []
         if kinds := _dead_ends(remarks, fault, updates):
             false = untrue(kinds, fault, updates, is_whole=not self._mismatch(nb.each("trail(0)")))
-            return ("wrong", f"{false} is not true of {updates}") if false else ("named", "")
-        advice = _advice(remarks)
-        for cell in (*advice, f"%%ddp\n_trail = trail({self._afterwards})"):
-            if (later := nb.run(cell)).status != "ok" or "drift" in later.notices:
+            detail = f"{false} is not true of {updates}" if false else self._unnamed(remarks)
+            return self._restore("cannot_reset" in kinds) if not detail else ("wrong", detail)
+        advice, now = _advice(remarks), max(nb.each("_fault.get('now', 0)")) if remarks else 0
+        for cell in advice:
+            if (later := nb.run(cell)).status != "ok":
                 return "wrong", later.text
-        trails = nb.each("_trail")
-        if others := {remark["step"] for remark in remarks.values() if "step" in remark} - {trails[0][0][0]}:
-            return "wrong", f"it goes on from step {trails[0][0][0]}, but the remarks name {others}"
-        if detail := self._mismatch(trails):
-            return "wrong", detail
-        return "right after advice" if advice else "right", ""
+        if "iteration_half_done" in remarks and self._mismatch(nb.each("trail(0)")):
+            detail = self._mismatch_midway(now, remarks["iteration_half_done"]["names"])
+            return self._restore(False) if not detail else ("wrong", detail)
+        if moved := _moved(remarks):
+            if not set(moved) <= set(nb.each("kept")[0]) | set(self.recipe.moves):
+                return "wrong", f"the recipe has none of {moved}"
+            nb.ok(f"%%ddp\nset_back({[each for each in moved if each not in self.recipe.moves]})")
+        if (
+            fault.kind == "stop"
+            and self.recipe.has_iteration
+            and nb.each("position()")[0] != remarks["stopped_on_step"]["step"]
+        ):
+            return "wrong", "the stop named another step"
+        return self._go_on("right after advice" if advice else "right")
+
+    def _go_on(self, verdict):
+        if (later := self.nb.run(f"%%ddp\n_trail = trail({self._afterwards})")).status != "ok" or later.notices:
+            return "wrong", later.text
+        detail = self._mismatch(self.nb.each("_trail"))
+        return "wrong" if detail else verdict, detail
+
+    def _restore(self, rebuilds):
+        """The advice to load a checkpoint must lead to the run without faults too."""
+        self._build() if rebuilds else None
+        if (later := self.nb.run(f"%hpc_ddp restore checkpoint-{id(self)}")).status != "ok":
+            return "wrong", later.text
+        self.nb.ok("%%ddp\nset_back(['batches._num_yielded'] * ('batches._num_yielded' in kept))")
+        return self._go_on("named")
+
+    def _unnamed(self, remarks):
+        """What differs from every state of the run without faults, although no remark has named it."""
+        names = [name for remark in remarks.values() for name in remark.get("names", ())]
+        suffixes = {"2" in name for name in names if "optimizer" in name or "model" in name} or {False, True}
+        for rank, sums in enumerate(self.nb.each("sums()")):
+            states = [state for *_, state in (*self._expected[rank], *self._midway[rank])]
+            for item in sums.keys() - {*names, *_MOVED.values()}:
+                is_covered = _TRAINED.match(item) and (("2" in item) in suffixes or item == "model")
+                if not is_covered and all(state[item] != sums[item] for state in states):
+                    return f"on rank {rank}, {item} differs, and is not named"
+        return ""
+
+    def _mismatch_midway(self, now, names):
+        """The state must be the one that the run without faults had after just these steps of that iteration."""
+        for rank, sums in enumerate(self.nb.each("sums()")):
+            states = [state for n, stepped, state in self._midway[rank] if (n, stepped) == (now, names)]
+            around = [state for n, state in self._expected[rank] if n in (now, now + 1)]
+            for item in sums.keys() - _MOVED.values():
+                allowed = states if item.startswith(("model", "optimizer")) else states + around
+                if not states or all(state[item] != sums[item] for state in allowed):
+                    return f"on rank {rank}, {item} is not as after {names} in iteration {now}"
+        return ""
 
     def _mismatch(self, trails):
         first = trails[0][0][0]
@@ -162,13 +237,22 @@ class Trial:
         """Returns the cell's result, and the seconds from the fault to the cell's end."""
         nb, step = self.nb, _WARM_UP + fault.after
         if fault.kind == "typo":
-            if self.recipe.can_pause:
-                nb.ok(f"%%ddp\ntrain({fault.after}); paused = points(1)\nwhile next(paused) != {fault.point!r}: pass")
+            if is_midway := self.recipe.has_iteration and fault.point != "begin":
+                begin = f"train({fault.after}); _fault['now'] = position(); rest = points(position())"
+                nb.ok(f"%%ddp\n{begin}\nwhile next(rest) != {fault.point!r}: pass")
             nb.fails("%%ddp\nprnt(1)", kind="exception")
             result = nb.result
-            nb.ok("%%ddp\nlist(paused);") if self.recipe.can_pause else None
+            nb.ok("%%ddp\nlist(rest);") if is_midway else None
             return result, None
         plan = f"%%ddp\n_fault.update(kind={fault.kind!r}, rank={fault.rank}, point={fault.point!r}, step={step})"
+        if fault.kind == "pause":
+            nb.ok(f"{plan.replace('%%ddp', '%%ddp --background')}\ntrain({_LONGEST_PAUSE})")
+            time.sleep(fault.delay)
+            asked = time.time()
+            nb.ok("%hpc_ddp pause")
+            took = time.time() - asked
+            nb.fails(f"%%ddp\n_fault['kind'] = None; torch.rand(1)\nassert rank != {fault.rank}\ndist.barrier()")
+            return nb.run("%hpc_ddp resume\n%hpc_ddp wait"), took
         if fault.kind == "stop":
             nb.send(f"{plan}\ntrain({_LONGEST_STOP})")
             nb.wait(lambda result: "begun" in result.text)

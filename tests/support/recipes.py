@@ -1,22 +1,32 @@
 """Seeded training as users write it, each as the cells that build it.
 
-A recipe's cell makes `iteration(n)`, a generator that trains step n and yields at each point between two calls;
-`position()`, the number of steps that its own state has seen; and `kept`, the names of what the oracle checks.
+A recipe's cell makes `iteration(n)`, which calls `at` at each point where a fault may strike, or a whole `loop(steps)`;
+`position()`, the number of iterations that its own state has seen; and `kept`, what the oracle checks. A second
+model and its optimizer end in 2.
 """
 
 from dataclasses import dataclass
 
 COMMON = """%%ddp
-import contextlib, hashlib, os, time
+import contextlib, copy, hashlib, itertools, os, time
 from torch import nn
 from torch.distributed.tensor import DTensor, init_device_mesh
 schedulers = torch.optim.lr_scheduler
 _fault, _update = {}, {}  # the second: the latest step that began to write, and whether it still does
+_stepped, _midway, _earlier = [], None, {}  # optimizers, in this iteration; states after steps; and before iterations
 
 class Leave(BaseException):
     pass
 
-def strike(point):
+def at(point):
+    if point == "begin":
+        _stepped.clear()
+    if point.startswith("stepped"):
+        _stepped.append(point.replace("stepped", "optimizer"))
+    if _midway is not None and _stepped and point not in ("forward", "backward", "in step"):
+        _midway.append([_fault["now"], list(_stepped), sums()])
+    if _fault.get("kind") == "pause":
+        return time.sleep(0.02 * max(0, _fault["now"] - _fault["step"]) * (point == "begin"))
     if _fault.get("kind") == "stop":
         if (point, _fault["now"]) == ("begin", _fault["step"] + 1):
             print("begun", flush=True)
@@ -39,9 +49,9 @@ def strike(point):
 
 class Trap(nn.Module):
     def forward(self, x):
-        strike("forward")
+        at("forward")
         if x.requires_grad:
-            x.register_hook(lambda _: strike("backward"))
+            x.register_hook(lambda _: at("backward"))
         return x.relu()
 
 def net(*middle):
@@ -55,7 +65,7 @@ def begin_update():
     _update.update(step=_fault["now"], is_open=True)
 
 def end_update(*_):
-    strike("in step")
+    at("in step")
     _update["is_open"] = False
 
 def trapped(optimizer):
@@ -76,22 +86,21 @@ def position():
 def iteration(n):
     optimizer.zero_grad()
     loss = model(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
 
-def points(steps):
+def loop(steps):
     for n in range(position(), position() + steps):
         _fault["now"] = n
-        yield "begin"
-        yield from iteration(n)
+        at("begin")
+        iteration(n)
 
 def train(steps):
     with contextlib.suppress(Leave):
-        for point in points(steps):
-            strike(point)
+        loop(steps)
 
 def describe(value):
     if isinstance(value, nn.Module):  # buffers follow each rank's own data
@@ -104,15 +113,57 @@ def describe(value):
         return sorted((str(key), describe(item)) for key, item in value.items())
     return [describe(item) for item in value] if isinstance(value, list | tuple) else repr(value)
 
+def sums():
+    return {name: hashlib.sha1(repr(describe(eval(name))).encode()).hexdigest() for name in kept}
+
 def trail(steps):
     '''The position, and what is kept, now and after each of so many more steps.'''
     _fault.clear()
     found = []
     for index in range(steps + 1):
         train(1) if index else None
-        sums = {name: hashlib.sha1(repr(describe(eval(name))).encode()).hexdigest() for name in kept}
-        found.append([position(), sums])
+        found.append([position(), sums()])
+        if _midway is not None:
+            _earlier[position()] = copy.deepcopy((random(), statistics()))
     return found
+
+def random():
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device.type == "cuda" else [])]
+
+def statistics():
+    return [each for name in kept if name.startswith("model") for each in eval(name).buffers()]
+
+def set_back(names):
+    '''To where the run without faults had them.'''
+    global batches
+    states, buffers = _earlier[position()]
+    if "batches._num_yielded" in names:
+        batches = shuffled(position() * per_iteration)
+    for set_state, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states * ("random()" in names)):
+        set_state(state)
+    for own, earlier in zip(statistics(), buffers * ("statistics()" in names)):
+        own.copy_(earlier)
+
+def shuffled(skipped=0):
+    rows = torch.randn(4 * 450, 8, generator=torch.Generator().manual_seed(rank))
+    found = iter(torch.utils.data.DataLoader(rows, 4, shuffle=True, generator=torch.Generator().manual_seed(1)))
+    list(itertools.islice(found, skipped))
+    return found
+
+def noisy_net():
+    made = net(nn.BatchNorm1d(16), nn.Dropout(0.2))
+    torch.manual_seed(rank)
+    return made
+
+def learn(x, suffix="", forward=None):
+    own = globals()["optimizer" + suffix]
+    own.zero_grad()
+    loss = (forward or globals()["model" + suffix])(x.to(device)).pow(2).mean()
+    at("loss" + suffix)
+    loss.backward()
+    at("reduced" + suffix)
+    own.step()
+    at("stepped" + suffix)
 
 kept = ["model", "optimizer"]
 """
@@ -140,7 +191,9 @@ class Recipe:
     is_replicated: bool = True
     packages: tuple[str, ...] = ()
     points: tuple[str, ...] = POINTS
-    can_pause: bool = True
+    has_iteration: bool = True  # which a cell can leave at any point, as a generator
+    needs_torch: str = "2"
+    moves: tuple[str, ...] = ()  # what an iteration changes that has no bearing on what is kept
     pushed: str = ""  # a cell of the notebook's that makes objects and pushes them
 
 
@@ -158,13 +211,13 @@ warm_up = schedulers.LinearLR(optimizer, 0.1, total_iters=6)
 scheduler = schedulers.SequentialLR(optimizer, [warm_up, schedulers.CosineAnnealingLR(optimizer, 90)], [6])
 def iteration(n):
     loss = model(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     scheduler.step()
-    yield "scheduled"
+    at("scheduled")
     optimizer.zero_grad()
 """,
         points=(*POINTS, "scheduled"),
@@ -180,13 +233,13 @@ scaler = torch.amp.GradScaler(device.type, growth_interval=3)
 def iteration(n):
     optimizer.zero_grad()
     loss = model(batch(n)).pow(2).mean() * (float("inf") if (n % 5, rank) == (4, 0) else 1)
-    yield "loss"
+    at("loss")
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
     nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-    yield "reduced"
+    at("reduced")
     scaler.step(optimizer)
-    yield "stepped"
+    at("stepped")
     scaler.update()
     scheduler.step()
 """
@@ -199,31 +252,34 @@ def iteration(n):
     for part in range(2):
         with model.no_sync():
             model(batch(n, part)).pow(2).mean().backward()
-        yield "accumulated"
+        at("accumulated")
     loss = model(batch(n, 2)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     optimizer.zero_grad()
 """,
         points=(*POINTS, "accumulated"),
     ),
-    "BatchNorm": Recipe("""
+    "BatchNorm": Recipe(
+        """
 model = ddp(net(nn.BatchNorm1d(16)))
 optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
 def iteration(n):
     optimizer.zero_grad()
     loss = model.train()(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     with torch.no_grad():
         model.eval()(batch(n, 1)) if n % 2 else None
-"""),
+""",
+        moves=("statistics()",),
+    ),
     "averaged model": Recipe("""
 kept = ["model", "optimizer", "average"]
 model = ddp(net())
@@ -232,11 +288,11 @@ average = torch.optim.swa_utils.AveragedModel(model.module, avg_fn=torch.optim.s
 def iteration(n):
     optimizer.zero_grad()
     loss = model(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     average.update_parameters(model.module)
 """),
     "static_graph": Recipe("""
@@ -257,11 +313,11 @@ model, optimizer = ddp(module.to(device)), trapped(optimizer)
 def iteration(n):
     optimizer.zero_grad()
     loss = model(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     scheduler.step()
 """,
         pushed="""import torch
@@ -281,12 +337,12 @@ def iteration(n):
     global done
     optimizer.zero_grad()
     loss = model(batch(n)).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.param_groups[0]["lr"] = 0.1 / (1 + done)
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     done += 1
 """),
     "ZeroRedundancyOptimizer": Recipe(
@@ -312,11 +368,11 @@ def iteration(n):
     for part in range(2):
         model.set_requires_gradient_sync(part == 1)
         loss = model(batch(n, part)).pow(2).mean()
-        yield "loss"
+        at("loss")
         loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     scheduler.step()
     optimizer.zero_grad()
 """,
@@ -333,11 +389,11 @@ optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
 def iteration(n):
     optimizer.zero_grad()
     loss = model(batch(n, reader=mesh["dp"].get_local_rank())).pow(2).mean()
-    yield "loss"
+    at("loss")
     loss.backward()
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
 """,
         once="mesh = init_device_mesh(device.type, (world_size // 2, 2), mesh_dim_names=('dp', 'tp'))",
         is_replicated=False,
@@ -352,9 +408,9 @@ optimizer = trapped(torch.optim.Adam(model.parameters(), 0.01))
 def iteration(n):
     inputs = [batch(n)] if rank == 0 else []
     schedule.step(*inputs, **({"target": batch(n, 1), "losses": []} if rank == world_size - 1 else {}))
-    yield "reduced"
+    at("reduced")
     optimizer.step()
-    yield "stepped"
+    at("stepped")
     optimizer.zero_grad()
 """,
         once="ring = dist.new_group()",
@@ -372,11 +428,11 @@ engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=confi
 def iteration(n):
     for part in range(2):
         loss = engine(batch(n, part)).pow(2).mean()
-        yield "loss"
+        at("loss")
         engine.backward(loss)
-        yield "reduced" if part else "accumulated"
+        at("reduced" if part else "accumulated")
         engine.step()
-    yield "stepped"
+    at("stepped")
 """,
         # On CPUs it would compile an all_reduce for inference, which takes minutes.
         once="import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False",
@@ -396,30 +452,30 @@ class Learner(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
     def on_train_batch_start(self, *_):
         _fault["now"] = position()
-        strike("begin")
+        at("begin")
     def training_step(self, data, _):
         return self.net(data["x"]).pow(2).mean()
     def on_before_backward(self, _):
-        strike("loss")
+        at("loss")
     def on_after_backward(self):
-        strike("reduced")
+        at("reduced")
     def on_before_optimizer_step(self, _):  # the passes are inside the step, as its closure
         begin_update()
     def on_train_batch_end(self, *_):
-        strike("stepped")
+        at("stepped")
 model = Learner()
 optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01))
 scheduler = schedulers.ExponentialLR(optimizer, 0.99)
-def train(steps):
+def loop(steps):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    with contextlib.suppress(Leave):
-        # Each fit wraps the model anew. This strategy never regroups its gradients, so all fits round alike.
-        trainer = lightning.Trainer(max_epochs=1, strategy="ddp_find_unused_parameters_true", **quiet)
-        trainer.fit(model, torch.utils.data.DataLoader(Batches(steps), None))
+    # Each fit wraps the model anew. This strategy never regroups its gradients, so all fits round alike.
+    trainer = lightning.Trainer(max_epochs=1, strategy="ddp_find_unused_parameters_true", **quiet)
+    trainer.fit(model, torch.utils.data.DataLoader(Batches(steps), None))
 """,
         once="import lightning, logging; logging.disable(logging.INFO)",
         packages=("lightning",),
-        can_pause=False,
+        has_iteration=False,
+        moves=("batches._num_yielded", "random()"),
     ),
     "Hugging Face Trainer": Recipe(
         _SCHEDULED
@@ -431,32 +487,32 @@ class Learner(nn.Module):
         self.net = net()
     def forward(self, x):
         loss = self.net(x).pow(2).mean()
-        strike("loss")
+        at("loss")
         return {"loss": loss}
 class Traps(transformers.TrainerCallback):
     def on_step_begin(self, *_, **__):
         _fault["now"] = position()
-        strike("begin")
+        at("begin")
     def on_pre_optimizer_step(self, *_, **__):
-        strike("reduced")
+        at("reduced")
     def on_optimizer_step(self, *_, **__):
-        strike("stepped")
+        at("stepped")
 class Trainer(transformers.Trainer):
     def get_train_dataloader(self):
         return torch.utils.data.DataLoader(self.train_dataset, None)
 model = Learner()
 optimizer = trapped(torch.optim.AdamW(model.parameters(), 0.01, fused=True))
 scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 3, 200)
-def train(steps):
+def loop(steps):
     global trainer
     quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
     arguments = transformers.TrainingArguments("out", max_steps=steps, use_cpu=device.type == "cpu", **quiet)
     trainer = Trainer(model, arguments, None, Batches(steps), optimizers=(optimizer, scheduler), callbacks=[Traps()])
-    with contextlib.suppress(Leave):
-        trainer.train()
+    trainer.train()
 """,
         once="import transformers",
         packages=("transformers", "accelerate"),
-        can_pause=False,
+        has_iteration=False,
+        moves=("batches._num_yielded", "random()"),
     ),
 }

@@ -12,7 +12,7 @@ from hpc_session.client.link import Refusal
 from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.client.stdin.keyboard import Keyboard
-from hpc_session.errors import CellError, Interrupted
+from hpc_session.errors import CellError, HpcSessionError, Interrupted
 from hpc_session.protocol import cell_link, client_link, environment, outcomes
 from hpc_session.util.wording import name_ranks
 
@@ -42,6 +42,13 @@ Arrival = (
 )
 
 
+class LoopPaused(HpcSessionError):
+    """Gives the notebook back. As an error, it also keeps Run All from going on with a half-trained model."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text, "paused")
+
+
 class CellRun:
     def __init__(self, submission: Submission, on_interrupt: Callable[["CellRun"], None]) -> None:
         self.submission = submission
@@ -50,6 +57,7 @@ class CellRun:
         self.is_sent = threading.Event()  # to all of its ranks
         self.outcome: outcomes.Outcome | None = None  # set before its last output has arrived
         self.keyboard: Keyboard | None = None
+        self.holds_notebook = False
         self._on_interrupt = on_interrupt
 
     def interrupt(self) -> None:
@@ -95,6 +103,8 @@ class CellRun:
                     widgets.begin_cell(output.screen.parent())
                     if output.line:
                         output.line.begin()
+                case client_link.Notice(_, remark) if remark.kind == "paused" and self.holds_notebook:
+                    raise LoopPaused(remark.text)
                 case client_link.Notice():
                     output.notice(arrival)
                 case Event() if arrival.kind.startswith("comm_"):

@@ -18,7 +18,7 @@ _WHILE_CONNECTING = 0.02
 class Dispatch:
     def __init__(self, run: CellRun, cell: int, engines: Engines, now: float) -> None:
         self.run, self.cell, self._engines = run, cell, engines
-        self.is_complete = False
+        self.is_complete = self.is_paused = False
         self.interrupts = 0  # passed on so far
         self._completion = Completion(outcomes.Outcome(cell, "error", []))
         self._received: Counter[int] = Counter()

@@ -101,6 +101,7 @@ def wait(record: Record, screen: frontend.Screen) -> None:
 def wait_for_own(session: Attachment) -> None:
     """Also for this process's background cells that have not begun."""
     latest, screen = session.submitted, frontend.Screen()
+    _refuse_if_paused(session.record)
     if latest and not latest.done and not frontend.kernel():  # its output is already coming to this terminal
         return latest.wait()
     while latest and background.is_queued(latest):
@@ -116,7 +117,13 @@ def wait_for_own(session: Attachment) -> None:
         raise
 
 
+def _refuse_if_paused(record: Record) -> None:
+    if records.is_live(record) and (step := registry.snapshot(record).paused_after) is not None:
+        raise cell_run.LoopPaused(f"The loop is paused after step {step}. `%hpc_ddp resume` goes on.")
+
+
 def _follow_last_cell(record: Record, screen: frontend.Screen) -> BaseException | None:
+    _refuse_if_paused(record)
     if not (first := last_cell(record)).cell:
         if is_outdated(record, first):
             return CellError(NOT_KNOWN)
@@ -127,8 +134,14 @@ def _follow_last_cell(record: Record, screen: frontend.Screen) -> BaseException 
     replay.output.line = LiveLine(record, screen)
     if not first.outcome:
         replay.output.line.begin(is_already_long=True)
+
+    def goes_on(page: outcomes.Transcript) -> bool:
+        if page.is_paused:
+            _refuse_if_paused(record)
+        return not page.outcome
+
     try:
-        replay.follow(lambda page: not page.outcome)
+        replay.follow(goes_on)
     finally:
         replay.output.finish(replay.page.outcome)
     if not (outcome := replay.page.outcome) or (first.outcome and is_outdated(record, first)):

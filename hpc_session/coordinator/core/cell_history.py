@@ -26,8 +26,10 @@ class HistoryLog:
         self._entries: deque[tuple[client_link.HistoryEntry, int]] = deque()  # each with its size
         self._size = self._dropped = 0
 
-    def add(self, action: client_link.UserAction, ranks: list[int] | None, outcome: outcomes.Outcome) -> None:
-        entry = client_link.HistoryEntry(action, ranks, replace(outcome, finished=[], summary=None))
+    def add(
+        self, action: client_link.UserAction, ranks: list[int] | None, outcome: outcomes.Outcome, in_pause: bool
+    ) -> None:
+        entry = client_link.HistoryEntry(action, ranks, replace(outcome, finished=[], summary=None), in_pause)
         self._entries.append((entry, size := len(messages.encode(entry))))
         self._size += size
         while self._size > MAX_HISTORY or len(self._entries) > MAX_ENTRIES:
@@ -105,7 +107,13 @@ class Transcripts:
         """Calls of our own, such as a pull's, don't count as cells here."""
         if begin.action and begin.action.kind in ("code", "script"):
             self._users[cell] = TranscriptBuffer(cell, _title(begin.action), begin.ranks, begin.show, world_size)
-            self._users = dict(list(self._users.items())[-KEPT:])
+            paused = {number: each for number, each in self._users.items() if each.head.is_paused}
+            self._users = paused | dict(list(self._users.items())[-KEPT:])
+
+    def set_paused(self, cell: int, is_paused: bool) -> None:
+        """A cell that goes on is the last one again."""
+        self._users[cell] = self._users.pop(cell)
+        self._users[cell].head.is_paused = is_paused
 
     def begin_before_end(self, cell: int, ranks: list[int] | None, show: list[int] | None, world_size: int) -> None:
         self.before_end = TranscriptBuffer(cell, "the before-end cell", ranks, show, world_size)

@@ -24,8 +24,10 @@ _TAKEN = Refused(
 _REPLACED = Refused("This notebook is no longer attached to the session. Use `%hpc_ddp attach`.", "taken")
 
 _STILL_AT_WORK = Refused("The ranks are still at work.", "busy")
-_NOT_WHILE_ENDING = client_link.SetTimeouts | rank_link.BeforeEnd | client_link.Restart | client_link.Saving
-_NOT_WHILE_SUSPENDED = client_link.Restart | client_link.Ask | client_link.Saving
+_NOT_WHILE_ENDING = (
+    client_link.SetTimeouts | rank_link.BeforeEnd | client_link.Restart | client_link.Saving | client_link.Pausing
+)
+_NOT_WHILE_SUSPENDED = client_link.Restart | client_link.Ask | client_link.Saving | client_link.Pausing
 
 
 class ClientRequests:
@@ -95,9 +97,38 @@ class ClientRequests:
                 return _STILL_AT_WORK if session.is_busy else client_link.CellAccepted(session.run_before_end_now(now))
             case client_link.InterruptCell(cell):
                 session.interrupt(cell, now)
+            case client_link.PauseLoop():
+                return self._pause()
+            case client_link.ResumeLoop(only_withdraws) if only_withdraws or session.pausing:
+                session.withdraw_pause()
+            case client_link.ResumeLoop():
+                return self._resume(now)
             case client_link.Ask():
                 session.queries.ask(message, event.peer, event.request, session.roster, now)
                 return None
+        return client_link.Done()
+
+    def _pause(self) -> client_link.Done | Refused:
+        session = self.session
+        if session.paused:
+            return (
+                Refused("A loop is paused already, and only one can be.", "paused")
+                if session.cell
+                else client_link.Done()
+            )
+        if not (session.cell and session.cell.is_from_notebook and session.transcripts.get(session.cell.number)):
+            return Refused("No cell is running. `%%ddp --background` runs one that the notebook can pause.", "no_cell")
+        if not session.plan.request.training_hooks or "training" in session.roster.off:
+            return Refused("The training hooks are off, so the session can't find the loop's steps.", "unsupported")
+        session.pause()
+        return client_link.Done()
+
+    def _resume(self, now: float) -> client_link.Done | Refused:
+        if not self.session.paused:
+            return Refused("No loop is paused. `%hpc_ddp wait` shows the last cell.", "no_cell")
+        if refusal := self._refusal(client_link.BeginCell(None, self.session.launcher.epoch)):
+            return refusal
+        self.session.resume(now)
         return client_link.Done()
 
     def _save(self, start: client_link.StartSave, now: float) -> client_link.SaveStatus | Refused:
@@ -114,7 +145,7 @@ class ClientRequests:
             start.purpose == "restart" and saves.kept
         ):  # the ranks have only what a restore that was broken off gave them
             return client_link.SaveStatus(0, "done", saves.kept)
-        if start.purpose == "restart" and session.cell and not session.cell.is_stopping:
+        if start.purpose == "restart" and (not session.cell.is_stopping if session.cell else session.paused):
             session.interrupt(None, now)
         return saves.begin(start.purpose, start.location, start.replaces)
 
@@ -155,6 +186,8 @@ class ClientRequests:
             return _NOT_STARTED
         if session.shutdown or session.suspension.is_on:
             return _ENDING if session.shutdown else _SUSPENDED
+        if session.paused and begin.awaits_loop:
+            return Refused("An earlier cell is paused; `%hpc_ddp resume` lets it go on.", "busy")
         if session.is_busy:
             if not session.cell and not session.recovery:
                 return Refused("The ranks are saving their variables.", "busy")

@@ -28,6 +28,10 @@ class Drift:
             if moment not in self._suspect:
                 del self._moments[moment]
 
+    def forget(self, cell: int) -> None:
+        """After a pause, its steps are counted anew."""
+        self._moments = {key: each for key, each in self._moments.items() if key[0] != cell or key in self._suspect}
+
     def news(self, now: float, patience: float) -> list[Remark]:
         """`patience`: how long to wait for the other ranks, so that the message names them all."""
         texts = []

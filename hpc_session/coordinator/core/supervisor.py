@@ -7,6 +7,7 @@ pass, or the whole of a batch of events, are made in `tick`.
 
 import contextlib
 import dataclasses
+import itertools
 import traceback
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ from hpc_session.coordinator.core.cell_history import HistoryLog, Transcripts
 from hpc_session.coordinator.core.cells import causes, explain
 from hpc_session.coordinator.core.cells.cell import Cell
 from hpc_session.coordinator.core.cells.cell_recovery import Recovery, remarks_in
+from hpc_session.coordinator.core.cells.pause import RESUMED, PauseAgreement, PausedCell
 from hpc_session.coordinator.core.drift_report import Drift
 from hpc_session.coordinator.core.event_log import Concluded, Observed
 from hpc_session.coordinator.core.events import Outbox, Release, SaveRecording, WriteLog
@@ -30,10 +32,10 @@ from hpc_session.coordinator.core.notebook_peer import Notebook
 from hpc_session.coordinator.core.queries import Queries
 from hpc_session.coordinator.core.saving.save_manager import SaveManager
 from hpc_session.coordinator.core.shutdown import Shutdown, epilogue, unsaved
-from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, Trigger
+from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, ShutdownState, Trigger
 from hpc_session.coordinator.core.time_limits import Suspension, TimeLimits
 from hpc_session.errors import CellErrorKind, HpcSessionError
-from hpc_session.protocol import agent_link, client_link, messages, outcomes, rank_link, save_link
+from hpc_session.protocol import agent_link, client_link, messages, outcomes, pause_link, rank_link, save_link
 from hpc_session.protocol.capabilities import CAPABILITIES
 from hpc_session.protocol.endings import STOP_REASONS
 from hpc_session.protocol.environment import Variable
@@ -60,6 +62,9 @@ class Supervisor:
         self.last_outcome: outcomes.Outcome | None = None  # of the user's latest cell on the present ranks
         self.roster, self.history = Roster([], outbox.events, self.nodes), HistoryLog()
         self.cell: Cell | None = None
+        self.pausing: PauseAgreement | None = None
+        self.paused: PausedCell | None = None  # other cells run meanwhile
+        self._pause_attempts = itertools.count()
         self.summary: SummaryBuilder | None = None  # of that cell, if it is the user's
         self.recovery: Recovery | None = None  # one that no cell has started
         self.breakage: causes.Breakage | None = None
@@ -88,8 +93,8 @@ class Supervisor:
 
     @property
     def is_at_work(self) -> bool:
-        """A post-mortem debugger that is left open must not keep the GPUs."""
-        return self.is_busy and not (self.cell and self.cell.begin.is_post_mortem)
+        """A debugger or an `input()` that is left open must not keep the GPUs."""
+        return self.is_busy and not (self.cell and self.cell.awaits_user)
 
     @property
     def why_broken(self) -> str:
@@ -107,6 +112,7 @@ class Supervisor:
         if not self.has_started or self.suspension.is_on:
             self.end(ending, now)
         elif not self.shutdown:
+            self._stop_paused(now)
             saves = self._wants_final_save(ending)
             self.shutdown = Shutdown(
                 ending, self.plan, self.limits, self.roster, self.cell, saves, self.outbox.events, now
@@ -154,6 +160,8 @@ class Supervisor:
 
     def _watch_shutdown(self, shutdown: Shutdown, now: float) -> None:
         while self.has_started and (self.cell or self.recovery or not self.saves.run):  # a save has its own deadline
+            if shutdown.state is ShutdownState.STOPPING:  # a cell in the pause had to end first
+                self._stop_paused(now)
             if not (step := shutdown.next_step(self.cell, bool(self.cell or self.recovery), self.nodes.live, now)):
                 return
             if step == "abandon_cell":
@@ -418,6 +426,8 @@ class Supervisor:
             case rank_link.Said(remark) if self.cell and remark not in self._said:
                 self._said.add(remark)
                 self.notebook.say(remark, self.cell.number)
+            case pause_link.PauseOffer() | pause_link.PauseReached() if self.pausing:
+                self.pausing.handle(rank.rank, event, now)
             case _ if isinstance(event, save_link.SaveEvent):
                 return self.saves.handle(rank.rank, event, now)
         if not self.has_started:
@@ -452,13 +462,17 @@ class Supervisor:
     # Cells
 
     def begin_cell(self, begin: client_link.BeginCell, now: float, is_from_notebook: bool = True) -> int:
-        self._cells, self._said = self._cells + 1, set()
+        self._cells += 1
+        self.transcripts.begin(self._cells, begin, len(self.roster))
+        return self._supervise(self._cells, begin, is_from_notebook, now).number
+
+    def _supervise(self, number: int, begin: client_link.BeginCell, is_from_notebook: bool, now: float) -> Cell:
+        self._said = set()
         self.saves.on_cell_begun(begin, now)
         self._tell_agents()
-        self.transcripts.begin(self._cells, begin, len(self.roster))
         has_group = self._machine.fire(Trigger.BEGIN)
         self.cell = Cell(
-            self._cells,
+            number,
             begin,
             self.roster,
             self.notebook,
@@ -469,9 +483,9 @@ class Supervisor:
             is_from_notebook=is_from_notebook,
             now=now,
         )
-        self.summary = SummaryBuilder(self.roster, self.cell) if self.transcripts.get(self._cells) else None
+        self.summary = SummaryBuilder(self.roster, self.cell) if self.transcripts.get(number) else None
         self.limits.idle_since = None if self.is_at_work else now
-        return self._cells
+        return self.cell
 
     def on_typed(self, typed: rank_link.InputReply, now: float) -> None:
         if self.cell and self.cell.number == typed.cell:
@@ -481,12 +495,17 @@ class Supervisor:
     def interrupt(self, number: int | None, now: float) -> None:
         if self.cell and number in (None, self.cell.number):
             self.cell.interrupt(now)
+        elif self.paused and number in (None, self.paused.number):
+            self._stop_paused(now)
         for rank in self.roster.pick(self.roster.within(RankState.STUCK)):
             if number in (None, rank.cell):
                 self.roster.order([rank.rank], rank_link.Interrupt(rank.cell))
 
     def _watch_cell(self, cell: Cell, now: float) -> None:
         cell.tick(now)
+        if self.pausing and (paused := self.pausing.tick(now)):
+            return self._set_aside(cell, paused, now)
+        self.limits.idle_since = None if self.is_at_work else self.limits.idle_since or now
         if cell.is_troubled or cell.state is CellState.RECOVERING:
             self._machine.fire(Trigger.FAULT)
         if not (outcome := cell.outcome):
@@ -509,21 +528,24 @@ class Supervisor:
             self.notebook.say(remark, lasting=True)
 
     def _conclude(self, cell: Cell, outcome: outcomes.Outcome) -> None:
-        self.cell = None
+        self.cell = self.pausing = None
         outcome = self.shutdown.amend(cell, outcome, self.why_broken) if self.shutdown else outcome
         if self.saves.on_cell_ended(cell, outcome) and self._kept_before_end:
             self.limits.before_end, self._kept_before_end = self._kept_before_end, None
+        self._publish(cell.begin, outcome, cell.is_from_notebook)
+
+    def _publish(self, begin: client_link.BeginCell, outcome: outcomes.Outcome, is_from_notebook: bool) -> None:
         self.transcripts.conclude(outcome)
-        self.last_outcome = outcome if self.transcripts.get(cell.number) else self.last_outcome
-        if cell.begin.action:
-            self.history.add(cell.begin.action, cell.begin.ranks, outcome)
-        self.outbox.events.add(Concluded(f"cell {cell.number}", outcome.kind or outcome.status))
+        self.last_outcome = outcome if self.transcripts.get(outcome.cell) else self.last_outcome
+        if begin.action:
+            self.history.add(begin.action, begin.ranks, outcome, in_pause=bool(self.paused))
+        self.outbox.events.add(Concluded(f"cell {outcome.cell}", outcome.kind or outcome.status))
         if outcome.status != "ok":
             self.outbox.add(SaveRecording())
         if outcome.status != "ok" or outcome.remarks:
             self.outbox.log("\n".join(filter(None, [f"a cell ended as {outcome.status}", outcome.words])))
         is_cut_short = self.state is SessionState.ENDED or (self.shutdown and outcome.status != "ok")
-        if cell.is_from_notebook and not is_cut_short:  # or the notebook reads a better reason in the record
+        if is_from_notebook and not is_cut_short:  # or the notebook reads a better reason in the record
             self.notebook.tell(outcome)
 
     def _settle(self, now: float) -> None:
@@ -542,6 +564,8 @@ class Supervisor:
             cell.break_off(kind, reason, now)
             assert cell.outcome
             self._conclude(cell, cell.outcome)
+        if kind != "session_ended" or self.state is SessionState.ENDED:
+            self._lose_paused(kind, reason)
         for remark in self.recovery.remarks if self.recovery else ():
             self.outbox.log(remark.text)
         self.recovery = None
@@ -562,6 +586,48 @@ class Supervisor:
             self.recovery = Recovery(self.roster, regroup=True, failed_cell=self._broken_by, may_copy=False, now=now)
             self.breakage = self.limits.idle_since = None
 
+    # Pauses
+
+    def pause(self) -> None:
+        assert self.cell
+        self.pausing = self.pausing or PauseAgreement(self.cell, self.roster, self._pause_attempts)
+
+    def withdraw_pause(self) -> None:
+        if self.pausing:
+            self.pausing.withdraw()
+        self.pausing = None
+
+    def _set_aside(self, cell: Cell, paused: PausedCell, now: float) -> None:
+        self.cell, self.pausing, self.paused = None, None, paused
+        self.roster.fire(cell.targets, Trigger.DONE)
+        self.transcripts.set_paused(paused.number, True)
+        self.saves.on_paused()
+        self.notebook.say(paused.remark, paused.number, urgent=True)
+        self._settle(now)
+
+    def resume(self, now: float, stops: bool = False) -> None:
+        """The rest of the cell is supervised as a cell of its own, under the old number."""
+        assert self.paused
+        paused, self.paused = self.paused, None
+        self.transcripts.set_paused(paused.number, False)
+        self.drift.forget(paused.number)
+        cell = self._supervise(paused.number, replace(paused.begin, in_background=True), True, now)
+        self.roster.order(cell.targets, pause_link.TakeCellUp(stops))
+        if stops:
+            cell.expect_stop(now)
+        else:
+            self.notebook.say(RESUMED, paused.number, urgent=True)
+
+    def _stop_paused(self, now: float) -> None:
+        if self.paused and self.state is SessionState.READY and not self.is_busy:
+            self.resume(now, stops=True)
+
+    def _lose_paused(self, kind: CellErrorKind, reason: str) -> None:
+        if paused := self.paused:
+            self.paused, text = None, f"The loop that was paused after step {paused.step} can't go on. {reason}"
+            self.transcripts.set_paused(paused.number, False)
+            self._publish(paused.begin, outcomes.Outcome(paused.number, "error", [], text, kind=kind), True)
+
     # Time
 
     def tick(self, now: float) -> None:
@@ -571,6 +637,8 @@ class Supervisor:
             self._watch_cell(self.cell, now)
         if self.has_started and not self.cell:
             self._watch_late_recovery(now)
+            if self.roster.lost:
+                self._lose_paused("broken", f"The session is broken: {self.why_broken}.")
         self._tell_drift(now, patience=0.5 + self.roster.slack)
         self.queries.tick(self.roster, now)
         if self.has_started:

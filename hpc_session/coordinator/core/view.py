@@ -96,6 +96,8 @@ class View:
             suspended=session.suspension.is_on,
             before_end=bool(session.limits.before_end),
             background=bool(session.cell and session.cell.begin.in_background),
+            pausing=bool(session.pausing),
+            paused_after=session.paused.step if session.paused else None,
             last_cell=session.last_outcome.status if session.last_outcome else None,
             notes=[*session.notes, *session.roster.off.values()],
             off=list(session.roster.off),
@@ -136,6 +138,10 @@ class View:
             return "", f"{'Restoring' if session.saves.restoring else 'Saving'} the variables", "neutral"
         if cell and cell.pauses:
             return "paused", verdict.paused_verdict(cell.pauses), "neutral"
+        if session.paused and session.state is SessionState.READY:
+            return "paused", f"Paused after step {session.paused.step}. Use resume to go on", "neutral"
+        if session.pausing and session.state is SessionState.RUNNING:
+            return "", "Pausing after the next training step", "neutral"
         match session.state:
             case SessionState.QUEUED:
                 status = session.queued or JobStatus("queued")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine import patches
@@ -51,6 +52,23 @@ def latest_join(model: Any) -> object:
     return model._join_config if model._join_config.enable else None
 
 
+def after_join(level: Callable[[Callable[[list[int]], list[int]]], None]) -> None:
+    """`level` is called on all of a Join's ranks at its end, with what gives the largest of each of their numbers."""
+
+    def around(original: Any, join: Any, kind: Any, *args: Any) -> Any:
+        def largest(own: list[int]) -> list[int]:
+            numbers = torch.tensor(own, device=join._device)
+            dist.all_reduce(numbers, dist.ReduceOp.MAX, group=join._process_group)
+            return list(numbers.tolist())
+
+        result = original(join, kind, *args)
+        if kind is None and join._enable:
+            level(largest)
+        return result
+
+    patches.wrap(Join, "__exit__", around)
+
+
 def uses_local_sgd(model: Any) -> bool:
     return any(type(state).__name__ == "PostLocalSGDState" for _, state in model._comm_hooks)
 
@@ -58,6 +76,11 @@ def uses_local_sgd(model: Any) -> bool:
 def hook_iterations(model: Any) -> list[object]:
     """PowerSGD and local SGD count their iterations, and change their collectives after so many."""
     return [getattr(state, "iter", None) for _, state in model._comm_hooks]
+
+
+def steps_in_reducer(model: Any) -> bool:
+    """With `_apply_optimizer_in_backward`, each bucket's weights are updated once its gradients have arrived."""
+    return any(hasattr(p, "_in_backward_optimizers") for p in model._module_parameters)
 
 
 def is_reducing(model: Any) -> bool:
@@ -138,5 +161,9 @@ def prove() -> None:
         model(ones).backward()
         require(not is_reducing(model) and module.bias.grad == 2, "a repaired model does not reduce")
     require(len(forwards) == 4, "forward passes were miscounted")
+    after_join(lambda largest: forwards.append(largest([7])))
+    with Join([model]):
+        pass
+    require(forwards[-1] == [7], "the end of a Join was not seen")
     rebuild_reducer(static := DistributedDataParallel(torch.nn.Linear(1, 1), static_graph=True))
     require(has_graph_to_learn(static), "a static graph is learnt in another way")

@@ -1,4 +1,4 @@
-"""The helper processes that torch will need again after the stop button."""
+"""The workers and helper processes that torch will need again after the stop button, or a pause."""
 
 import contextlib
 import sys
@@ -22,6 +22,22 @@ def on_workers(note: Callable[[int, tuple[int, ...]], None]) -> None:
         return original(loader, pids)
 
     patches.wrap(find("torch.utils.data._utils", "signal_handling"), "_set_worker_pids", around)
+
+
+def set_aside(loader: Any) -> Callable[[], None]:
+    """Returns what undoes it. With persistent workers, a second loop over it would rewind the first one's iterator."""
+    iterator, generator = vars(loader).get("_iterator"), vars(loader).get("generator")
+    state = generator.get_state() if generator else None
+    if iterator is not None:
+        loader._iterator = None
+
+    def undo() -> None:
+        if iterator is not None:
+            loader._iterator = iterator
+        if generator:
+            generator.set_state(state)
+
+    return undo
 
 
 def is_helper(pid: int) -> bool:

@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,10 +17,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hpc_session.engine import patches
 from hpc_session.engine.compat.zero import is_instance, is_zero
+from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.outcomes import Remark
 
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 _CALL = "_hpc_session_call"  # on the object itself, since the arguments may refer back to it
 _OF_AN_ACCELERATOR = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects", "step", "scaler")
+_IS_PAUSED = (
+    "This would end the training that is paused. For predictions, call the model itself under `torch.no_grad()`. "
+    "`%hpc_ddp resume` goes on with the training, and `%hpc_ddp interrupt` ends it."
+)
 
 
 @dataclasses.dataclass
@@ -72,11 +78,18 @@ def _with_parameters(optimizer: Any, state: dict[str, Any]) -> tuple[list[Any], 
 
 
 class Trainers:
-    def __init__(self, count_from: Callable[[Any, int], None], announce: Callable[[int, bool], None]) -> None:
+    def __init__(
+        self,
+        count_from: Callable[[Any, int], None],
+        announce: Callable[[int, bool], None],
+        is_paused: Callable[[], bool],
+    ) -> None:
         """`announce(step, goes_on)` is called when a restored model trains, and `count_from(optimizer, steps)` then."""
         self._waiting = WeakIdKeyDictionary()  # each model's `TrainerProgress`
         self._restored = WeakIdKeyDictionary()  # the trainers that the save has brought back
-        self._count_from, self._announce = count_from, announce
+        self._count_from, self._announce, self._is_paused = count_from, announce, is_paused
+        self._running: list[Any] = []  # trainers and their models
+        self.stopped: Remark | None = None  # how the one that this cell has left can go on
         self.reset_random_states: Callable[[], None] = lambda: None  # to those of the latest restore
 
     def adapters(self) -> dict[str, Callable[[Any], None]]:
@@ -87,6 +100,8 @@ class Trainers:
         def lightning(module: Any) -> None:
             _record_calls(module.Trainer)
             patches.wrap(module.Trainer, "fit", self._fit)
+            for name in ("validate", "test", "predict"):
+                patches.wrap(module.Trainer, name, self._evaluate)
 
         return {
             "transformers.trainer": hugging_face,
@@ -135,7 +150,38 @@ class Trainers:
 
         stack.push(on_exit)
 
-    def _train(self, original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _refuse_if_paused(self, *objects: Any) -> None:
+        if self._is_paused() and any(each is other for each in objects for other in self._running):
+            raise HpcSessionError(_IS_PAUSED, "paused")
+
+    def _evaluate(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lightning ends each of these by unwrapping the model, and moving it to the CPU."""
+        self._refuse_if_paused(trainer, *args[:1], kwargs.get("model"))
+        return original(trainer, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _training(self, trainer: Any, model: Any) -> Iterator[None]:
+        self._refuse_if_paused(trainer, model)
+        outer, self._running = self._running, [*self._running, trainer, *[model] * (model is not None)]
+        try:
+            yield
+        except BaseException:
+            self.stopped = _how_to_go_on(trainer)
+            raise
+        finally:
+            self._running = outer
+
+    def _train(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._training(trainer, trainer.model):
+            return self._train_on(original, trainer, *args, **kwargs)
+
+    def _fit(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._training(trainer, args[0] if args else kwargs.get("model")):
+            return self._fit_on(original, trainer, *args, **kwargs)
+
+    def _train_on(
+        self, original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if not (progress := self._take(trainer, model := trainer.model, resume_from_checkpoint is not None)):
             return original(trainer, resume_from_checkpoint, *args, **kwargs)
 
@@ -162,7 +208,7 @@ class Trainers:
             self._keep_unless_begun(stack, model, progress, lambda: trainer.state.global_step)
             return original(trainer, folder, *args, **kwargs)
 
-    def _fit(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _fit_on(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(trainer, *args, **kwargs)
         given = call.arguments["model"]
         model = getattr(given, "_orig_mod", given)
@@ -187,13 +233,28 @@ class Trainers:
             return original(*call.args, **call.kwargs)
 
 
+def _is_sharded(trainer: Any) -> bool:
+    """In a way that no save can hold."""
+    if is_hugging_face(trainer):
+        is_older_fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version < 2
+        return bool(trainer.is_deepspeed_enabled or is_older_fsdp)
+    is_plain = type(trainer.strategy).__name__ in ("DDPStrategy", "SingleDeviceStrategy")
+    return not is_plain or any(map(is_zero, trainer.optimizers))
+
+
+def _how_to_go_on(trainer: Any) -> Remark:
+    call, loss = ("train()", "begin at step 0") if is_hugging_face(trainer) else ("fit()", "make a new optimizer")
+    command = "" if _is_sharded(trainer) else "%hpc_ddp restart --keep"
+    remedy = f"run `{command}`, and then call it" if command else "resume from one of its own checkpoints"
+    text = f"Another {call} would {loss}. To go on instead, {remedy}. `%hpc_ddp pause` holds a trainer without that."
+    return Remark("trainer_stopped", text, command)
+
+
 def _hugging_face_progress(trainer: Any) -> TrainerProgress | None:
     state, optimizer = trainer.state, trainer.optimizer
     if not state.global_step or optimizer is None:
         return None
-    if trainer.is_deepspeed_enabled or (
-        trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version < 2
-    ):
+    if _is_sharded(trainer):
         raise TypeError(
             "its optimizer is sharded by DeepSpeed or the older FSDP. Use its own checkpoints, with save_steps"
         )
@@ -211,9 +272,7 @@ def _hugging_face_progress(trainer: Any) -> TrainerProgress | None:
 def _lightning_progress(trainer: Any) -> TrainerProgress | None:
     if not trainer.global_step or not trainer.optimizers:
         return None
-    if type(trainer.strategy).__name__ not in ("DDPStrategy", "SingleDeviceStrategy") or any(
-        map(is_zero, trainer.optimizers)
-    ):
+    if _is_sharded(trainer):
         raise TypeError("its strategy shards the training. Use its own checkpoints, with ModelCheckpoint")
     rest = trainer._checkpoint_connector.dump_checkpoint(False)
     optimizers = list(map(_with_parameters, trainer.optimizers, rest.pop("optimizer_states")))

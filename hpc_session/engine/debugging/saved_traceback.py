@@ -1,6 +1,10 @@
 """Keeps a failed cell's frames for `%hpc_ddp debug`. They hold its tensors, so the next cell releases them."""
 
+import contextlib
 import gc
+import itertools
+from collections.abc import Iterator
+from types import TracebackType
 
 from hpc_session.engine import frames
 from hpc_session.engine.training import gpu_memory
@@ -12,6 +16,30 @@ class SavedTraceback:
         self.kept = rank_link.TracebackStatus(0, "nothing")
         self.error: BaseException | None = None
         self.last_error: BaseException | None = None  # also one that another rank has caused. A save takes its models
+        self._of_the_pause: BaseException | None = None
+
+    @property
+    def to_debug(self) -> BaseException | None:
+        return self._of_the_pause if self.error is None else self.error
+
+    @property
+    def status(self) -> rank_link.TracebackStatus:
+        is_paused = self._of_the_pause is not None and self.kept.what == "nothing"
+        return rank_link.TracebackStatus(self.kept.cell, "interrupted") if is_paused else self.kept
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Meanwhile the debugger can open the paused cell's frames."""
+        cell, link = self.kept.cell, None
+        stack = list(itertools.dropwhile(lambda frame: not frames.is_users(frame), frames.paused))
+        for frame in itertools.dropwhile(lambda frame: frames.is_of_torch_or_ours(frame.f_code), reversed(stack)):
+            link = TracebackType(link, frame, frame.f_lasti, frame.f_lineno)
+        self._of_the_pause = KeyboardInterrupt().with_traceback(link)
+        try:
+            yield
+        finally:
+            self._of_the_pause = None
+            self.begin_cell(cell)
 
     @property
     def has_a_function(self) -> bool:

@@ -141,7 +141,7 @@ class Interrupts:
 
 
 def _is_in_work(frame: FrameType | None) -> bool:
-    while frame and frame.f_code.co_filename not in _SENDERS:
+    while frame and frame.f_code.co_filename not in _SENDERS and [frame] != frames.paused[-1:]:
         if frame.f_code.co_filename in frames.user_files or frame.f_code.co_name in _WORK:
             return True
         frame = frame.f_back

@@ -7,7 +7,7 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hpc_session.engine import noise
 from hpc_session.engine.groups.rendezvous import NAMELESS
@@ -68,6 +68,19 @@ class Capture:
             self.flush()
             self._budget = self._left = budget
             self.muted = not budget
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """A paused cell's budget, and the streams that it may have redirected."""
+        budget, own = self._budget, (sys.stdout, sys.stderr)
+        self.flush()
+        streams.reopen("stdout", 1)
+        streams.reopen("stderr", 2)
+        try:
+            yield
+        finally:
+            self.begin(budget)
+            sys.stdout, sys.stderr = own
 
     def cleared(self) -> None:
         self._left = self._budget

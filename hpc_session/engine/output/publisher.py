@@ -1,9 +1,10 @@
 """Decides which of a rank's displays and widget messages leave it, and keeps them in order with its text."""
 
+import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import comm
@@ -26,6 +27,7 @@ class Publisher:
         self.lock = threading.RLock()
         self.is_recorded = False  # whether the coordinator gets a copy, for a notebook that is away
         self._shows_widgets = False
+        self._paused: tuple[int, int, bool] | None = None  # those three, of the cell that is
         self._kernel, self._output, self._channel = kernel, output, channel
         self._shown: set[str] = set()  # the widgets that the notebook knows
         self._captures: dict[str, bool] = {}  # hidden Output widgets that are capturing, and `muted` before that
@@ -38,7 +40,21 @@ class Publisher:
 
     def begin_cell(self, cell: int, shows_widgets: bool) -> None:
         with self.lock:
+            if self._paused and self._paused[0] == self.cell:
+                self._paused = self.cell, self.sent, self._shows_widgets
             self.cell, self.sent, self._shows_widgets = cell, 0, shows_widgets
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """A paused cell. What its threads print meanwhile still counts for it, until another cell begins."""
+        self._paused = self.cell, self.sent, self._shows_widgets
+        try:
+            yield
+        finally:
+            with self.lock:
+                if self.cell != self._paused[0]:
+                    self.cell, self.sent, self._shows_widgets = self._paused
+                self.is_recorded, self._paused = True, None
 
     def publish(self, event: cell_link.Output, buffers: list[Any] | None = None) -> None:
         self._forward(cell_link.OUTPUT, content := messages.encode(event), {}, buffers)

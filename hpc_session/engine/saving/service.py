@@ -1,5 +1,6 @@
 """Carries out the coordinator's orders to save and to restore."""
 
+import contextlib
 import re
 import threading
 import time
@@ -79,9 +80,10 @@ class SaveService:
         self._constructions, self._remote = Constructions(), RemoteFiles(channel.send)
         self._sampler = VariableSampler(self._variables, group.device, group.spec.world_size)
         self.watch = TrainingWatch(group, observer, self._sampler, cell, channel.send)
-        self._trainers = Trainers(self._count_from, self._announce_trainer)
+        self._trainers = Trainers(self._count_from, self._announce_trainer, lambda: bool(frames.paused))
         self._job: _Job | None = None
         self._offered = ""  # the token of the save that a step is offered for
+        self._cell = "", ""  # the latest one's name and source
         self._given: dict[str, Any] = {}
         observer.steps.listeners.append(self.watch)
         observer.boundary.save.action = self._at_boundary
@@ -95,14 +97,28 @@ class SaveService:
         framework_adapters.after_import(self._trainers.adapters())
 
     def begin_cell(self, name: str, source: str, on_all_ranks: bool) -> None:
+        self._cell, self._trainers.stopped = (name, source), None
         with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
             self._sampler.begin_cell(name, source)
             self.watch.begin_work(on_all_ranks)
 
     def end_cell(self, finished: rank_link.Finished) -> None:
+        if self._trainers.stopped:
+            finished.if_on_step = [self._trainers.stopped]
         with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
             if finished.kind != "fatal" and not finished.trace.cuda_error:
                 self.watch.end_work()
+
+    @contextlib.contextmanager
+    def set_aside(self, on_all_ranks: bool) -> Iterator[None]:
+        """A paused cell."""
+        with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
+            self.watch.end_work()
+        cell = self._cell
+        try:
+            yield
+        finally:
+            self.begin_cell(*cell, on_all_ranks)
 
     def _variables(self) -> dict[str, Any]:
         variables = dict(self._observer.variables.namespace)
@@ -273,7 +289,9 @@ class SaveService:
     def _locals(self, order: save_link.Save) -> Iterator[tuple[str, Mapping[str, Any]]]:
         error, namespace = self._error(), self._observer.variables.namespace
         left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        for frame in filter(frames.is_users, frames.main_stack() if order.at_step is not None else left):
+        for frame in filter(
+            frames.is_users, frames.main_stack() if order.at_step is not None else frames.paused or left
+        ):
             if (values := frame.f_locals) is not namespace:
                 yield frame.f_code.co_name.strip("<>"), dict(values)
 

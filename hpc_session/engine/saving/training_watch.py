@@ -63,7 +63,9 @@ class TrainingWatch(Listener):
     def after_repair(self) -> None:
         """It has brought the ranks level, or its remarks have put their state in doubt."""
         name_of, self.is_half_updated = self._observer.variables.name_of, False
-        self._failed = [(weakref.ref(each), bool(name_of(each))) for each in self._steps.tallies] or self._failed
+        self._failed = [
+            (weakref.ref(each), bool(name_of(each))) for each in (*self._steps.tallies, *self._steps.in_hooks)
+        ] or self._failed
         self._level()
 
     def note_pushed(self, values: dict[str, Any]) -> None:
@@ -78,7 +80,7 @@ class TrainingWatch(Listener):
             self._level()
 
     def end_work(self) -> None:
-        if self._steps.tallies:
+        if self._steps.tallies or self._steps.has_steps_in_hooks:
             self.is_half_updated = self._steps.is_half_updated
         if not self._steps.done:
             self._notice_new_weights()
@@ -107,6 +109,9 @@ class TrainingWatch(Listener):
                 elif number == 2 and not self._group.spec.rank:
                     self._send(self._size())
                 self._look(number)
+
+    def after_steps_in_hooks(self) -> None:
+        self.after_step(None)
 
     def after_step(self, optimizer: Any) -> None:
         self.has_unused_gradients, self._done = False, self._done + self._is_on_all_ranks

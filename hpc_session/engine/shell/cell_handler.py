@@ -1,17 +1,20 @@
 """Gives the engine one more kind of request: a cell that the coordinator supervises."""
 
 import asyncio
+import contextlib
 import contextvars
 import os
 import time
-from collections.abc import Callable
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
-from hpc_session.engine import faults, finalization, framework_adapters, patches, user_threads
+from hpc_session.engine import faults, finalization, frames, framework_adapters, patches, user_threads
 from hpc_session.engine.debugging.entries import Entries
 from hpc_session.engine.output.publisher import Publisher
 from hpc_session.engine.scripts.runner import Scripts
@@ -28,6 +31,7 @@ from hpc_session.transport.stream import Stream
 
 RunCode = Callable[[cell_link.Code], BaseException | None]
 _BEFORE_QUIET_END = 0.1
+_POLL_IN_A_PAUSE = 20  # milliseconds
 CellStream = Stream[tuple[cell_link.CellEnd, list[Any]], cell_link.Run]
 _decode = msgspec.json.Decoder(messages.Packet[cell_link.Run]).decode
 
@@ -59,24 +63,67 @@ class CellHandler:
         executor.observer.variables.hidden = set(kernel.shell.user_ns_hidden)
         user_threads.begin()
         late_variables.watch()
-        executor.on_main_thread = self.loop.call_soon_threadsafe
+        self._tasks: deque[Callable[[], None]] = deque()
+        executor.on_main_thread = self._on_main_thread
+        executor.pauser.contexts.insert(0, self._set_aside)
+        executor.pauser.serve = self._serve
         executor.run_before_end = self._run_before_end
         executor.run_restore = self._run_restore
         executor.saves.begin()
         executor.busy = False
 
-    def _dispatch(self, to_kernel: Callable[[list[zmq.Frame]], Any], frames: list[zmq.Frame]) -> Any:
+    def _on_main_thread(self, task: Callable[[], None]) -> None:
+        self._tasks.append(task)
+        self.loop.call_soon_threadsafe(self._do_tasks)
+
+    def _do_tasks(self) -> None:
+        while self._tasks:
+            self._tasks.popleft()()
+
+    def _serve(self) -> None:
+        """In place of the engine's own loop, which is further up the stack, under the paused cell."""
+        try:
+            if (stream := self._kernel.shell_stream).socket.poll(_POLL_IN_A_PAUSE):
+                self._dispatch(self._to_kernel_now, stream.socket.recv_multipart(copy=False))
+                stream.flush(zmq.POLLOUT)
+            self._do_tasks()
+        except BaseException:  # also from a signal's handler, as between any cells
+            faults.log(traceback.format_exc())
+
+    def _to_kernel_now(self, parts: list[zmq.Frame]) -> None:
+        """For completions and widgets. Unlike code, they never await anything."""
+        with contextlib.suppress(StopIteration):
+            contextvars.copy_context().run(self._kernel.dispatch_shell(parts).send, None)
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        """A paused cell. It goes on in the background, so without a keyboard."""
+        cell, result = self.publisher.cell, self._result
+        self.bars.flush()
+        self.debugging.end_cell()
+        try:
+            with self.publisher.set_aside(), self.executor.output.set_aside(), self.shell.set_aside(self.loop):
+                yield
+        finally:
+            self._result = result
+            self.executor.keyboard.begin_cell(cell, False)
+
+    def _in_context(self, *call: Any) -> None:
+        """A paused cell is in it already."""
+        call[0](*call[1:]) if frames.paused else self._context.run(*call)
+
+    def _dispatch(self, to_kernel: Callable[[list[zmq.Frame]], Any], parts: list[zmq.Frame]) -> Any:
         """Ours skip the kernel's own dispatch, which takes longer than a short cell."""
-        _, (_, header, _, _, content, *buffers) = self._kernel.session.feed_identities(frames, copy=False)
+        _, (_, header, _, _, content, *buffers) = self._kernel.session.feed_identities(parts, copy=False)
         if (header := msgspec.json.decode(header))["msg_type"] != cell_link.PACKET:
-            return to_kernel(frames)
+            return to_kernel(parts)
         if header["session"] != self._notebook:
             self._notebook, self._stream = header["session"], CellStream()
         request, replies = self._stream.answer(_decode(content), time.monotonic())
         for reply in replies:
             self._transmit(reply)
         if request:
-            self._context.run(self._run, request, [frame.buffer for frame in buffers])
+            self._in_context(self._run, request, [frame.buffer for frame in buffers])
         return None
 
     def _transmit(self, packet: messages.Packet[Any]) -> None:
@@ -96,15 +143,15 @@ class CellHandler:
         code, spec = order.code, self.executor.group.spec
         shown, _ = cell_link.shown_ranks(code.ranks, code.show, spec.world_size)
         work = cell_link.Code(code.source, "before-end cell", code.first_line)
-        number = order.cell or self.executor.number + 1
+        number = order.cell or self.executor.highest + 1
         self.executor.has_begun_before_end = True
         request = cell_link.Run(number, work, code.ranks is None, cell_link.budget(spec.rank, shown), False)
-        self._context.run(self._run, request, [], self.run_with_threads)
+        self._in_context(self._run, request, [], self.run_with_threads)
 
     def _run_restore(self, order: save_link.Restore) -> None:
         """It comes through the agent too, so that the shell and the panel can ask for it."""
         request = cell_link.Run(order.cell, cell_link.Code("", "", 1), True, 0, False)
-        self._context.run(self._run, request, [], lambda _: self.run_restore(order))
+        self._in_context(self._run, request, [], lambda _: self.run_restore(order))
 
     def run_restore(self, order: save_link.Restore) -> None:
         self.executor.saves.restore(order)
@@ -141,7 +188,7 @@ class CellHandler:
             return self._send(cell_link.OutputEnd(request.cell, 0), [])
         with self.publisher.lock:
             end = cell_link.OutputEnd(request.cell, self.publisher.sent)
-            if self._is_quiet(request.cell):  # the outcome says so too, and is usually earlier
+            if self._is_quiet(request.cell) and not frames.paused:  # the outcome says so too, and is usually earlier
                 self._late_end = self.loop.call_later(_BEFORE_QUIET_END, self._send, end, [])
                 return
             if self._result:
@@ -175,7 +222,7 @@ class CellHandler:
 
     def _call(self, call: cell_link.AnyCall, buffers: list[Any]) -> None:
         if isinstance(call, cell_link.Debug):
-            return self.debugging.post_mortem(self.executor.saved_traceback.error)
+            return self.debugging.post_mortem(self.executor.saved_traceback.to_debug)
         if isinstance(call, cell_link.Script):
             return self.scripts.run_script(call, self.env_updater.cwd)
         value, parts = self.calls.run_call(call, buffers)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import re
+import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from hpc_session.engine.interrupts import injector, job_signals
 from hpc_session.engine.interrupts.injector import Aborted, Interrupts
 from hpc_session.engine.output import streams
 from hpc_session.engine.output.capture import Capture
+from hpc_session.engine.pausing.paused_state import PausedState
+from hpc_session.engine.pausing.pauser import Pauser
 from hpc_session.engine.saving.service import SaveService
 from hpc_session.engine.shell.query_thread import QueryThread
 from hpc_session.engine.training import gpu_memory
@@ -57,7 +60,8 @@ class Executor:
         self.on_main_thread: Callable[[Callable[[], None]], object] = lambda _: None
         self.run_restore: Callable[[save_link.Restore], None] = lambda _: None
         self.run_before_end: Callable[[rank_link.RunBeforeEnd], None] = lambda _: None
-        self.number = 0  # the latest cell that was started or skipped
+        self.number = 0  # the cell that runs, or did last
+        self.highest = 0  # that was started or skipped. A cell that goes on after a pause has a lower number
         self.busy = True
         self.has_begun_before_end = False
         self._has_used_cpu_side = False
@@ -77,6 +81,10 @@ class Executor:
         self.saves = SaveService(
             group, self.observer, channel, lambda: self.number, lambda: self.saved_traceback.last_error
         )
+        state = PausedState(self.observer, group.device, lambda remark: channel.send(rank_link.Said(remark)))
+        self.observer.steps.listeners.append(state)
+        self.pauser = Pauser(self.observer, state, channel.send, self._trace_at_pause)
+        self.pauser.contexts += [self.observer.boundary.set_aside, self._set_aside, self.saved_traceback.set_aside]
         self._recoverer = Recoverer(group, self.observer, channel)
         self._latest: rank_link.Finished | None = None
         self._lock = threading.Lock()
@@ -142,10 +150,10 @@ class Executor:
         self, number: int, on_all_ranks: bool, work: Callable[[], BaseException | None], is_quiet: Callable[[], bool]
     ) -> None:
         with self._lock:
-            if number <= self.number:  # it was cancelled before it arrived
+            if number <= self.highest:  # it was cancelled before it arrived
                 return
             self.interrupts.begin_cell()
-            self.number, self._on_all_ranks, self.busy = number, on_all_ranks, True
+            self.number, self.highest, self._on_all_ranks, self.busy = number, number, on_all_ranks, True
         try:
             finished = self._supervised(work)
         except BaseException as error:  # without an ending the cell would hang
@@ -161,6 +169,34 @@ class Executor:
         with self._reporting:
             self._latest = finished
             self.channel.send(*self._fingerprints(), finished)
+
+    def _trace_at_pause(self) -> traces.Trace:
+        self.output.flush()
+        trace = self.trace(closely=True)
+        self.channel.send(*self._fingerprints())
+        return trace
+
+    @contextlib.contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        """The paused cell. Its counts begin anew afterwards, which is sound since all ranks stand at one place."""
+        number, on_all_ranks, on_interrupt = self.number, self._on_all_ranks, signal.getsignal(signal.SIGINT)
+        with self._lock:
+            self.group.in_cell = self.interrupts.is_armed = self.busy = False
+        with faults.guard("profile", "It may lack this rank."):
+            self.profiler.end_cell(False)
+        self.meter.end_cell()
+        try:
+            with self.saves.set_aside(on_all_ranks):
+                yield
+        finally:
+            self.observer.drift.forget()
+            self.observer.begin_cell()
+            self.tracer.begin_cell()
+            with self._lock:
+                self.interrupts.begin_cell()
+                signal.signal(signal.SIGINT, on_interrupt)
+                self.number, self._on_all_ranks = number, on_all_ranks
+                self.group.in_cell = self.interrupts.is_armed = self.busy = True
 
     def _supervised(self, work: Callable[[], BaseException | None]) -> rank_link.Finished:
         variables = self.observer.variables.namespace
@@ -189,7 +225,7 @@ class Executor:
             os.write(2, injector.unfinished_handler(error).encode())
         self.output.flush()
         finished = self._ending(error)
-        self.observer.end_cell(finished, self._on_all_ranks)
+        self.observer.end_cell(finished, error, self._on_all_ranks)
         self.saves.end_cell(finished)
         with self._logging_faults():
             self.saved_traceback.end_cell(finished, error)
@@ -258,8 +294,8 @@ class Executor:
 
     def interrupt(self, order: rank_link.Interrupt) -> None:
         with self._lock:
-            if order.cell > self.number:
-                self.number = order.cell
+            if order.cell > self.highest:
+                self.number = self.highest = order.cell
                 self.channel.send(rank_link.Finished(order.cell, self._look(), kind="interrupted"))
             elif order.cell == self.number and self.busy and not order.only_unstarted:
                 graceful_stop = self.observer.graceful_stop

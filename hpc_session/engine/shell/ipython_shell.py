@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -101,7 +101,7 @@ def _show(error: BaseException) -> None:
 
 class Shell:
     def __init__(self, shell: Any, group: Group) -> None:
-        self.shell, self._displayhook = shell, shell.displayhook
+        self.shell, self._displayhook, self._publisher = shell, shell.displayhook, shell.display_pub
         self._loop = asyncio.new_event_loop()
         spec = group.spec
         shell.user_ns.update(
@@ -153,6 +153,23 @@ class Shell:
             if (other := caught.pop(0)) is not error:
                 _show(other)
         return error
+
+    @contextlib.contextmanager
+    def set_aside(self, engine_loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """A paused cell, which may be running an event loop of its own."""
+        shell, hook, running = self.shell, self._displayhook, None
+        with contextlib.suppress(RuntimeError):  # there is none
+            running = asyncio.get_running_loop()
+        kept = shell.caught, hook.is_quiet, shell.displayhook, shell.display_pub, sys.displayhook, self._loop
+        shell.caught, shell.displayhook, shell.display_pub, sys.displayhook = None, hook, self._publisher, hook
+        self._loop = own = asyncio.new_event_loop()
+        asyncio._set_running_loop(engine_loop)
+        try:
+            yield
+        finally:
+            asyncio._set_running_loop(running)
+            own.close()
+            shell.caught, hook.is_quiet, shell.displayhook, shell.display_pub, sys.displayhook, self._loop = kept
 
     def run_awaiting(self, cell: Coroutine[Any, Any, Any]) -> Any:
         task = self._loop.create_task(cell)

@@ -20,6 +20,7 @@ class Model:
     layout: tuple[bool, str]  # whether its buckets have been regrouped, and their shapes if known
     will_send_buffers: bool
     hook_iterations: str = ""
+    steps_in_reducer: bool = False
 
 
 @dataclass
@@ -33,6 +34,9 @@ class Position:
     is_half_updated: bool = False  # in a step
     is_accumulating: bool = False  # a backward pass has followed the latest step
     has_aborted_work: bool = False
+    is_torn: bool = False  # optimizers step during a backward pass that was broken off
+    has_several_batches: bool = False  # in a step
+    replays: int = 0  # of graphs that train
     is_watched: bool = True  # False: the training hooks are off, so the counts are not known
     is_guarded: bool = True
     optimizers: list[Key] = field(default_factory=list)  # those that began a step
@@ -48,6 +52,9 @@ class Damage:
     is_broken_off: bool  # an iteration can't be finished
     is_uneven: bool  # the ranks may have got unequally far
     is_accumulating: bool
+    is_torn: bool
+    has_several_batches: bool
+    has_replays: bool
     is_watched: bool
     is_guarded: bool
     aborted: set[int]  # the ranks whose GPU work was
@@ -70,7 +77,7 @@ def assess(positions: Sequence[Position], was_aborted: bool) -> Damage:
     if not is_watched and (was_aborted or any(each.is_midway for each in positions)):  # any rank may be in a pass
         positions = [_in_a_pass(each) for each in positions]
         counts = {each.counts for each in positions}
-    is_active = counts != {(0, 0, 0)}
+    is_active = counts != {(0, 0, 0)} or any(each.replays for each in positions)
     is_broken_off = any(each.is_midway for each in positions) or len(counts) > 1 or (was_aborted and is_active)
     is_uneven = is_broken_off or (is_active and (len(endings) > 1 or None in endings))
     is_accumulating = any(each.is_accumulating for each in positions)
@@ -90,6 +97,9 @@ def assess(positions: Sequence[Position], was_aborted: bool) -> Damage:
         is_broken_off=is_broken_off,
         is_uneven=is_uneven,
         is_accumulating=is_accumulating,
+        is_torn=any(each.is_torn for each in positions),
+        has_several_batches=any(each.has_several_batches for each in positions),
+        has_replays=any(each.replays for each in positions),
         is_watched=is_watched,
         is_guarded=all(each.is_guarded for each in positions),
         aborted={rank for rank, each in enumerate(positions) if each.has_aborted_work},
@@ -115,5 +125,5 @@ def _in_a_pass(position: Position) -> Position:
 def _needs_new_reducer(sides: Sequence[Model]) -> bool:
     """DDP regroups its gradients in its second iteration, and a failure there can leave the ranks disagreeing."""
     regrouped, shapes = ({model.layout[index] for model in sides} for index in (0, 1))
-    is_learning = any(model.is_learning_graph for model in sides)
+    is_learning = any(model.is_learning_graph or model.steps_in_reducer for model in sides)
     return is_learning or len(shapes - {""}) > 1 or ("" in shapes and len(regrouped) > 1)

@@ -33,6 +33,7 @@ class Iterations:
         self._knows_graph: set[int] = set()  # the reducers that did when the cell began
         # For each class of an imported library that counts a step's batches: what drops them, and says if it could.
         self.resets: dict[type, Callable[[Any], bool]] = {}
+        self.is_in_a_step: Callable[[], bool] = lambda: False  # by a library's own count of batches
         self._marks = WeakIdKeyDictionary()  # of each model's and optimizer's gradients, when the cell began
 
     def begin_cell(self) -> None:
@@ -54,9 +55,20 @@ class Iterations:
         return (
             self._steps.backwards != self._steps.whole_backwards
             or self._steps.is_half_updated
+            or self.is_in_a_step()
             or any(map(ddp.is_reducing, self._registry.all(DistributedDataParallel)))
             or any(map(fsdp.is_midway, self._registry.fsdp_states()))
         )
+
+    def is_torn(self) -> bool:
+        steps = self._steps
+        if steps.backwards == steps.whole_backwards:
+            return False
+        in_reducer = [
+            ddp.steps_in_reducer(each) and steps.forwards[id(each.reducer)]
+            for each in self._registry.all(DistributedDataParallel)
+        ]
+        return bool(steps.in_hooks) or any(in_reducer)
 
     def describe(self, model: Any) -> damage.Model:
         forwards = self._steps.forwards[id(model.reducer)]
@@ -67,6 +79,7 @@ class Iterations:
             ddp.bucket_layout(model),
             bool(model.require_forward_param_sync),
             ascii(ddp.hook_iterations(model)),
+            ddp.steps_in_reducer(model),
         )
 
     def drop(self, found: Damage, was_aborted: bool) -> list[Remark]:
@@ -84,7 +97,7 @@ class Iterations:
             fsdp.reset(state)
         if found.is_broken_off or (found.is_uneven and not found.is_accumulating):
             self._settle_scalers()
-        if found.is_broken_off and found.is_accumulating:
+        if found.is_broken_off and (found.is_accumulating or self.is_in_a_step()):
             for kind, reset in self.resets.items():
                 notes += [
                     Remark("cannot_reset", _NO_RESET.format(kind.__name__))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_ATTR")
 _NEVER_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -89,3 +90,14 @@ def enclosing(stack: Iterable[FrameType]) -> list[tuple[FrameType, Loop]]:
         if own and code.co_flags & inspect.CO_GENERATOR:
             break
     return found
+
+
+def assigned(code: CodeType, start: int, end: int, by_adding: bool) -> set[str]:
+    """The global names, and last parts of dotted ones, between these offsets. `by_adding`: only as in `step += 1`."""
+    instructions = [each for each in dis.get_instructions(code) if start <= each.offset < end]
+    plain = [each for each in instructions if each.opname not in ("SWAP", "EXTENDED_ARG")]
+    return {
+        store.argval
+        for before, store in itertools.pairwise(plain)
+        if store.opname in _STORES and (not by_adding or (before.opname, before.argrepr[:1]) == ("BINARY_OP", "+"))
+    }

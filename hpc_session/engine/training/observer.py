@@ -5,10 +5,13 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 
 from hpc_session.engine import faults, switches
+from hpc_session.engine.compat import ddp
 from hpc_session.engine.groups.group import Group
+from hpc_session.engine.training.counters import Counters
 from hpc_session.engine.training.drift import DriftWatch
 from hpc_session.engine.training.guard import StepGuard
 from hpc_session.engine.training.iterations import Iterations
+from hpc_session.engine.training.loop_position import LoopPosition
 from hpc_session.engine.training.objects import object_registry
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.objects.variables import Variables
@@ -32,23 +35,41 @@ class Observer:
         self.iterations = Iterations(self.registry, self.steps)
         self.boundary = StepBoundary(self.steps, self.registry, interrupt)
         self.graceful_stop = self.boundary.stop
-        self.user_state = UserState(group, self.registry, self.steps, self.variables)
+        self.position, self.counters = (
+            LoopPosition(self.steps),
+            Counters(self.steps, self.variables, lambda: self.boundary.done),
+        )
+        self.user_state = UserState(group, self.registry, self.steps, self.variables, self.counters)
         self.drift = DriftWatch(group, self.registry, self.steps, self.history, self.variables, cell)
         # A graceful stop may raise before a backward pass, and the guard before a step, so they come first.
         is_guarded = group.on_gpu and group.spec.step_guard and group.spec.world_size > 1
         guards = [StepGuard(group, self.registry, self.steps, abort)] if is_guarded else []
-        self.steps.listeners = [self.boundary, *guards, self.user_state, self.history, self.drift]
+        self.steps.listeners = [
+            self.boundary,
+            *guards,
+            self.position,
+            self.counters,
+            self.user_state,
+            self.history,
+            self.drift,
+        ]
         self._has_guard = group.spec.step_guard
         group.graphs.count_work, group.graphs.after_training = (
             lambda: self.steps.done + self.steps.backwards,
             self.steps.note_replay,
         )
         switches.install("training", self.steps.watch)
+        if switches.is_on("training"):
+            switches.install("ddp", lambda: ddp.after_join(self.boundary.level))
 
     @property
     def is_guarded(self) -> bool:
         """Whether no optimizer can have stepped on what an abort has left."""
-        return self._has_guard and switches.is_on("training") and not self.steps.has_unseen_steps
+        return (
+            self._has_guard
+            and switches.is_on("training")
+            and not (self.steps.has_unseen_steps or self.steps.has_steps_in_hooks)
+        )
 
     def release(self) -> None:
         self._held = []
@@ -62,13 +83,14 @@ class Observer:
         self.steps.begin_cell()
         self.iterations.begin_cell()
 
-    def end_cell(self, finished: rank_link.Finished, on_all_ranks: bool) -> None:
+    def end_cell(self, finished: rank_link.Finished, error: BaseException | None, on_all_ranks: bool) -> None:
         """Adds to the ending what the coordinator must know of the cell's training."""
         steps, boundary = self.steps, self.boundary
         steps.end_cell()
         self.boundary.end_cell()
         finished.training = traces.Training(is_midway=True)  # in case that it can't be found out
         with faults.guard(_PART, _CONSEQUENCE):
+            self.position.end_cell(error)
             is_midway = finished.kind != "ok" and self.iterations.is_midway()
             training = traces.Training(boundary.done, boundary.number, is_midway, self.graceful_stop.was_reached)
             finished.training = (

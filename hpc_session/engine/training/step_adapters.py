@@ -36,6 +36,12 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     def accelerate(module: Any) -> None:
         observer.registry.watch(module.Accelerator, has("step"))
         observer.iterations.resets[module.Accelerator] = _forget_batches
+        observer.iterations.is_in_a_step = lambda: any(map(has_begun_step, observer.registry.all(module.Accelerator)))
+
+    def has_begun_step(accelerator: Any) -> bool:
+        steps, batches = observer.steps, accelerator.gradient_accumulation_steps
+        is_accumulating = steps.backwards > steps.backwards_at_step
+        return batches > 1 and bool(steps.backwards) and (is_accumulating or bool(accelerator.step % batches))
 
     return {
         "torch.distributed.pipelining.schedules": pipelines,

@@ -1,4 +1,4 @@
-"""Has every rank act where its training loop's body ends, behind the same step: to stop, or to save.
+"""Has every rank act where its training loop's body ends, behind the same step: to stop, save or pause.
 
 A rank that is training offers the earliest step that it can still act after, and promises not to go beyond it for now.
 The coordinator picks the latest of the offers. Each rank trains on to that step, and then traces the frames whose loops
@@ -9,12 +9,13 @@ looks ahead for some steps: if an inner loop ends within those, it was a part of
 by code, and never by time, so all ranks come to the same place.
 """
 
+import contextlib
 import itertools
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from types import FrameType
 from typing import Any
@@ -94,6 +95,8 @@ class StepBoundary(Listener):
         """`interrupt` raises KeyboardInterrupt."""
         self._steps, self._registry, self.lock = steps, known, threading.Lock()
         self.save, self.stop = Appointment(self, lambda: None, raises=False), Appointment(self, interrupt, raises=True)
+        self.pause = Appointment(self, lambda: None, raises=False)
+        self._appointments = self.save, self.stop, self.pause
         self._periods: deque[float] = deque(maxlen=5)
         self._loops: list[tuple[FrameType, Loop]] = []  # that enclose the latest step, while they are traced
         self._earlier_trace: Any = None
@@ -101,8 +104,10 @@ class StepBoundary(Listener):
         self.begin_cell()
 
     def begin_cell(self) -> None:
-        self.save.reset()
-        self.stop.reset()
+        for each in self._appointments:
+            each.reset()
+        self.replays = 0
+        self.number = 0  # what the user calls the latest step
         self.done = self._updates = self._backwards = 0  # steps; and those of them that followed a backward pass
         self._ends_round, self._is_by_hand, self._longest = False, False, 0.0
         self._moved: float | None = None  # the latest step, or the first backward pass
@@ -115,18 +120,29 @@ class StepBoundary(Listener):
 
     def end_cell(self) -> None:
         self._moved = None
-        self.save.cancel()
-        self.stop.cancel()
+        for each in self._appointments:
+            each.cancel()
         self._stop_tracing()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Other cells begin and end meanwhile."""
+        kept = self.done, self.number, self._is_by_hand, self._longest, self._periods.copy()
+        self.end_cell()
+        try:
+            yield
+        finally:
+            self.done, self.number, self._is_by_hand, self._longest, self._periods = kept
+            self._moved = time.monotonic()
+
+    def stop_now(self) -> None:
+        """Only at the boundary."""
+        self.stop.was_reached = True
+        self.stop.action()
 
     @property
     def has_begun(self) -> bool:
         return self._moved is not None
-
-    @property
-    def number(self) -> int:
-        """What the user calls the latest step."""
-        return self._steps.number if self._steps.done == self.done else self.done
 
     @property
     def period(self) -> float:
@@ -142,17 +158,23 @@ class StepBoundary(Listener):
         if self._moved is None and not self._steps.backwards and self._registry.all(torch.optim.Optimizer):
             self._moved = time.monotonic()
         for appointment in self._due() if self._has_no_loop else ():
-            self._act(appointment)
+            if appointment is not self.pause:  # other cells must not run in the middle of an iteration
+                self._act(appointment)
 
     def after_backward(self) -> None:
+        if self._steps.has_steps_in_hooks:
+            return
         if self._steps.whole_backwards == 1 and not self._steps.done:
             has_no_optimizer = not self._registry.all(torch.optim.Optimizer)
             self._is_by_hand = has_no_optimizer or self._registry.has_model_without_optimizer(self._steps.forwards)
         if self._is_by_hand and not self._steps.done:
             self._after_any_step(ends_round=True)
 
+    def after_steps_in_hooks(self) -> None:
+        self._after_any_step(ends_round=True, number=self._steps.number)
+
     def after_replay(self) -> None:
-        self._backwards = -1
+        self._backwards, self.replays = -1, self.replays + 1
         self._after_any_step(ends_round=True)
 
     def after_step(self, optimizer: Any) -> None:
@@ -160,16 +182,25 @@ class StepBoundary(Listener):
         first = self._steps.tally(optimizer).first or 0
         self._recent = {key: at for key, at in self._recent.items() if self.done - at < _LONGEST_ROUND - 1}
         self._recent[first] = self.done
-        self._after_any_step(ends_round=first == max(self._recent))
+        self._after_any_step(ends_round=first == max(self._recent), number=self._steps.number)
 
-    def _after_any_step(self, ends_round: bool) -> None:
+    def _after_any_step(self, ends_round: bool, number: int | None = None) -> None:
         now, is_update = time.monotonic(), self._backwards != self._steps.backwards  # not two steps in a row
         with self.lock:
             if self._moved is not None and is_update and self.done:
                 self._periods.append(now - self._moved)
                 self._longest = max(self._longest, now - self._moved)
             self.done, self._updates, self._ends_round = self.done + 1, self._updates + is_update, ends_round
-            self._moved, self._backwards = now, self._steps.backwards
+            self._moved, self._backwards, self.number = now, self._steps.backwards, number or self.number + 1
+        self._trace_if_due()
+
+    def level(self, largest: Callable[[list[int]], list[int]]) -> None:
+        """After a Join, in which some ranks have made fewer steps."""
+        self.done, self._updates, self.number = largest([self.done, self._updates, self.number])
+        self._moved = self._moved and time.monotonic()
+        self._trace_if_due()
+
+    def _trace_if_due(self) -> None:
         if self._loops:
             self._stop_tracing()
         if due := self._due():
@@ -180,7 +211,7 @@ class StepBoundary(Listener):
     def _due(self) -> list[Appointment]:
         """Those whose step is done. A rank that has reached its offer waits to hear whether that is the one."""
         due = []
-        for each in (self.save, self.stop):
+        for each in self._appointments:
             while each.offered is not None and self.done >= each.offered and each.target is None:
                 time.sleep(0.001)
             due += [each] * (each.offered is not None and each.target is not None and self.done >= each.target)
@@ -189,7 +220,7 @@ class StepBoundary(Listener):
     # The end of the body
 
     def _trace(self) -> None:
-        stack = list(callers(sys._getframe(1)))[::-1]
+        stack = list(frames.of_this_cell(callers(sys._getframe(1))))[::-1]
         stack = [
             frame
             for frame in itertools.dropwhile(lambda frame: not frames.is_users(frame), stack)
@@ -249,7 +280,7 @@ class StepBoundary(Listener):
     def _act(self, appointment: Appointment) -> None:
         if appointment.cancel():
             appointment.was_reached = True
-            if self.save.offered is None and self.stop.offered is None:
+            if all(each.offered is None for each in self._appointments):
                 self._stop_tracing()
             appointment.action()
             self._moved = time.monotonic()  # a save takes longer than a step

@@ -33,7 +33,7 @@ class StepRecord:
     fingerprints: dict[int, PendingFingerprint] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # this and the next are about its latest step
     backwards: int = 0  # how many had begun before it
-    epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=2))  # its schedulers', by their ids
+    epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=4))  # its schedulers', by their ids
     forwards: list[int] = field(default_factory=list)  # for each model
 
     @property
@@ -95,12 +95,17 @@ class StepHistory(Listener):
             self.take_fingerprint(optimizer)
 
     def lagging_schedulers(self, optimizer: Any) -> list[Any]:
-        """Those that have followed its last step but one, and not yet its last."""
-        epochs = self.of(optimizer).epochs
-        if len(epochs) < 2 or self._steps.backwards != self._steps.backwards_at_step:
+        """Those that follow each of its steps, and not yet its last. One that follows epochs is never behind."""
+        epochs, total = self.of(optimizer).epochs, self._steps.totals.get(optimizer, 0)
+        if not epochs or self._steps.backwards != self._steps.backwards_at_step:
             return []
-        known = [item for item in self._registry.all(LRScheduler) if id(item) in epochs[0] and id(item) in epochs[1]]
-        return [item for item in known if epochs[0][id(item)] != epochs[1][id(item)] == epoch_of(item)]
+        found = []
+        for item in self._registry.all(LRScheduler):
+            seen = [each[id(item)] for each in epochs if id(item) in each]
+            is_proven = len(seen) == epochs.maxlen or 0 < epoch_of(item) == total - 1
+            if seen and is_proven and len(set(seen)) == len(seen) and seen[-1] == epoch_of(item):
+                found.append(item)
+        return found
 
     def take_fingerprint(self, optimizer: Any) -> None:
         history, steps = self.of(optimizer), self._steps.tally(optimizer).steps

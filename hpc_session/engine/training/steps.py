@@ -4,6 +4,8 @@ A *step* is the outermost of the calls that update weights: `GradScaler.step`, w
 optimizer, or an optimizer's `step`, which may call others. A step first only prepares, which with a closure
 includes the whole forward and backward pass, and then *writes*. One that is left while it writes is *half updated*.
 
+Optimizers that step in hooks, during a backward pass, make one step together, which ends with that pass.
+
 Everything is counted from the cell's start, since only those counts are the same on all ranks, whatever some of them
 did alone before. Listeners decide what follows from a step; this file only notices it.
 """
@@ -54,6 +56,9 @@ class Listener:
     def begin_cell(self) -> None:
         pass
 
+    def before_fetch(self) -> None:
+        pass
+
     def before_backward(self) -> None:
         pass
 
@@ -73,6 +78,9 @@ class Listener:
         pass
 
     def after_step(self, optimizer: Any) -> None:
+        pass
+
+    def after_steps_in_hooks(self) -> None:
         pass
 
     def after_replay(self) -> None:
@@ -136,6 +144,8 @@ class Steps:
         self.backwards_at_step = 0  # how many had begun when the latest step ended
         self.in_backward = self.is_half_updated = False
         self.number = 0  # the total of the optimizer that stepped last
+        self.in_hooks = WeakIdKeyDictionary()  # the optimizers that have stepped during the latest backward pass
+        self.has_steps_in_hooks = False
         self.fetched_at: list[tuple[CodeType, int]] = []  # the stack of the latest call to a DataLoader
         self._tell("begin_cell")
 
@@ -151,6 +161,7 @@ class Steps:
         return tally
 
     def note_fetch(self) -> None:
+        self._tell("before_fetch")
         self.fetched_at = [(frame.f_code, frame.f_lasti) for frame in callers(sys._getframe(1))]
 
     def note_replay(self) -> None:
@@ -189,6 +200,8 @@ class Steps:
             self.root = None
         self.backwards += 1
         self.in_backward = True
+        if self.has_steps_in_hooks:
+            self.in_hooks.clear()
         return True
 
     @uncompiled
@@ -202,6 +215,17 @@ class Steps:
         self._tell("leave_backward")
         if has_returned:
             self._tell("after_backward")
+        if self.has_steps_in_hooks and self.in_hooks:
+            self._leave_hooks(has_returned)
+
+    def _leave_hooks(self, has_returned: bool) -> None:
+        if not has_returned:
+            self.is_half_updated = True
+            return
+        for optimizer in self.in_hooks:
+            self.number = self.totals[optimizer] = self.totals.get(optimizer, 0) + 1
+        self.done, self.backwards_at_step = self.done + 1, self.backwards
+        self._tell("after_steps_in_hooks")
 
     # Steps
 
@@ -229,6 +253,9 @@ class Steps:
 
     @uncompiled
     def _enter(self, optimizer: Any, scaler: Any = None) -> None:
+        if self.in_backward and not self._open:  # on a GPU, this is autograd's thread
+            self.in_hooks[optimizer] = self.has_steps_in_hooks = True
+            return
         if not is_main_thread():
             return
         # Without this frame, or a cycle would keep all of the callers' tensors alive.

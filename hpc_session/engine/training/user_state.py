@@ -8,6 +8,7 @@ A repair never copies them, since nothing says that they are meant to be equal. 
 """
 
 import contextlib
+import weakref
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from torch.optim import Optimizer
 from hpc_session.engine import faults
 from hpc_session.engine.compat import ddp
 from hpc_session.engine.groups.group import Group
-from hpc_session.engine.training.objects import object_registry
+from hpc_session.engine.training.counters import Counters
+from hpc_session.engine.training.objects import object_registry, random_states
 from hpc_session.engine.training.objects.fingerprints import FingerprintSampler, PendingFingerprint
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.objects.variables import Variables, is_module
@@ -25,19 +27,38 @@ from hpc_session.engine.training.steps import Listener, Steps
 
 
 class UserState(Listener):
-    def __init__(self, group: Group, known: ObjectRegistry, steps: Steps, variables: Variables) -> None:
+    def __init__(
+        self, group: Group, known: ObjectRegistry, steps: Steps, variables: Variables, counters: Counters
+    ) -> None:
         self._group, self._registry, self._steps, self._variables = group, known, steps, variables
-        self._integers: dict[str, float] = {}  # at the cell's start
-        self._starts: dict[str, float] = {}  # at its first backward pass
+        self._counters = counters
+        self._random: list[object] = []  # at the cell's start, and then in its first two steps
+        self.captured: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers whose step is in a CUDA graph
         self._prints: dict[str, PendingFingerprint] | None = None  # from the first backward pass on
         self.floats: dict[str, float] | None = None  # in the second step
 
     def begin_cell(self) -> None:
-        self._integers, self._prints, self.floats = self._variables.numbers(int), None, None
+        self._random, self._prints, self.floats = [], None, None
+        self._note_random()
+
+    def _note_random(self) -> None:
+        if not self._group.graphs.is_capturing:
+            self._random.append(random_states.position(self._group.device))
+
+    def has_drawn_random_numbers(self) -> bool:
+        """Whether the loop's body does."""
+        if len(self._random) < 3:
+            return self._random[:1] != [random_states.position(self._group.device)]
+        return self._random[1] != self._random[2]
+
+    def before_writing(self, optimizer: Any) -> None:
+        if self._group.graphs.is_capturing:
+            self.captured.add(optimizer)
 
     def before_backward(self) -> None:
         if self._prints is None:
-            self._starts, self._prints = self._variables.numbers(int), {}
+            self._prints = {}
+            self._note_random()
             if self._group.spec.world_size > 1 and not self._group.graphs.is_capturing:
                 with _guarded(), contextlib.suppress(torch.OutOfMemoryError):
                     self._prints = {
@@ -45,15 +66,14 @@ class UserState(Listener):
                     }
         elif self.floats is None and self._steps.done:
             self.floats = self._variables.numbers(float)
+            self._note_random()
 
     def changed(self) -> set[str]:
         """The counters and the followers."""
         now = self._variables.numbers(int)
-        starts = now if self._prints is None else self._starts
+        starts, at_cell = next(iter(self._counters.early), now), self._counters.at_cell
         # Both count, since a cell that is run again may reset a counter, and fail at the same value as before.
-        found = {
-            name for name, value in now.items() if not starts.get(name) == self._integers.get(name, value) == value
-        }
+        found = {name for name, value in now.items() if not starts.get(name) == at_cell.get(name, value) == value}
         with _guarded():
             for name, weights in self.followers().items() if self._prints is not None else ():
                 earlier = (self._prints or {}).get(name)
@@ -62,14 +82,14 @@ class UserState(Listener):
         return found
 
     def followers(self) -> dict[str, list[Any]]:
-        """Those that may be: a model's parameters outside all optimizers, and collections that mirror a DDP model."""
+        """Those that may be: a model's parameters outside all optimizers, and collections that mirror one."""
         models = self._registry.all(DistributedDataParallel)
         trained = [
             p for item in self._registry.all(Optimizer) for p in object_registry.parameters_of(item) if p.requires_grad
         ]
         replicas = [ddp.reduced_parameters(model) for model in models]
         taken, found = set(map(id, trained)).union(*(map(id, weights) for weights in replicas)), {}
-        for name, value in self._variables.top_level():
+        for name, value in self._variables.reachable():
             if is_module(value):
                 tensors = list(value.parameters())
             elif not any(_mirrors(tensors := _items(value), weights) for weights in replicas):

@@ -24,6 +24,7 @@ def export(session: Attachment, target: Path, force: bool) -> str:
     if not program.has_cells:
         raise HpcSessionError("No cell has succeeded on these ranks, so there is nothing to export.", "no_cell")
     program.lost += ["the cell that is still running"] if snapshot.state == "running" else []
+    program.lost += ["the cell that is paused"] if snapshot.paused_after is not None else []
     request = request if request.world_size else replace(request, gpus=len(snapshot.ranks) // request.ranks_per_gpu)
     return job_files.write(program, request, SCHEDULERS[snapshot.scheduler], cwd, target, force)
 
@@ -43,7 +44,9 @@ def read(history: client_link.CellHistory, cwd: str, fixed: set[str]) -> Program
             seen = seen if kernel in ("", env_update.kernel) else env_update.at_attach or env_update.now
             _follow(program, seen, env_update.now, fixed)
             seen, kernel = env_update.now, env_update.kernel
-        if action.kind == "code" and status == "ok":
+        if action.kind == "code" and entry.in_pause:
+            program.leave_out_cell(action.name, "run in a pause", action.text, "")
+        elif action.kind == "code" and status == "ok":
             program.add_cell(action.name or "a cell", action.text, entry.ranks)
         elif action.kind == "code" and action.text.strip():
             remark = "a run of it that succeeded is there" if action.text in succeeded else ""

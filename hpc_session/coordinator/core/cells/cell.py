@@ -13,7 +13,7 @@ thread is probed for a trace of its collectives, and `deadlock` works out who wa
 - CHECKING. All ranks have finished without an error. Their last traces must agree, or the cell fails after all.
 - RECOVERING. See `cell_recovery`.
 
-While a rank waits for the user's keyboard, the cell is *paused*: the others' waits are neither announced nor timed.
+While a rank waits for the user's keyboard, the others' waits are neither announced nor timed.
 
 Every path ends in `_end`, which makes the one outcome.
 """
@@ -105,6 +105,14 @@ class Cell:
         return {rank: trace.pause for rank, trace in traces if trace and trace.pause}
 
     @property
+    def awaits_user(self) -> bool:
+        """Whether nothing happens until somebody types."""
+        if self.begin.is_post_mortem:
+            return True
+        waiting = {rank for wait in self.waits for rank in wait.ranks}
+        return bool(pauses := self.pauses) and self.running <= waiting | pauses.keys()
+
+    @property
     def _stall_limit(self) -> float:
         return self.stall_timeout or float("inf")
 
@@ -155,9 +163,14 @@ class Cell:
         if self._stop:
             self._stop.press_again(self.running, now)
         elif not self.recovery and (self.running or self._is_draining(self._trace_view(now))):
-            # With a rank at a breakpoint, no step can be finished.
-            self._stop = StopButton(self.number, self._roster, self.running, None if self.pauses else patience, now)
-            self._fire(Trigger.STOP, now)
+            on_step = not self.pauses  # with a rank at a breakpoint, no step can be finished
+            self._roster.order(self.running, rank_link.Interrupt(self.number, on_step=on_step, patience=patience))
+            self.expect_stop(now)
+
+    def expect_stop(self, now: float) -> None:
+        """The ranks have their order."""
+        self._stop = StopButton(self.number, self._roster, self.running, now)
+        self._fire(Trigger.STOP, now)
 
     def exclude_pause(self, now: float) -> None:
         """The job was suspended until now, which the ranks count as waiting."""
@@ -388,7 +401,8 @@ class Cell:
         if regroup:
             self._aborts.look(view.traces)
         if step is not None:
-            found.remark(explain.stopped_on_step(step, len(self.targets)))
+            advice = [remark for end in found.finished.values() for remark in end.if_on_step]
+            found.remark(explain.stopped_on_step(step, len(self.targets)), *advice)
         elif self._stop and (last := stop_button.last_step(found.finished)):
             found.remark(explain.stopped_midway(last))
         if self._aborts.has_mispaired and has_trained:

@@ -22,15 +22,13 @@ _MOST_LOOKAHEAD, _TO_LOOK_AHEAD = 16, 4.0  # steps, and seconds
 class StopAgreement:
     """Each rank offers the earliest step that it can end on, and gets the latest of all offers."""
 
-    def __init__(self, cell: int, roster: Roster, running: Set[int], patience: float | None, now: float) -> None:
-        """Without any `patience`, no rank waits for a step."""
+    def __init__(self, cell: int, roster: Roster, running: Set[int], now: float) -> None:
         self._cell, self._roster, self._began = cell, roster, now
         self._unheard = set(running)
         self._offers: dict[int, rank_link.StopOffer] = {}
         self._target: int | None = None
         self._lookahead = 0
         self.number: int | None = None  # what the user calls the target
-        roster.order(running, rank_link.Interrupt(cell, on_step=patience is not None, patience=patience or 0))
 
     def handle(self, rank: int, answer: rank_link.StopOffer) -> None:
         self._unheard.discard(rank)
@@ -48,7 +46,7 @@ class StopAgreement:
             return
         latest = max(self._offers.values(), key=lambda offer: offer.step or 0)
         self._target, self.number = latest.step or 0, latest.number
-        self._lookahead = max(2, min(_MOST_LOOKAHEAD, round(_TO_LOOK_AHEAD / (latest.period or 1))))
+        self._lookahead = lookahead(latest.period)
         alone = {rank for rank, offer in self._offers.items() if not _can_reach(offer, self._target)}
         self._roster.order(self._offers.keys() - alone, rank_link.StopAtStep(self._cell, self._target, self._lookahead))
         for rank in alone:
@@ -63,6 +61,10 @@ class StopAgreement:
     def give_up(self, running: Set[int]) -> None:
         self._roster.order(self.under_way(running), rank_link.StopAtStep(self._cell, None))
         self._offers.clear()
+
+
+def lookahead(period: float) -> int:
+    return max(2, min(_MOST_LOOKAHEAD, round(_TO_LOOK_AHEAD / (period or 1))))
 
 
 def _can_reach(offer: rank_link.StopOffer, target: int) -> bool:
@@ -83,11 +85,11 @@ def common_step(finished: Mapping[int, rank_link.Finished]) -> int | None:
 
 
 class StopButton:
-    def __init__(self, cell: int, ranks: Roster, running: Set[int], patience: float | None, now: float) -> None:
+    def __init__(self, cell: int, ranks: Roster, running: Set[int], now: float) -> None:
         self._cell, self._ranks = cell, ranks
         self.pressed_at = self._since = now
         self.is_insistent = False
-        self.agreement = StopAgreement(cell, ranks, running, patience, now)
+        self.agreement = StopAgreement(cell, ranks, running, now)
 
     def press_again(self, running: Set[int], now: float) -> None:
         if self.agreement.under_way(running):

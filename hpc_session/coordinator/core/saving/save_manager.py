@@ -192,6 +192,9 @@ class SaveManager:
         if finished.training and finished.training.steps:
             self.has_trained, self._is_in_a_cell = True, finished.kind != "ok"
 
+    def on_paused(self) -> None:
+        self.has_trained = self._is_in_a_cell = True
+
     def on_cell_ended(self, cell: Cell, outcome: outcomes.Outcome) -> bool:
         """Returns whether it was a restore that has brought back all of the training's state."""
         if cell.begin.action and cell.begin.action.kind == "sync" and outcome.status == "ok":

@@ -120,7 +120,10 @@ class SaveRun:
             and not cell.is_troubled
             and (has_all_begun or _trains_on_all(cell, self._roster))
         )
-        if (self._cell and not can_go_on) or any(rank.is_dead for rank in self._roster.pick(order.ranks)):
+        has_death = any(rank.is_dead for rank in self._roster.pick(order.ranks))
+        if has_death and self.replaces != "nothing":  # the others' save would lack what only that rank had
+            self.give_up("a rank died meanwhile. The folder still has a whole save. Save the rest into another one")
+        elif has_death or (self._cell and not can_go_on):
             self._withdraw()
         elif self._offers is not None:
             self._agree(order, self._offers, now)

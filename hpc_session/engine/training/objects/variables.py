@@ -28,7 +28,7 @@ class Variables:
     def top_level(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in _public(self.namespace) if name not in self.hidden]
 
-    def _reachable(self, kinds: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+    def reachable(self, kinds: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
         top = self.top_level()
         yield from _public(dict(top), kinds) if kinds else top
         for name, value in top:
@@ -40,7 +40,7 @@ class Variables:
 
     def name_of(self, wanted: Any) -> str | None:
         """A DDP model also goes by the name of what it wraps, or of the compiled module that wraps it."""
-        reachable = list(self._reachable()) if wanted is not None else []
+        reachable = list(self.reachable()) if wanted is not None else []
         for candidate in (wanted, wanted.module) if isinstance(wanted, DistributedDataParallel) else (wanted,):
             for name, value in reachable:
                 children = dict(torch.nn.Module.named_children(value)) if is_module(value) else {}
@@ -49,7 +49,7 @@ class Variables:
         return None
 
     def numbers(self, *kinds: type) -> dict[str, float]:
-        return {name: value for name, value in self._reachable(kinds) if name not in PER_RANK}
+        return {name: value for name, value in self.reachable(kinds) if name not in PER_RANK}
 
     def look_up(self, name: str) -> Any:
         holder, last = self._holder(name)
@@ -57,7 +57,7 @@ class Variables:
             return holder[last]
         if holder is not self.namespace and hasattr(holder, last):
             return getattr(holder, last)
-        raise HpcSessionError(f"There is no variable {name}.{nearest(name, dict(self._reachable()))}", "no_variable")
+        raise HpcSessionError(f"There is no variable {name}.{nearest(name, dict(self.reachable()))}", "no_variable")
 
     def assign(self, name: str, value: Any) -> None:
         holder, last = self._holder(name)

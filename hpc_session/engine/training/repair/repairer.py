@@ -1,12 +1,13 @@
 """Lets training go on after a failed cell, from a step that really completed.
 
-A repair is collective, and has three rounds. In each, every rank reports, one pure function
+A repair is collective, and has four rounds. In each, every rank reports, one pure function
 decides on all the reports, and every rank acts on that decision.
 
 1. `damage` finds what is half done, and `iterations` drops it. If the ranks have got equally far, that is all.
 2. `replica_sync` judges each optimizer that has stepped: its state is equal, or is copied from a rank that is known to
    be right, or is left alone and named.
-3. The user's own variables that move along with the training are compared. They are only ever named.
+3. `loop_report` says where the loop stands.
+4. The user's own variables that move along with the training are compared. They are only ever named.
 """
 
 import contextlib
@@ -25,10 +26,10 @@ from hpc_session.engine.groups.exchange import Exchange
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training import damage
 from hpc_session.engine.training.damage import Damage, Position
-from hpc_session.engine.training.objects import checksums, copying
+from hpc_session.engine.training.objects import checksums, copying, state_tree
 from hpc_session.engine.training.objects.object_registry import Key
 from hpc_session.engine.training.observer import Observer
-from hpc_session.engine.training.repair import replica_sync, user_state_diff
+from hpc_session.engine.training.repair import loop_report, replica_sync, user_state_diff
 from hpc_session.engine.training.repair.replica_sync import ReplicaReport, Verdict
 from hpc_session.engine.training.repair.reports import Reporter
 from hpc_session.protocol import messages, rank_link
@@ -36,6 +37,15 @@ from hpc_session.protocol.capabilities import CAPABILITIES
 from hpc_session.protocol.outcomes import Remark
 
 _CLEARED = Remark("gradients_cleared", "The gradients of the unfinished step were cleared.")
+_CLEARED_ALL = Remark(
+    "gradients_cleared",
+    "The gradients of the unfinished step were cleared, also those accumulated before. Go on from its first batch.",
+)
+_TORN = Remark(
+    "half_updated",
+    "Optimizers step during this backward pass, and it was broken off. So some weights may have been updated and "
+    "others not. Load a checkpoint, or make the model and its optimizers again.",
+)
 _UNCHECKED = Remark(
     "unchecked",
     "The training is not watched, so nothing has checked that the ranks finished the same step. If this cell trained, "
@@ -75,15 +85,19 @@ class Repair:
             return self._notes + [_DROPPED] * found.is_broken_off + [_UNCHECKED]
         known = self._registry.keyed(Optimizer)
         optimizers = {key: known[key] for key in found.optimizers if key in known}
+        if found.is_torn:
+            self._notes.append(_TORN)
         if found.is_uneven or found.aborted:
             verdicts = self._level(optimizers, found, position.has_raised)
-            self._name_variables([optimizers[key] for key in verdicts], found, self._sources(found, verdicts))
+            named = self._name_position(ending, sources := self._sources(found, verdicts))
+            self._name_variables([optimizers[key] for key in verdicts], found, sources, named)
         else:
             for optimizer in optimizers.values():
                 outline = self._reporter.outline(optimizer, self._reporter.schedulers(optimizer), has_raised=True)
                 self._notes += replica_sync.missed_steps(outline)
+            self._name_position(ending, [0])
         if found.is_accumulating and found.is_broken_off:
-            self._notes.append(_CLEARED)
+            self._notes.append(_CLEARED_ALL if found.has_several_batches else _CLEARED)
         elif found.is_accumulating and found.optimizers:
             self._notes.append(_KEPT)
         return self._notes
@@ -101,6 +115,9 @@ class Repair:
             is_half_updated=steps.is_half_updated,
             is_accumulating=steps.backwards > steps.backwards_at_step,
             has_aborted_work=has_aborted_work,
+            replays=self._observer.boundary.replays,
+            is_torn=iterations.is_torn(),
+            has_several_batches=steps.whole_backwards > steps.done + 1 or steps.backwards > steps.backwards_at_step + 1,
             is_watched=switches.is_on("training"),
             is_guarded=self._observer.is_guarded,
             optimizers=[key for key, optimizer in optimizers.items() if optimizer in steps.tallies],
@@ -155,10 +172,23 @@ class Repair:
         doubted = set() if is_guarded or (verdicts and not advised) else found.aborted
         return user_state_diff.furthest(found, doubted, advised[-1] if advised else None)
 
-    def _name_variables(self, judged: list[Optimizer], found: Damage, sources: list[int]) -> None:
+    def _name_position(self, ending: rank_link.Finished | None, sources: list[int]) -> set[str]:
+        """Returns the counters that it has advised on."""
+        standing = loop_report.Standing(None, has_stepped=False, has_ended=True)
+        with self._checking("The loop's position"):
+            standing = self._reporter.standing(has_ended=not ending or ending.kind == "ok")
+        remarks = self._exchange.decide(
+            standing, functools.partial(loop_report.describe, sources=sources), (loop_report.Standing, list[Remark])
+        )
+        if any(each.kind in ("steps_differ", "half_updated") for each in self._notes):  # it can't go on from here
+            return set()
+        self._notes += remarks
+        return {name for each in remarks if each.kind == "counters_ahead" for name in each.names}
+
+    def _name_variables(self, judged: list[Optimizer], found: Damage, sources: list[int], named: set[str]) -> None:
         numbers = self._variables.numbers(int, float)
         values: dict[str, float | str] = {
-            name: _sendable(value) for name, value in numbers.items() if name in found.variables
+            name: _sendable(value) for name, value in numbers.items() if name in found.variables - named
         }
         with self._checking("Your other models"):
             models = self._reporter.other_replicas(judged)
@@ -166,6 +196,9 @@ class Repair:
                 followers = self._observer.user_state.followers()
                 models |= {name: weights for name, weights in followers.items() if name in found.variables}
             values |= {name: str(checksums.of_tree(weights)) for name, weights in models.items()}
+            for optimizer in self._observer.user_state.captured if found.has_replays else ():
+                name, state = self._variables.name_of(optimizer), state_tree.of_optimizer(optimizer)
+                values |= {name: str(checksums.of_tree(state.tree))} if name else {}
         self._notes += self._exchange.decide(
             values,
             functools.partial(user_state_diff.describe, sources=sources),
@@ -205,5 +238,5 @@ def _judge(
         )
         for own, (steps, is_half_updated) in zip(everyone, found.progress, strict=True)
     }
-    is_accounted_for = len(others) == 1 and not any(is_half_updated for _, is_half_updated in others)
+    is_accounted_for = found.is_torn or (len(others) == 1 and not any(is_open for _, is_open in others))
     return verdicts, [] if is_accounted_for else replica_sync.untracked(found.progress)

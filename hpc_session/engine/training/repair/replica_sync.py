@@ -170,10 +170,13 @@ def _left_alone(reports: Mapping[int, ReplicaReport], parts: Sequence[Part], rea
 
 def _with_advice(text: str, parts: Sequence[Part], source: int) -> Remark:
     if not all(part.variable for part in parts):
-        return Remark("state_differs", f"{text} Load a checkpoint.")
+        return Remark("state_differs", f"{text} Load a checkpoint.", names=tuple(_names(parts)))
     command = f"%hpc_ddp sync {' '.join(_names(parts))} --from {source}"
     return Remark(
-        "state_differs", f"{text} To go on from rank {source}, run `{command}`, or load a checkpoint.", command
+        "state_differs",
+        f"{text} To go on from rank {source}, run `{command}`, or load a checkpoint.",
+        command,
+        names=tuple(_names(parts)),
     )
 
 
@@ -187,6 +190,7 @@ def _of_unshared(reports: Mapping[int, ReplicaReport], source: int) -> list[Rema
                 f"The ranks are not on the same step of {lead.parts[OPTIMIZER].name}: {_positions(reports)}. Its state "
                 "is sharded, or each rank's own, so nothing was copied. If the ranks train one model, load a "
                 "checkpoint.",
+                names=(lead.parts[OPTIMIZER].name,),
             )
         ]
     if lead.is_half_updated:
@@ -209,13 +213,14 @@ def _half_updated(reports: Mapping[int, ReplicaReport]) -> Remark:
             f"{name} was broken off while it updated the weights: {_positions(reports)}. Some of them may have been "
             "updated and others not. Load a checkpoint, or make the model and the optimizer again."
         ),
+        names=(name,),
     )
 
 
 def missed_steps(report: ReplicaReport) -> list[Remark]:
     if names := _names([part for part in report.parts.values() if part.has_missed_step]):
         text = f"{join(names)} has not yet followed step {report.total}. Call its step() once before you train on."
-        return [Remark("scheduler_behind", text, step=report.total)]
+        return [Remark("scheduler_behind", text, step=report.total, names=tuple(names))]
     return []
 
 

@@ -11,7 +11,9 @@ from hpc_session.engine.compat import ddp
 from hpc_session.engine.training.objects import checksums, object_registry, state_tree
 from hpc_session.engine.training.objects.fingerprints import FingerprintSampler
 from hpc_session.engine.training.objects.object_registry import Key
+from hpc_session.engine.training.objects.variables import is_module
 from hpc_session.engine.training.observer import Observer
+from hpc_session.engine.training.repair import loop_report
 from hpc_session.engine.training.repair.replica_sync import OPTIMIZER, WEIGHTS, Part, ReplicaReport
 from hpc_session.engine.training.step_history import epoch_of
 
@@ -26,6 +28,7 @@ class Piece(NamedTuple):
 class Reporter:
     def __init__(self, observer: Observer) -> None:
         self._registry, self._steps, self._history = observer.registry, observer.steps, observer.history
+        self._observer = observer
         self._is_watched, self._name_of = observer.drift.is_watched, observer.variables.name_of
 
     def pieces(self, optimizer: Any, scaler_key: Key | None) -> dict[str, Piece]:
@@ -91,6 +94,43 @@ class Reporter:
         rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("initial_lr"), float)]
         report.fingerprints = {step: checksums.of_text(f"{value} {rates}") for step, value in prints.items()}
         return report
+
+    def standing(self, has_ended: bool) -> loop_report.Standing:
+        observer, has_stepped = self._observer, bool(self._steps.tallies)
+        if (stepped := observer.position.stepped()) is None or not (
+            self._steps.backwards or self._steps.forwards or observer.position.has_fetched
+        ):
+            return loop_report.Standing(None, has_stepped, has_ended)
+        steps = [
+            (self._name_of(each) or "the optimizer", self._steps.totals.get(each, 0) + 1 - stepped[index:].count(each))
+            for index, each in enumerate(stepped)
+            if each is not None
+        ]
+        moved = [loop_report.LOADER] * observer.position.has_fetched
+        moved += [loop_report.RANDOM] * observer.user_state.has_drawn_random_numbers()
+        moved += [f"the running statistics of {name}" for name in self._with_statistics()]
+        now, before = (
+            observer.variables.numbers(int),
+            observer.counters.before_this_step(*observer.position.assigned()),
+        )
+        before = {name: value for name, value in before.items() if max(abs(value), abs(now[name])) < 1 << 62}
+        counters = {name: (value, int(now[name])) for name, value in before.items()}
+        early = [
+            {name: each[name] % (1 << 62) for name in before.keys() & each.keys()} for each in observer.counters.early
+        ]
+        return loop_report.Standing(steps, has_stepped, has_ended, moved, counters, early)
+
+    def _with_statistics(self) -> list[str]:
+        """The models that train in this cell, and have BatchNorm or the like."""
+        optimizers = list(self._steps.tallies) or self._registry.all(torch.optim.Optimizer)
+        trained, found = {id(each) for optimizer in optimizers for each in object_registry.parameters_of(optimizer)}, []
+        for name, model in self._observer.variables.top_level():
+            if is_module(model) and (own := trained.intersection(map(id, model.parameters()))):
+                trained -= own
+                found += [name] * any(
+                    vars(each).get("track_running_stats") and each.training for each in model.modules()
+                )
+        return found
 
     def other_replicas(self, judged: list[Any]) -> dict[str, list[Any]]:
         """The weights of the DDP models that none of these optimizers trains. They may be updated by hand."""

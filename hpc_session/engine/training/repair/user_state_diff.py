@@ -49,4 +49,4 @@ def describe(reports: Sequence[Mapping[str, float | str]], sources: Sequence[int
             f" For {join(unknown[:_MOST_SHOWN])}, no rank is known to be right. If the ranks should agree, choose one, "
             f"and put it in `%hpc_ddp sync {' '.join(unknown)} --from RANK`."
         )
-    return [Remark("variables_unknown" if unknown else "variables_differ", text, command)]
+    return [Remark("variables_unknown" if unknown else "variables_differ", text, command, names=(*known, *unknown))]

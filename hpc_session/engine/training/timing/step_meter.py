@@ -151,6 +151,9 @@ class StepMeter(Listener):
             self._is_in_last_wait = False
             self._stop()
 
+    def after_steps_in_hooks(self) -> None:
+        self.after_step(None)
+
     def after_step(self, optimizer: Any) -> None:
         now, latest = time.monotonic(), self._latest
         latest.steps, latest.stepped_at = self._steps.done, now - self._began

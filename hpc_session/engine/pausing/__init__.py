@@ -1,0 +1,1 @@
+"""Pauses a training loop, and runs other cells meanwhile."""

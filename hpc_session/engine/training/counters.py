@@ -1,0 +1,63 @@
+"""Knows what the user's counters were before the step that is under way, so that it can be made again."""
+
+import contextlib
+from collections.abc import Callable, Set
+
+from hpc_session.engine.training.objects.variables import Variables
+from hpc_session.engine.training.steps import Listener, Steps
+from hpc_session.errors import HpcSessionError
+
+_SEARCHES = 3  # at so many of the first backward passes, and of the first steps, all variables are looked at
+Values = dict[str, int]
+
+
+class Counters(Listener):
+    def __init__(self, steps: Steps, variables: Variables, steps_done: Callable[[], int]) -> None:
+        self._steps, self._variables, self._steps_done = steps, variables, steps_done
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self.at_cell: Values = self._all()
+        self.early: list[Values] = []  # all integers, at each search
+        self._names: set[str] = set()  # of those that have changed meanwhile
+        self._step, self._steps_seen = -1, 0
+        self._first: Values = {}  # at the first backward pass of that step,
+        self._before: Values | None = None  # at the one before that,
+        self._latest: Values | None = None  # and at the latest
+
+    def _all(self) -> Values:
+        return {name: int(value) for name, value in self._variables.numbers(int).items()}
+
+    def before_backward(self) -> None:
+        is_first = self._step != self._steps_done()
+        self._steps_seen += is_first
+        if self._steps.backwards < _SEARCHES or (is_first and self._steps_seen <= _SEARCHES):
+            self.early.append(values := self._all())
+            self._names |= {name for name, value in values.items() if self.early[0].get(name, value) != value}
+        else:
+            values = {}
+            for name in self._names:
+                with contextlib.suppress(HpcSessionError):  # it has been deleted
+                    if type(value := self._variables.look_up(name)) is int:
+                        values[name] = value
+        if is_first:
+            self._step, self._first, self._before = self._steps_done(), values, self._latest
+        self._latest = values
+
+    def before_this_step(self, counted_first: Set[str], assigned: Set[str]) -> Values:
+        """Of those that the loop has `assigned`. The ones that it has `counted_first` are ahead at a backward pass."""
+        now, has_begun = self._all(), self._step == self._steps_done()
+        before = self._before if has_begun else self._latest
+        found = {}
+        for name, value in now.items():
+            first = self._first.get(name, value) if has_begun else value
+            if (last := name.rpartition(".")[2]) not in assigned:
+                continue
+            if last not in counted_first:
+                if name in self._names or (has_begun and self._steps_seen == 1 and first != value):
+                    found[name] = first
+            elif before is not None and name in before:
+                found[name] = before[name]
+            elif before is None and self.at_cell.get(name) in (first, first - 1):
+                found[name] = self.at_cell[name]
+        return found

@@ -1,0 +1,160 @@
+"""Finds where in its training loop a rank stood when the cell failed.
+
+Each fetch, backward pass and step is noted with its place in the code. Going back from the error, the broken
+iteration ends where the places jump forward again.
+"""
+
+import itertools
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+from typing import Any, Literal, NamedTuple
+
+from hpc_session.engine import frames
+from hpc_session.engine.threads import callers
+from hpc_session.engine.training import loops
+from hpc_session.engine.training.loops import Loop
+from hpc_session.engine.training.steps import Listener, Steps
+
+_KEPT = 64
+
+
+class Call(NamedTuple):
+    frame: int  # its id, since the frame itself would keep its tensors alive
+    code: CodeType
+    offset: int
+
+
+@dataclass
+class _Event:
+    stack: list[Call]  # outermost first
+    kind: Literal["fetch", "backward", "step", "error"]
+    optimizer: weakref.ref[Any] | None = None  # of a step
+
+
+class LoopPosition(Listener):
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self._events: deque[_Event] = deque(maxlen=_KEPT)
+        self._end: _Event | None = None
+        self.has_fetched = False  # since the latest step
+
+    def before_fetch(self) -> None:
+        self.has_fetched = True
+        self._events.append(_Event(_stack_of(sys._getframe(1)), "fetch"))
+
+    def before_backward(self) -> None:
+        self._events.append(_Event(_stack_of(sys._getframe(1)), "backward"))
+
+    def after_step(self, optimizer: Any) -> None:
+        self.has_fetched = False
+        self._events.append(_Event(_stack_of(sys._getframe(1)), "step", weakref.ref(optimizer)))
+
+    def after_steps_in_hooks(self) -> None:
+        self.has_fetched = False
+
+    def end_cell(self, error: BaseException | None) -> None:
+        link: TracebackType | None = BaseException.__getattribute__(error, "__traceback__") if error else None
+        stack = []
+        while link:
+            stack.append(Call(id(link.tb_frame), link.tb_frame.f_code, link.tb_lasti))
+            link = link.tb_next
+        self._end = _Event(stack, "error") if stack else None
+
+    def stepped(self) -> list[Any] | None:
+        """The optimizers that have in the broken iteration, once for each step. None if the loop is not known."""
+        if not (self._end and (found := self._training_loop())):
+            return None
+        later, optimizers = self._end, list[Any]()
+        for event in reversed(self._events):
+            if self._is_another_iteration(event, later, *found):
+                break
+            later, optimizers = event, [event.optimizer(), *optimizers] if event.optimizer else optimizers
+        return optimizers
+
+    def assigned(self) -> tuple[set[str], set[str]]:
+        """The names that the user's loop adds to before its first backward pass, and all that it assigns to."""
+        if not (found := self._training_loop()):
+            return set(), set()
+        places = [calls for each in self._latest("backward", "error") if (calls := _within(each.stack, found[0]))]
+        first = min(places, key=lambda calls: [call.offset for call in calls], default=[])
+        at_top, anywhere = set[str](), set[str]()
+        for depth, (_, code, offset) in enumerate(first):
+            start, end = (0, len(code.co_code)) if depth else (found[0].start, found[0].end)
+            if code.co_filename in frames.user_files:
+                at_top |= loops.assigned(code, start, offset, by_adding=True)
+                anywhere |= loops.assigned(code, start, end, by_adding=False)
+        return at_top, anywhere
+
+    def _latest(self, *kinds: str) -> list[_Event]:
+        """Of the first of these kinds that there is."""
+        events = [*self._events, *filter(None, [self._end])]
+        return next(filter(None, ([each for each in events if each.kind == kind] for kind in kinds)), [])
+
+    def _training_loop(self) -> tuple[Loop, bool] | None:
+        """The innermost that has all of the steps, and any fetch. With whether it has one."""
+        events = self._latest("step", "backward", "error")
+        around = _loops_around(events[-1].stack) if events else []
+        common = [loop for loop in around if all(_within(each.stack, loop) for each in events)] or around
+        for loop in common:
+            if any(loop.holds(*place) for place in self._steps.fetched_at):
+                return loop, True
+        return (common[min(self._shares_a_place(), len(common) - 1)], False) if common else None
+
+    def _shares_a_place(self) -> bool:
+        """Whether several optimizers step at one, as in `for optimizer in optimizers`."""
+        steps = {
+            (tuple(call[1:] for call in each.stack), id(optimizer))
+            for each in self._events
+            if each.optimizer and (optimizer := each.optimizer()) is not None
+        }
+        return len({place for place, _ in steps}) < len(steps)
+
+    def _is_another_iteration(self, earlier: _Event, later: _Event, loop: Loop, by_loader: bool) -> bool:
+        before, after = _within(earlier.stack, loop), _within(later.stack, loop)
+        if not (before and after) or before[0].frame != after[0].frame:
+            return True
+        for depth, (one, other) in enumerate(zip(before, after, strict=False)):
+            if one.code is not other.code or one.offset < other.offset:
+                return False
+            inner = loops.loops_of(one.code, id(one.code))
+            inner = list(itertools.takewhile(lambda each: each != loop, inner)) if not depth else inner
+            if _is_outside_torch(one) and any(each.holds(*one[1:]) and each.holds(*other[1:]) for each in inner):
+                # An inner loop may have gone round, or both.
+                return not by_loader and self._shares_a_place() and self._ends_round(earlier)
+            if one.offset > other.offset:
+                return True
+        return later is not self._end  # an error in the middle of a backward pass is a part of that
+
+    def _ends_round(self, event: _Event) -> bool:
+        optimizers = list(self._steps.tallies)
+        return bool(event.optimizer and optimizers and event.optimizer() is optimizers[-1])
+
+
+def _stack_of(frame: FrameType) -> list[Call]:
+    return [Call(id(each), each.f_code, each.f_lasti) for each in frames.of_this_cell(callers(frame))][::-1]
+
+
+def _is_outside_torch(call: Call) -> bool:
+    return not frames.is_of_torch_or_ours(call.code)
+
+
+def _loops_around(stack: list[Call]) -> list[Loop]:
+    """Innermost first."""
+    calls = itertools.dropwhile(lambda call: call.code.co_filename not in frames.user_files, stack)
+    return [
+        loop
+        for call in reversed(list(filter(_is_outside_torch, calls)))
+        for loop in loops.loops_of(call.code, id(call.code))
+        if loop.holds(call.code, call.offset)
+    ]
+
+
+def _within(stack: list[Call], loop: Loop) -> list[Call]:
+    """From the loop's own frame on."""
+    return list(filter(_is_outside_torch, itertools.dropwhile(lambda call: not loop.holds(*call[1:]), stack)))
