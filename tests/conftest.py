@@ -39,6 +39,7 @@ LONGEST = [
     "test_browser",
     "test_sessions",
     "test_shutdown",
+    "test_pauses",
     "test_frameworks",
     "test_keep",
     "test_gpu_failures",

@@ -30,7 +30,13 @@ SHOWN = {
         "rescued: the work of rank 0",
         "mean loss: 1.5",
     ],
-    "05": ["Lightning sees rank 1 of 2", "cube root of x. -> mathematics", "Delete a directory. -> system"],
+    "05": [
+        "Lightning sees rank 1 of 2",
+        "of 64 are right",
+        "of 64 are right",
+        "cube root of x. -> mathematics",
+        "Delete a directory. -> system",
+    ],
     "06": ["all_reduce within", "I hold 50%", "Run it with: bash train-", "Saved the variables", "back after step"],
 }
 SHOWN_ON_GPUS = {"01": ["on cuda:1", *SHOWN["01"][1:]], "02": ["with cuda:3", *SHOWN["02"][1:]]}
@@ -45,7 +51,7 @@ SMALLER = {
         r"train\(\d+": "train(2",
         r"hpc_session.current\(\).plot": WAIT("history()") + r"\n\g<0>",
     },
-    "05": {"max_epochs=3": "max_epochs=1", "batch_size=32": "batch_size=256"},
+    "05": {"max_epochs=3": "max_epochs=1", "batch_size=32": "batch_size=256", r"time.sleep\(15\)": "pass"},
     "06": {
         "%hpc_ddp check": r"import hpc_session.client.commands.check as c; c.LOAD_SECONDS, c.RISE = 0.2, 0\n\g<0>",
         r"range\(30\)": "range(2)",

@@ -130,9 +130,9 @@ def body(x):
 """,
         points=("begin", "forward", "loss"),
     ),
-    "compiled inside DDP": _recipe(f"model = ddp(compiled(noisy_net())){_ADAM}", once=_COMPILED),
-    "compiled around DDP": _recipe(f"model = compiled(ddp(noisy_net())){_ADAM}", once=_COMPILED),
-    "a compiled step": _recipe(f"{_PLAIN}body = compiled(learn)", once=_COMPILED),
+    "compiled inside DDP": _recipe(f"model = DDP(compiled(noisy_net())){_ADAM}", once=_COMPILED),
+    "compiled around DDP": _recipe(f"model = compiled(DDP(noisy_net())){_ADAM}", once=_COMPILED),
+    "a compiled step": _recipe(f"model = DDP(noisy_net()){_ADAM}body = compiled(learn)", once=_COMPILED),
     "EMA as a module": _recipe(f"""{_PLAIN}
 kept.append("average")
 average = copy.deepcopy(model.module).requires_grad_(False)

@@ -19,7 +19,7 @@ class Counters(Listener):
     def begin_cell(self) -> None:
         self.at_cell: Values = self._all()
         self.early: list[Values] = []  # all integers, at each search
-        self._names: set[str] = set()  # of those that have changed meanwhile
+        self._names: set[str] = set()  # of those that the cell had made or changed at a search
         self._step, self._steps_seen = -1, 0
         self._first: Values = {}  # at the first backward pass of that step,
         self._before: Values | None = None  # at the one before that,
@@ -33,7 +33,7 @@ class Counters(Listener):
         self._steps_seen += is_first
         if self._steps.backwards < _SEARCHES or (is_first and self._steps_seen <= _SEARCHES):
             self.early.append(values := self._all())
-            self._names |= {name for name, value in values.items() if self.early[0].get(name, value) != value}
+            self._names |= {name for name, value in values.items() if self.at_cell.get(name) != value}
         else:
             values = {}
             for name in self._names:

@@ -96,7 +96,8 @@ class Observer:
             finished.training = (
                 training if steps.tallies or boundary.done or steps.backwards or steps.forwards or is_midway else None
             )
-            if finished.kind != "ok" and not switches.is_on("training"):  # it may have trained
+            has_taken_batch = self.position.has_fetched and len(steps.totals) > 0
+            if finished.kind != "ok" and (has_taken_batch or not switches.is_on("training")):  # it may have trained
                 finished.training = training
             if finished.kind != "ok" and finished.training and on_all_ranks:
                 # Only the traceback holds what a function has made for itself, and the repair needs that.
