@@ -16,7 +16,7 @@ from oracle import RECIPES, VERDICTS
 from benchmarks.measure import everything, head, megabytes, new_place, row
 from benchmarks.workloads import machine
 
-_ONE_RANKS = ("error", "out of memory")
+_ERRORS = ("error", "out of memory")
 
 
 def _strike(name, faults, chance):
@@ -54,11 +54,13 @@ def main():
         row(name, *(verdicts[verdict] for verdict in VERDICTS), f"{memory:.0f}", descriptors)
         for fault, finding in found:
             by_kind[fault.kind].append(finding)
-            under_ddp[finding.verdict] += RECIPES[name].is_replicated and fault.kind in _ONE_RANKS
+            under_ddp[finding.verdict] += (
+                RECIPES[name].is_replicated and fault.kind in _ERRORS and fault.rank is not None
+            )
     print()
     head("fault", *VERDICTS, "median, s", "longest, s")
     for kind, findings in (*sorted(by_kind.items()), ("all", [each for some in by_kind.values() for each in some])):
         verdicts, times = Counter(each.verdict for each in findings), [e.seconds for e in findings if e.seconds]
         durations = [f"{measure(times):.2f}" if times else "" for measure in (median, max)]
         row(kind, *(verdicts[verdict] for verdict in VERDICTS), *durations)
-    print(f"\nOf {under_ddp.total()} errors of one rank under DDP, {under_ddp['right']} needed nothing of the user.")
+    print(f"\nThe errors of one rank under DDP: {dict(+under_ddp)}")

@@ -201,6 +201,12 @@ kills = Kills()""")
     nb.ok("%hpc_ddp restart\n%hpc_ddp restore mine")
     assert nb.each(BIAS) == bias
 
+    # What one survivor could save would lack the dead rank's own variables.
+    nb.ok("%%ddp\ntrain()\nclass Kills:\n def __reduce__(self): __import__('os').abort()\nif rank: kills = Kills()")
+    nb.fails("%hpc_ddp save mine", kind="save_failed")
+    nb.ok("%hpc_ddp restart\n%hpc_ddp restore mine")
+    assert nb.each(BIAS) == bias
+
     # A job that is killed after the first round has its models.
     nb.ok("%%ddp\ntrain(); data = [1]\nclass Kills:\n def __reduce__(self): __import__('os').abort()\nkills = Kills()")
     bias = nb.each(BIAS)

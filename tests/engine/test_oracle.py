@@ -1,10 +1,12 @@
-"""A short seeded soak of every recipe. `benchmarks/soak.py` is the long one."""
+"""A short seeded soak of the recipes. `benchmarks/soak.py` is the long one."""
 
 import random
+from types import SimpleNamespace
 
 import oracle
 import pytest
 from harness import needs_fsdp2
+from noisy_recipes import NOISY_RECIPES
 from oracle import Fault
 from recipes import RECIPES
 from training import PATIENT_STOP, repeats_gloo, repeats_nccl
@@ -19,6 +21,71 @@ BEYOND_REPAIR = {
     "ZeroRedundancyOptimizer": (Fault("error", 1, "in step"), "steps_differ", "named"),
     "FSDP2": (Fault("error", 0, "reduced"), "steps_differ", "named"),
 }
+
+
+# For each, a fault that only that kind of loop has, and what must be said of it.
+IN_NOISY_LOOPS = {
+    "dropout": (Fault("error", 1, "loss", after=0), {"counters_ahead", "moved_on"}),
+    "GAN": (Fault("error", 1, "loss2"), {"iteration_half_done"}),
+    "two models": (Fault("error", None, "stepped"), {"iteration_half_done"}),
+    "Muon and AdamW": (Fault("error", None, "stepped"), {"iteration_half_done"}),
+    "LBFGS": (Fault("error", None, "begin", after=0), {"counters_ahead", "moved_on"}),
+    "two steps of one optimizer": (Fault("error", 0, "stepped"), {"iteration_half_done"}),
+    "an inner loop": (Fault("error", 1, "forward", after=2), {"counters_ahead"}),
+    "a metric": (Fault("error", 1, "stepped"), {"body_cut"}),
+    "evaluation with all_gather": (Fault("error", 0, "evaluated"), {"iteration_half_done"}),
+    "activation checkpointing": (Fault("error", 1, "backward"), {"moved_on"}),
+    "find_unused_parameters": (Fault("error", 1, "backward"), {"moved_on"}),
+    "Join": (Fault("error", 0, "loss", after=2), {"counters_ahead"}),
+    "compiled inside DDP": (Fault("error", 1, "loss"), {"moved_on"}),
+    "compiled around DDP": (Fault("error", None, "forward"), {"moved_on"}),
+    "a compiled step": (Fault("error", 0, "loss"), {"moved_on"}),
+    "EMA as a module": (Fault("error", 1, "stepped"), {"variables_differ"}),
+    "EMA in a helper object": (Fault("error", 1, "stepped"), {"variables_differ"}),
+    "accumulation by i % 3": (Fault("error", None, "accumulated"), {"counters_ahead", "gradients_kept"}),
+    "Accelerate with accumulation": (Fault("error", None, "forward", after=0), {"moved_on"}),
+    "FSDP2 with replicas": (Fault("error", 1, "loss"), {"moved_on"}),
+    "FSDP2 with optimizers in hooks": (Fault("error", 1, "backward"), {"half_updated"}),
+}
+# With --lean, the others are left to the long soak.
+LEAN = {"GAN": repeats_gloo, "Join": repeats_nccl, "accumulation by i % 3": repeats_gloo}
+LEAN |= dict.fromkeys(["LBFGS", "EMA in a helper object", "FSDP2 with optimizers in hooks"], repeats_nccl)
+
+
+def noisy_case(name):
+    recipe = NOISY_RECIPES[name]
+    marks = [pytest.mark.packages(*recipe.packages), pytest.mark.torch(recipe.needs_torch, "it lacks this optimizer")]
+    marks += [LEAN[name]] if name in LEAN else [repeats_gloo, repeats_nccl]
+    return pytest.param(name, marks=marks + [needs_fsdp2] * ("FSDP2" in name))
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.both(needs=2)
+@pytest.mark.parametrize("name", [noisy_case(name) for name in NOISY_RECIPES])
+def test_a_real_loop_goes_on_exactly_or_all_that_differs_is_named(nb, name):
+    recipe, chance, (fault, kinds) = NOISY_RECIPES[name], random.Random(name), IN_NOISY_LOOPS[name]
+    nb.ok(f"%%ddp\n{PATIENT_STOP}")
+    trial = oracle.Trial(nb, recipe, afterwards=3)
+    for kind in ("stop", "pause"):
+        assert (finding := trial.strike(oracle.draw(chance, recipe, RANKS, kind))).verdict == "right", finding
+    finding = trial.strike(fault)
+    assert finding.verdict != "wrong" and kinds <= finding.kinds, finding
+    nb.ok("%%ddp\ndist.destroy_process_group()")
+
+
+@pytest.mark.both(needs=2)
+@repeats_nccl
+def test_the_oracle_says_no_to_a_message_that_leaves_something_out(nb, monkeypatch):
+    trial, run = oracle.Trial(nb, NOISY_RECIPES["GAN"], afterwards=1), oracle.Trial._run
+    for point, left_out in (("loss", "counters_ahead"), ("loss", "moved_on"), ("loss2", "iteration_half_done")):
+
+        def without(self, fault, left_out=left_out):
+            result, seconds = run(self, fault)
+            remarks = {kind: remark for kind, remark in result.remarks.items() if kind != left_out}
+            return SimpleNamespace(remarks=remarks, cause=result.cause, error=result.error), seconds
+
+        monkeypatch.setattr(oracle.Trial, "_run", without)
+        assert trial.strike(Fault("error", None, point)).verdict == "wrong", left_out
 
 
 def case(name):

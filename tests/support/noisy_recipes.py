@@ -28,7 +28,7 @@ _OF_TWO = (*POINTS, "loss2", "reduced2", "stepped2")
 _FSDP2 = """
 from torch.distributed.fsdp import fully_shard
 model = noisy_net()
-for part in (model[0], model):
+for part in (model[0], model[-1], model):
     fully_shard(part, mesh=mesh)
 """
 _COMPILED = """

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 schedulers = torch.optim.lr_scheduler
 _fault, _update = {}, {}  # the second: the latest step that began to write, and whether it still does
 _stepped, _midway, _earlier = [], None, {}  # optimizers, in this iteration; states after steps; and before iterations
+_SENDS = "require_forward_param_sync"  # whether DDP's next forward pass sends rank 0's statistics to the others
 
 class Leave(BaseException):
     pass
@@ -124,7 +125,7 @@ def trail(steps):
         train(1) if index else None
         found.append([position(), sums()])
         if _midway is not None:
-            _earlier[position()] = copy.deepcopy((random(), statistics()))
+            _earlier[position()] = copy.deepcopy((random(), statistics(), getattr(model, _SENDS, None)))
     return found
 
 def random():
@@ -136,7 +137,9 @@ def statistics():
 def set_back(names):
     '''To where the run without faults had them.'''
     global batches
-    states, buffers = _earlier[position()]
+    states, buffers, will_send = _earlier[position()]
+    if will_send is not None and "statistics()" in names:
+        setattr(model, _SENDS, will_send)
     if "batches._num_yielded" in names:
         batches = shuffled(position() * per_iteration)
     for set_state, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states * ("random()" in names)):

@@ -66,9 +66,15 @@ class LoopPosition(Listener):
             link = link.tb_next
         self._end = _Event(stack, "error") if stack else None
 
+    @property
+    def has_left_loop(self) -> bool:
+        """The cell has ended without an error, or with one that came after the training loop."""
+        found = self._training_loop()
+        return not self._end or bool(found and not _within(self._end.stack, found[0]))
+
     def stepped(self) -> list[Any] | None:
-        """The optimizers that have in the broken iteration, once for each step. None if the loop is not known."""
-        if not (self._end and (found := self._training_loop())):
+        """The optimizers that have in the broken iteration, once for each step. None if none is known."""
+        if not (self._end and not self.has_left_loop and (found := self._training_loop())):
             return None
         later, optimizers = self._end, list[Any]()
         for event in reversed(self._events):

@@ -7,6 +7,7 @@ from hpc_session.engine import patches, switches
 from hpc_session.engine.compat import frameworks
 from hpc_session.engine.training.objects.object_registry import has
 from hpc_session.engine.training.observer import Observer
+from hpc_session.engine.training.steps import Listener
 
 
 def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
@@ -36,18 +37,35 @@ def for_modules(observer: Observer) -> dict[str, Callable[[Any], None]]:
     def accelerate(module: Any) -> None:
         observer.registry.watch(module.Accelerator, has("step"))
         observer.iterations.resets[module.Accelerator] = _forget_batches
-        observer.iterations.is_in_a_step = lambda: any(map(has_begun_step, observer.registry.all(module.Accelerator)))
-
-    def has_begun_step(accelerator: Any) -> bool:
-        steps, batches = observer.steps, accelerator.gradient_accumulation_steps
-        is_accumulating = steps.backwards > steps.backwards_at_step
-        return batches > 1 and bool(steps.backwards) and (is_accumulating or bool(accelerator.step % batches))
+        observer.steps.listeners.append(accumulation := _Accumulation(observer, module.Accelerator))
+        observer.iterations.is_in_a_step = accumulation.is_in_a_step
 
     return {
         "torch.distributed.pipelining.schedules": pipelines,
         "deepspeed.runtime.engine": deepspeed,
         "accelerate.accelerator": accelerate,
     }
+
+
+class _Accumulation(Listener):
+    """Accelerate counts a step's batches itself."""
+
+    def __init__(self, observer: Observer, kind: type) -> None:
+        self._observer, self._kind = observer, kind
+        self.begin_cell()
+
+    def begin_cell(self) -> None:
+        self._at_cell = {id(each): each.step for each in self._observer.registry.all(self._kind)}
+
+    def is_in_a_step(self) -> bool:
+        """Only one that this cell has worked on."""
+        steps = self._observer.steps
+        return any(
+            (steps.backwards or each.step != self._at_cell.get(id(each), 0))
+            and (steps.backwards > steps.backwards_at_step or each.step % each.gradient_accumulation_steps)
+            for each in self._observer.registry.all(self._kind)
+            if each.gradient_accumulation_steps > 1
+        )
 
 
 def _forget_batches(accelerator: Any) -> bool:

@@ -72,8 +72,9 @@ class Variables:
 
 
 def is_module(value: Any) -> bool:
-    """Not one whose constructor has failed."""
-    return issubclass(type(value), torch.nn.Module) and "training" in vars(value)
+    """Not one whose constructor has failed. A compiled one has its mode as a property."""
+    kind = type(value)
+    return issubclass(kind, torch.nn.Module) and ("training" in vars(value) or "training" in vars(kind))
 
 
 def attributes_of(value: Any, with_items: bool = False) -> dict[Any, Any]:

@@ -18,8 +18,8 @@ class Standing:
     """One rank's."""
 
     stepped: list[tuple[str, int]] | None  # in the broken iteration: each optimizer's name and step. None: not known
-    has_stepped: bool  # in this cell
-    has_ended: bool  # without an error
+    steps: int  # in this cell
+    has_left_loop: bool  # or the cell has failed inside it
     moved: list[str] = field(default_factory=list)  # what an iteration changes before its step
     counters: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's value before this step, and now
     early: list[dict[str, int]] = field(default_factory=list)  # those, at the cell's first backward passes
@@ -28,10 +28,15 @@ class Standing:
 def describe(standings: Sequence[Standing], sources: Sequence[int]) -> list[Remark]:
     """`sources` are the ranks that the training goes on from."""
     lead = standings[sources[0]]
+    if lead.has_left_loop:  # others may have begun one more iteration
+        sources = [rank for rank, each in enumerate(standings) if not each.has_left_loop and each.steps >= lead.steps]
+        if not sources:
+            return []
+        lead = standings[sources[0]]
     if lead.stepped:
         return [_half_done(lead.stepped)]
     if lead.stepped is None:
-        return [_UNKNOWN] if lead.has_stepped and not lead.has_ended else []
+        return [_UNKNOWN] if lead.steps else []
     remarks = _counters(standings, sources)
     if cut := [rank for rank, each in enumerate(standings) if each.stepped]:
         remarks.append(Remark("body_cut", f"On {name_ranks(cut)}, the loop's body ended early after a step. {_UNSEEN}"))
@@ -61,8 +66,9 @@ def _counters(standings: Sequence[Standing], sources: Sequence[int]) -> list[Rem
     ahead = {}
     for name, (before, _) in standings[sources[0]].counters.items():
         theirs = [standings[rank].counters.get(name) for rank in sources]
-        moments = zip(*([values.get(name) for values in each.early] for each in standings), strict=False)
-        is_shared = all(len(set(values)) == 1 for values in moments)
+        # The values that it has taken. Under Join, some ranks come to each one sooner.
+        courses = [dict.fromkeys(values.get(name) for values in each.early) for each in standings if each.early]
+        is_shared = all(len(set(values)) == 1 for values in zip(*courses, strict=False))
         if is_shared and all(each and each[0] == before for each in theirs) and set(theirs) != {(before, before)}:
             ahead[name] = before
     if not ahead:

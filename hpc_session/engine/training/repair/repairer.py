@@ -174,7 +174,7 @@ class Repair:
 
     def _name_position(self, ending: rank_link.Finished | None, sources: list[int]) -> set[str]:
         """Returns the counters that it has advised on."""
-        standing = loop_report.Standing(None, has_stepped=False, has_ended=True)
+        standing = loop_report.Standing(None, steps=0, has_left_loop=True)
         with self._checking("The loop's position"):
             standing = self._reporter.standing(has_ended=not ending or ending.kind == "ok")
         remarks = self._exchange.decide(

@@ -96,11 +96,12 @@ class Reporter:
         return report
 
     def standing(self, has_ended: bool) -> loop_report.Standing:
-        observer, has_stepped = self._observer, bool(self._steps.tallies)
+        observer = self._observer
+        done, has_left = observer.boundary.done, has_ended or observer.position.has_left_loop
         if (stepped := observer.position.stepped()) is None or not (
             self._steps.backwards or self._steps.forwards or observer.position.has_fetched
         ):
-            return loop_report.Standing(None, has_stepped, has_ended)
+            return loop_report.Standing(None, done, has_left)
         steps = [
             (self._name_of(each) or "the optimizer", self._steps.totals.get(each, 0) + 1 - stepped[index:].count(each))
             for index, each in enumerate(stepped)
@@ -118,7 +119,7 @@ class Reporter:
         early = [
             {name: each[name] % (1 << 62) for name in before.keys() & each.keys()} for each in observer.counters.early
         ]
-        return loop_report.Standing(steps, has_stepped, has_ended, moved, counters, early)
+        return loop_report.Standing(steps, done, has_left, moved, counters, early)
 
     def _with_statistics(self) -> list[str]:
         """The models that train in this cell, and have BatchNorm or the like."""
