@@ -126,6 +126,28 @@ train()""")
     expect(lab.run("%%ddp\nprint('free', rank)")).to_contain_text("free 1")
 
 
+def pause_and_save_in_the_panel(lab, place):
+    output = lab.run("""%%ddp
+model = DDP(torch.nn.Linear(1, 1)); optimizer, goes_on = torch.optim.SGD(model.parameters(), 0.1), True
+while goes_on:
+    model(torch.ones(1)).sum().backward(); optimizer.step(); __import__('time').sleep(0.01)
+print('trained')""")
+    until(lambda: place.status()["cell"])
+    lab.show_panel()
+    lab.press("Pause")
+    step = until(lambda: place.status()["paused_after"])
+    for view in (lab.panel, lab.widget, output):
+        expect(view).to_contain_text(f"after step {step}")
+    expect(lab.run("%%ddp\ngoes_on = False; print('changed')")).to_contain_text("changed")
+    lab.press("Save")
+    expect(lab.dialog).to_contain_text(f"step {step}")
+    (manifest,) = place.home.glob("saves/*/manifest.json")
+    assert json.loads(manifest.read_text())["step"] == step
+    lab.dialog.get_by_role("button", name="Close").click()
+    lab.press("Resume")
+    expect(lab.cells.filter(has_text="while goes_on").locator(".jp-OutputArea")).to_contain_text("] trained")
+
+
 @pytest.mark.browser
 def test_the_debugger_works_and_a_reload_and_a_rename_lose_nothing(place):
     start, context = "%load_ext hpc_session\n%hpc_ddp start --cpu-ranks 2", "jupyterapp.shell.currentWidget.context"
@@ -138,6 +160,7 @@ def test_the_debugger_works_and_a_reload_and_a_rename_lose_nothing(place):
         expect(lab.widget).to_be_visible()
         name = place.status()["name"]
         debug_in_the_input_box(lab)
+        pause_and_save_in_the_panel(lab, place)
         late = lab.run(f"%%ddp --background\nkept = 7\n{GATE('late')}\nprint('late')")
         expect(lab.run("print('free')")).to_have_text("free")
         (place.folder / "late").touch()
