@@ -18,7 +18,7 @@ RemarkKind = Literal[
     # The stop button
     "stopped_on_step", "stopped_midway", "trainer_stopped",
     # Pauses
-    "paused", "loop_resumed", "mode_restored", "rate_changed", "rate_overwritten",
+    "paused", "loop_resumed", "mode_restored", "rate_changed", "rate_overwritten", "loop_variable",
     # The process groups, and the ranks
     "regrouped", "group_replaced", "groups_lost", "graphs_released", "back_on_nccl", "work_aborted",
     "work_aborted_unguarded", "mispaired", "background_aborted", "recovery_failed", "stuck", "gil_held",
@@ -27,6 +27,7 @@ RemarkKind = Literal[
     "gradients_cleared", "gradients_kept", "step_dropped", "state_copied", "state_differs", "steps_differ",
     "half_updated", "scheduler_behind", "own_weights_behind", "variables_differ", "variables_unknown", "cannot_reset",
     "unchecked", "drift", "iteration_half_done", "body_cut", "counters_ahead", "moved_on", "position_unknown",
+    "modes_differ",
     # The session
     "fault", "earlier_cell", "signal", "suspended", "resumed", "ending_soon", "ending", "before_end_dropped",
     "before_end_began", "before_end_ran", "before_end_failed", "incomplete_save", "killed", "unknown",

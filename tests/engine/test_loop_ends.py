@@ -69,6 +69,18 @@ for x in loader:
         for p in by_hand.parameters():
             p -= 0.1 * p.grad; p.grad = None
     count += 1""",
+    "one line, inside an except block": """
+try:
+    open("no checkpoint")
+except FileNotFoundError:
+    for x in loader: count += 1; learn(x); notes.append(count)""",
+    "a try after the step": """
+for x in loader:
+    learn(x)
+    try:
+        count += 1
+    except KeyboardInterrupt:
+        break""",
     "a handler in the body": """
 def train():
     global count

@@ -46,6 +46,21 @@ def test_steps_outside_any_loop_are_said_to_be_unknown(nb):
     assert OF_POSITION & recovered(nb, cell).remarks.keys() == {"position_unknown"}
 
 
+@repeats_nccl
+def test_a_loaders_own_position_and_an_eval_mode_of_one_rank_are_named(nb):
+    nb.ok(f"""{SET_UP}
+class Reader:
+    position = 0
+    def read(self):
+        self.position += 1
+        return torch.ones(1, 4, device=device)
+reader = Reader()""")
+    remarks = recovered(nb, "%%ddp\nfor n in range(4):\n x = reader.read(); assert n < 2; learn(x)").remarks
+    assert remarks["position_unknown"]["names"] == ["reader.position"] and "modes_differ" not in remarks
+    cell = "%%ddp\nfor x in loader:\n learn(x)\n if rank == 0: model.eval(); 1 / 0"
+    assert recovered(nb, cell).remarks["modes_differ"]["names"] == ["model"]
+
+
 def test_a_step_in_the_reducer_that_is_torn_is_named(nb):
     cell = """
 from torch.distributed.optim import _apply_optimizer_in_backward

@@ -118,6 +118,127 @@ def test_a_new_learning_rate_lasts_or_its_loss_is_named(nb):
     assert "rate_overwritten" in nb.ok("%hpc_ddp resume\n%hpc_ddp wait").notices
 
 
+HAND_WRITTEN = f"""{COMMON}
+torch.manual_seed(0)
+layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 4)
+model = DDP(torch.nn.Sequential(*layers).to(device)); layers[1].eval()
+often, seldom = (torch.optim.SGD(each.parameters(), 0.01) for each in (layers[0], layers[3]))
+scaler, generator, count = torch.amp.GradScaler(device.type), torch.Generator().manual_seed(rank), 0
+def get_batch():
+    return torch.randn(4, 4, generator=generator).to(device)
+x = get_batch()
+def train(optimizer=often):
+    global x, count
+    while count < 40:
+        count += 1
+        crawl(count)
+        scaler.scale(model(x).square().mean()).backward()
+        x = get_batch()
+        for each in [seldom] * (count == 40) + [optimizer]:
+            scaler.step(each); each.zero_grad()
+        scaler.update()
+def state():
+    return count, [each.tolist() for each in model.state_dict().values()]
+"""
+
+
+@repeats_nccl
+def test_an_evaluation_changes_neither_the_loop_nor_a_save_of_it(nb):
+    expected = undisturbed(nb, HAND_WRITTEN)
+    pause(nb)
+    nb.ok("%hpc_ddp save at-once")
+    nb.ok("""%%ddp
+model.eval()
+scaler.scale(model(get_batch() + torch.rand(1, device=device)).sum()).backward(); scaler.unscale_(often)""")
+    nb.ok("%hpc_ddp save looked-at")
+    assert nb.each("model.training") == [False, False]
+    nb.ok("%%ddp\nx = get_batch(); model.train();")
+    assert "loop_variable" in nb.ok("%hpc_ddp resume\n%hpc_ddp wait").notices
+    assert nb.each("state()") == expected
+    for save in ("at-once", "looked-at"):
+        nb.ok(f"%hpc_ddp restore {save}")
+        nb.ok("%%ddp\ntrain()")
+        assert nb.each("state()") == expected, save
+
+    nb.ok(HAND_WRITTEN)
+    pause(nb)
+    nb.ok("%%ddp\noften = torch.optim.SGD(layers[0].parameters(), 1)")
+    assert "loop_variable" in nb.ok("%hpc_ddp resume\n%hpc_ddp wait").notices
+
+
+SCHEDULED = f"""{COMMON}
+import copy
+from torch.optim.lr_scheduler import *
+model = torch.nn.Linear(1, 1).to(device)
+optimizer = torch.optim.SGD([{{"params": [each]}} for each in model.parameters()], 0.1, momentum=0.9)
+rates = []
+def train():
+    for n in range(30):
+        crawl(n)
+        model(torch.ones(1, device=device)).backward()
+        rates.append(optimizer.param_groups[1]["lr"]); optimizer.step(); scheduler.step()
+def state():
+    return rates
+"""
+SCHEDULES = [
+    "CosineAnnealingLR(optimizer, 30, eta_min=0.02)",
+    "SequentialLR(optimizer, [LinearLR(optimizer, total_iters=2), OneCycleLR(optimizer, 0.5, total_steps=40)], [2])",
+    "torch.optim.swa_utils.SWALR(optimizer, 0.05)",
+]
+
+
+@repeats_nccl
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_rest_of_a_schedule_is_scaled_with_the_rate(nb, schedule):
+    expected = undisturbed(nb, f"{SCHEDULED}scheduler = {schedule}")[0]
+    step = pause(nb)
+    nb.ok("%%ddp\nfor group in optimizer.param_groups: group['lr'] /= 10")
+    assert "rate_overwritten" not in nb.ok("%hpc_ddp resume\n%hpc_ddp wait").notices
+    assert nb.each("rates")[0] == pytest.approx([rate / (10 if n >= step else 1) for n, rate in enumerate(expected)])
+
+
+@repeats_nccl
+def test_a_checkpoint_that_is_loaded_in_a_pause_keeps_its_schedule(nb):
+    checkpoint = "states = copy.deepcopy([optimizer.state_dict(), scheduler.state_dict()])"
+    expected = undisturbed(nb, f"{SCHEDULED}scheduler = LambdaLR(optimizer, lambda n: (n + 1) / 50); {checkpoint}")[0]
+    step = pause(nb)
+    nb.ok("%%ddp\noptimizer.load_state_dict(states[0]); scheduler.load_state_dict(states[1])")
+    nb.ok("%hpc_ddp resume\n%hpc_ddp wait")
+    assert nb.each("rates")[0] == expected[:step] + expected[: 30 - step]
+
+
+@repeats_nccl
+@pytest.mark.packages("accelerate")
+def test_a_look_at_accelerates_loaders_changes_neither_the_order_nor_the_steps(nb):
+    set_up = f"""{COMMON}
+import accelerate
+from torch.utils.data import DataLoader, RandomSampler
+torch.manual_seed(0)
+accelerator, rows = accelerate.Accelerator(gradient_accumulation_steps=4, cpu=device.type == "cpu"), torch.randn(60, 1)
+model = torch.nn.Linear(1, 1)
+shuffled = DataLoader(rows, sampler=RandomSampler(rows, generator=torch.Generator().manual_seed(1)))
+model, optimizer, loader, other = accelerator.prepare(
+    model, torch.optim.SGD(model.parameters(), 0.01), shuffled, DataLoader(rows)
+)
+seen = []
+def train():
+    for epoch in range(2):
+        for x in loader:
+            with accelerator.accumulate(model):
+                crawl(len(seen) // 4)
+                accelerator.backward(model(x).square().mean()); optimizer.step(); optimizer.zero_grad()
+                seen.append((x.item(), accelerator.sync_gradients))
+def state():
+    return seen
+"""
+    expected = undisturbed(nb, set_up)
+    pause(nb)
+    nb.ok("%%ddp\nlist(loader); next(iter(other));")
+    nb.ok("%hpc_ddp resume\n%hpc_ddp wait")
+    assert nb.each("state()") == expected
+    nb.ok("%hpc_ddp restart")
+
+
 @repeats_nccl
 def test_the_debugger_opens_the_paused_frames_and_interrupt_ends_the_loop_there(nb):
     nb.ok(SET_UP)
@@ -170,8 +291,11 @@ model = Learner(torch.nn.Linear(4, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8,
 rows = [{{"x": x, "labels": -x}} for x in torch.randn(64, 4)]
 quiet = {{"save_strategy": "no", "report_to": [], "use_cpu": device.type == "cpu", "learning_rate": 0.01}}
 sizes = {{"max_steps": 40, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}}
-trainer = transformers.Trainer(model, transformers.TrainingArguments("out", **sizes, **quiet), train_dataset=rows)
-train, look = trainer.train, lambda: trainer.predict(rows)
+watched = {{"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}}
+arguments = transformers.TrainingArguments("out", **sizes, **quiet, **watched)
+stopper = transformers.EarlyStoppingCallback(30, early_stopping_threshold=100)
+trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4], callbacks=[stopper])
+train, look = trainer.train, lambda: [trainer.predict(rows), *(trainer.evaluate() for _ in range(30))]
 def state():
     return trainer.state.global_step, [each.tolist() for each in model.parameters()]
 """

@@ -26,16 +26,13 @@ def on_workers(note: Callable[[int, tuple[int, ...]], None]) -> None:
 
 def set_aside(loader: Any) -> Callable[[], None]:
     """Returns what undoes it. With persistent workers, a second loop over it would rewind the first one's iterator."""
-    iterator, generator = vars(loader).get("_iterator"), vars(loader).get("generator")
-    state = generator.get_state() if generator else None
+    iterator = vars(loader).get("_iterator")
     if iterator is not None:
         loader._iterator = None
 
     def undo() -> None:
         if iterator is not None:
             loader._iterator = iterator
-        if generator:
-            generator.set_state(state)
 
     return undo
 

@@ -1,5 +1,7 @@
 """GradScaler's state within an iteration."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +20,15 @@ def settle(scaler: Any) -> None:
     if {state["stage"].name for state in scaler._per_optimizer_states.values()} == {"STEPPED"}:
         scaler.update()
     scaler._per_optimizer_states.clear()
+
+
+def set_aside(scaler: Any) -> Callable[[], None]:
+    """Returns what undoes it. After an `unscale_` of other code, the next step would take scaled gradients."""
+    if not scaler.is_enabled():
+        return lambda: None
+    states, scaler._per_optimizer_states = scaler._per_optimizer_states, copy.copy(scaler._per_optimizer_states)
+    scaler._per_optimizer_states.clear()
+    return lambda: setattr(scaler, "_per_optimizer_states", states)
 
 
 def prove() -> None:

@@ -96,6 +96,7 @@ class Trainers:
         def hugging_face(module: Any) -> None:
             _record_calls(module.Trainer)
             patches.wrap(module.Trainer, "train", self._train)
+            patches.wrap(module.Trainer, "evaluate", self._evaluate_unnoticed)
 
         def lightning(module: Any) -> None:
             _record_calls(module.Trainer)
@@ -158,6 +159,18 @@ class Trainers:
         """Lightning ends each of these by unwrapping the model, and moving it to the CPU."""
         self._refuse_if_paused(trainer, *args[:1], kwargs.get("model"))
         return original(trainer, *args, **kwargs)
+
+    def _evaluate_unnoticed(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A look at a paused training must not use up the patience of its early stopping."""
+        is_paused = self._is_paused() and trainer in self._running
+        callbacks = trainer.callback_handler.callbacks if is_paused else ()
+        watchers = [each for each in callbacks if hasattr(each, "early_stopping_patience_counter")]
+        states = [(each, dict(vars(each))) for each in [*watchers, *[trainer.control] * is_paused]]
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            for owner, state in states:
+                vars(owner).update(state)
 
     @contextlib.contextmanager
     def _training(self, trainer: Any, model: Any) -> Iterator[None]:

@@ -1,110 +1,157 @@
-"""Keeps a look at a paused training from changing it, and lets a new learning rate last."""
+"""Keeps a look at a paused training from changing it."""
 
 import contextlib
+import functools
 import gc
-import math
+import random
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
+from unittest import mock
 
+import numpy
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
-from hpc_session.engine.compat import ddp, loaders
+from hpc_session.engine.compat import ddp, loaders, scaler
+from hpc_session.engine.compat.zero import is_instance
+from hpc_session.engine.pausing import loop_variables
+from hpc_session.engine.pausing.rates import RateKeeper
 from hpc_session.engine.saving import process_settings
 from hpc_session.engine.training.objects import object_registry
 from hpc_session.engine.training.objects.variables import is_module
 from hpc_session.engine.training.observer import Observer
-from hpc_session.engine.training.steps import Listener
 from hpc_session.protocol.outcomes import Remark
 
-# What schedules compute each step's rate from: in the parameter group, and in the scheduler.
-_IN_A_GROUP, _IN_A_SCHEDULER = ("initial_lr", "max_lr", "min_lr"), ("base_lrs", "max_lrs")
-_BACK_IN_TRAINING = Remark("mode_restored", "The model was left in eval mode, and is now back in training mode.")
+_BACK_IN_TRAINING = Remark("mode_restored", "After your evaluation, the model's layers are back in the loop's modes.")
 _CLEARED = Remark("gradients_cleared", "The gradients from the cells in the pause were cleared.")
+_GENERATORS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+Undo = Callable[[], Remark | None]
 
 
-class PausedState(Listener):
-    def __init__(self, observer: Observer, device: torch.device, say: Callable[[Remark], None]) -> None:
-        self._observer, self._device, self._say = observer, device, say
-        self._undo: list[Callable[[], Remark | None]] = []
-        self._rates: list[tuple[Any, list[float]]] = []  # each optimizer's, at the pause
-        self._changed: list[tuple[Any, int, float, float]] = []  # an optimizer, a group, its old rate and its new one
+class PausedState:
+    def __init__(self, observer: Observer, device: torch.device, rates: RateKeeper) -> None:
+        self._observer, self._device, self._rates = observer, device, rates
+        self._forget()
+
+    def _forget(self) -> None:
+        self._keepers: list[Callable[[], Undo]] = []  # each notes a state as it is
+        self._undo: list[Undo] = []  # also for a save
+        self._at_resume: list[Undo] = []
+        self._evaluated: set[int] = set()  # the modules that were put into eval mode
 
     @contextlib.contextmanager
     def plain_modes(self) -> Iterator[None]:
         """The loop may stand inside `autocast` or `no_grad`."""
-        with torch.enable_grad(), torch.autocast(self._device.type, enabled=False):
+        original = torch.nn.Module.train
+
+        @functools.wraps(original)
+        def train(module: Any, mode: bool = True) -> Any:
+            self._evaluated.update(() if mode else [id(module)])
+            return original(module, mode)
+
+        with (
+            torch.enable_grad(),
+            torch.autocast(self._device.type, enabled=False),
+            mock.patch.object(torch.nn.Module, "train", train),
+        ):
             yield
 
-    def record(self) -> None:
-        registry, objects = self._observer.registry, gc.get_objects()
-        states = process_settings.random_states(self._device)
-        self._undo = [lambda: process_settings.set_random_states(states, self._device)]
-        self._undo += [loaders.set_aside(each) for each in objects if issubclass(type(each), DataLoader)]
-        modules = [each for each in objects if is_module(each)]
+    def record(self, stack: list[FrameType]) -> None:
+        """`stack` is the loop's, innermost first."""
+        observer, objects = self._observer, gc.get_objects()
+        registry, modules = observer.registry, [each for each in objects if is_module(each)]
+        self._keepers = [self._keep_random_states, *filter(None, map(_keeper_of_order, objects))]
+        self._keepers += [
+            functools.partial(_keep_generator, each) for _, each in observer.variables.reachable(_GENERATORS)
+        ]
+        self._undo = [keep() for keep in self._keepers]
+        self._keepers += [functools.partial(_keep_attributes, each, "training") for each in modules]
         inner = {id(child) for each in modules for child in torch.nn.Module.children(each)}
-        self._undo += [_keep_modes(each) for each in modules if id(each) not in inner]
-        self._undo += map(_keep_buffer_sync, registry.all(DistributedDataParallel))
-        self._undo += map(_keep_gradients, registry.all(Optimizer))
-        self._rates = [(each, _rates(each)) for each in registry.all(Optimizer)]
+        self._undo += [_keep_modes(each, self._evaluated) for each in modules if id(each) not in inner]
+        self._undo += [
+            _keep_attributes(each, "require_forward_param_sync") for each in registry.all(DistributedDataParallel)
+        ]
+        self._undo += [self._keep_gradients()]
+        self._at_resume = [loaders.set_aside(each) for each in objects if issubclass(type(each), DataLoader)]
+        self._at_resume += map(scaler.set_aside, registry.all(torch.amp.GradScaler))
+        self._at_resume += loop_variables.keep(stack, observer.variables.namespace)
+        self._rates.record(objects)
+
+    def _keep_random_states(self) -> Undo:
+        states = process_settings.random_states(self._device)
+        return lambda: process_settings.set_random_states(states, self._device)
+
+    def _keep_gradients(self) -> Undo:
+        """Behind their step, they are either cleared or about to be. So only the others need a copy."""
+        observer, parameters, used = self._observer, dict[int, Any](), set[int]()
+        for optimizer in observer.registry.all(Optimizer):
+            parameters |= (own := {id(each): each for each in object_registry.parameters_of(optimizer)})
+            used.update(own if observer.history.of(optimizer).backwards == observer.steps.backwards else ())
+        undos = [_keep_gradient(each, needs_copy=key not in used) for key, each in parameters.items()]
+        return lambda: _CLEARED if sum(undo() for undo in undos) else None
+
+    @contextlib.contextmanager
+    def as_in_the_loop(self) -> Iterator[None]:
+        """For a save, which must hold the training and not the look at it."""
+        now = [keep() for keep in self._keepers]
+        try:
+            for undo in self._undo:
+                undo()
+            yield
+        finally:
+            for undo in now:
+                undo()
 
     def put_back(self, goes_on: bool) -> list[Remark]:
-        undo, rates, self._undo, self._rates, self._changed = self._undo, self._rates, [], [], []
-        remarks = [remark for each in undo if (remark := each())]
-        for optimizer, before in rates:
-            pairs = enumerate(zip(before, _rates(optimizer), strict=False))
-            if changed := [(optimizer, index, old, new) for index, (old, new) in pairs if old != new]:
-                remarks.append(self._keep_rates(changed))
-                self._changed += changed * goes_on
-        return remarks
-
-    def _keep_rates(self, changed: list[tuple[Any, int, float, float]]) -> Remark:
-        """Most schedulers would overwrite it at their next step."""
-        optimizer, _, before, after = changed[0]
-        schedulers = [
-            each for each in self._observer.registry.all(LRScheduler) if object_registry.drives(each, optimizer)
-        ]
-        is_scaled = False
-        for _, index, old, new in changed:
-            group = optimizer.param_groups[index]
-            starts = [each.base_lrs[index] for each in schedulers if hasattr(each, "base_lrs")]
-            if schedulers and old and all(each == group.get("initial_lr") for each in starts):  # or the user has
-                group.update({key: group[key] * new / old for key in _IN_A_GROUP if key in group})
-                lists = [getattr(each, name) for each in schedulers for name in _IN_A_SCHEDULER if hasattr(each, name)]
-                for values in lists:
-                    values[index] = values[index] * new / old
-                is_scaled = True
-        rest = f" The rest of its schedule is scaled by {after / before:.3g} too." if is_scaled and before else ""
-        return Remark("rate_changed", f"The learning rate is now {after:.3g}, in place of {before:.3g}.{rest}")
-
-    def before_writing(self, optimizer: Any) -> None:
-        """A loop may compute the rate itself, before its step or after it."""
-        if not self._changed:
-            return
-        own = [each for each in self._changed if each[0] is optimizer]
-        is_lost = any(_is_nearer(_rates(optimizer)[index], old, new) for _, index, old, new in own)
-        if is_lost:
-            text = "The loop has overwritten your learning rate. Pause again, and change what it computes that from."
-            self._say(Remark("rate_overwritten", text))
-        if is_lost or self._observer.steps.tally(optimizer).steps:
-            self._changed = [each for each in self._changed if each[0] is not optimizer]
+        try:
+            remarks = [remark for each in (*self._undo, *self._at_resume) if (remark := each())]
+        finally:
+            self._forget()
+        return remarks + self._rates.keep(goes_on)
 
 
-def _is_nearer(rate: float, old: float, new: float) -> bool:
-    """To the old one."""
-    if min(rate, old, new) <= 0:
-        return abs(rate - old) < abs(rate - new)
-    return abs(math.log(rate / old)) < abs(math.log(rate / new))
+def _keeper_of_order(value: Any) -> Callable[[], Undo] | None:
+    """A loop over a loader moves these on, and one that is broken off stays Accelerate's current one."""
+    if issubclass(type(value), DataLoader | Sampler):
+        return functools.partial(_keep_attributes, value, "epoch", "generator")
+    if is_instance(value, "accelerate.data_loader", "DataLoaderStateMixin"):
+        return functools.partial(_keep_attributes, value, "iteration", "end_of_dataloader", "remainder")
+    if is_instance(value, "accelerate.accelerator", "Accelerator") and "gradient_state" in vars(value):
+        return functools.partial(_keep_attributes, value.gradient_state, "dataloader_references", "sync_gradients")
+    return None
 
 
-def _rates(optimizer: Any) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+def _keep_attributes(owner: Any, *names: str) -> Undo:
+    values = {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+    generators = [_keep_generator(each) for each in values.values() if type(each) in _GENERATORS]
+
+    def undo() -> None:
+        for name, value in values.items():
+            if getattr(owner, name) != value:
+                setattr(owner, name, value)
+        for each in generators:
+            each()
+
+    return undo
 
 
-def _keep_modes(model: Any) -> Callable[[], Remark | None]:
+def _keep_generator(generator: Any) -> Undo:
+    if isinstance(generator, numpy.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    state = generator.get_state()
+
+    def undo() -> None:
+        generator.set_state(state)
+
+    return undo
+
+
+def _keep_modes(model: Any, evaluated: set[int]) -> Undo:
     """A single layer's mode may have been changed on purpose. A whole model's was changed for an evaluation."""
     parts = [(each, each.training) for each in torch.nn.Module.modules(model)]
     with_weights = [
@@ -112,7 +159,10 @@ def _keep_modes(model: Any) -> Callable[[], Remark | None]:
     ]
 
     def undo() -> Remark | None:
-        if not with_weights or any(each.training for each in with_weights):
+        is_in_eval = not any(each.training for each in with_weights)
+        # `eval()` and then `train()` has also unfrozen the layers that were in eval mode.
+        is_unfrozen = evaluated.issuperset(map(id, with_weights)) and all(each.training for each, _ in parts)
+        if not (with_weights and (is_in_eval or is_unfrozen)) or all(each.training == was for each, was in parts):
             return None
         for each, was_training in parts:
             each.training = was_training
@@ -121,26 +171,19 @@ def _keep_modes(model: Any) -> Callable[[], Remark | None]:
     return undo
 
 
-def _keep_buffer_sync(model: Any) -> Callable[[], None]:
-    """After a pass without gradients, DDP would not send the buffers with the next one."""
-    will_send = model.require_forward_param_sync
-    return lambda: setattr(model, "require_forward_param_sync", will_send)
+def _keep_gradient(parameter: Any, needs_copy: bool) -> Callable[[], bool]:
+    """The undoing returns whether it has dropped a gradient."""
+    before = ddp.gradient_marks([parameter])
+    copy = parameter.grad.clone() if before and needs_copy else None
 
-
-def _keep_gradients(optimizer: Any) -> Callable[[], Remark | None]:
-    """Behind a step, gradients are either cleared or about to be."""
-    parameters = object_registry.parameters_of(optimizer)
-    marks = [ddp.gradient_marks([each]) for each in parameters]
-
-    def undo() -> Remark | None:
-        written = [
-            (each, before)
-            for each, before in zip(parameters, marks, strict=True)
-            if each.grad is not None
-            and not (before and before[0][0]() is each.grad and before[0][1] == ddp.gradient_marks([each])[0][1])
-        ]
-        for each, before in written:
-            each.grad = each.grad.detach().zero_() if before else None
-        return _CLEARED if written else None
+    def undo() -> bool:
+        now = ddp.gradient_marks([parameter])
+        if [(id(ref()), writes) for ref, writes in now] == [(id(ref()), writes) for ref, writes in before]:
+            return False
+        if copy is not None:
+            parameter.grad = copy.clone()
+        elif now:
+            parameter.grad = parameter.grad.detach().zero_() if before else None
+        return bool(now)
 
     return undo

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 
 from hpc_session.engine import faults, frames
 from hpc_session.engine.pausing.paused_state import PausedState
+from hpc_session.engine.threads import callers
 from hpc_session.engine.training.observer import Observer
 from hpc_session.protocol import messages, pause_link, rank_link, traces
 
@@ -63,6 +64,7 @@ class Pauser:
 
     def _pause(self, decisions: "queue.SimpleQueue[Decision]") -> bool:
         """Returns whether the loop is to stop."""
+        stack_of_loop = list(frames.of_this_cell(callers(sys._getframe(1))))
         with contextlib.ExitStack() as stack:
             stack.callback(self._has_switched.set)
             stack.enter_context(frames.set_aside(sys._getframe()))
@@ -70,7 +72,7 @@ class Pauser:
                 stack.enter_context(context())
             stack.enter_context(self._state.plain_modes())
             with faults.guard(_PART, _CONSEQUENCE):
-                self._state.record()
+                self._state.record(stack_of_loop)
             self._has_switched.set()
             while decisions.empty():
                 self.serve()

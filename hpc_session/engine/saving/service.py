@@ -81,6 +81,7 @@ class SaveService:
         self._sampler = VariableSampler(self._variables, group.device, group.spec.world_size)
         self.watch = TrainingWatch(group, observer, self._sampler, cell, channel.send)
         self._trainers = Trainers(self._count_from, self._announce_trainer, lambda: bool(frames.paused))
+        self.around_save: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._job: _Job | None = None
         self._offered = ""  # the token of the save that a step is offered for
         self._cell = "", ""  # the latest one's name and source
@@ -198,7 +199,8 @@ class SaveService:
         def run() -> None:
             try:
                 job.note_work()
-                self._save(job)
+                with self.around_save():
+                    self._save(job)
                 job.has_succeeded = True
             except _Cancelled:
                 faults.log("A save was given up.\n")
@@ -234,7 +236,7 @@ class SaveService:
         used = self._sampler.used_random_states() if order.lost and not has_lost_gpu else random_states
         found += [discovery.Found(name, state, "random") for name, state in random_states.items() if name in used]
         scope = Scope(self._observer.variables.namespace, recipes, self._constructions, job.note_work, has_lost_gpu)
-        with_gradients = self.watch.has_unused_gradients and not order.is_broken
+        with_gradients = (self.watch.has_unused_gradients or self.watch.has_waiting_optimizer()) and not order.is_broken
         totals = self._observer.steps.totals
         facts = Facts(
             self._sampler.cells,

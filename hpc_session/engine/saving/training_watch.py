@@ -39,6 +39,7 @@ class TrainingWatch(Listener):
         cell: Callable[[], int],
         send: Callable[[messages.Message], None],
     ) -> None:
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # since the latest backward pass
         self.has_unused_gradients = self.is_half_updated = self.is_after_step = False
         self._passes = 0, 0  # backward and forward, at the latest step
         self._group, self._observer, self._steps = group, observer, observer.steps
@@ -92,6 +93,7 @@ class TrainingWatch(Listener):
 
     def after_backward(self) -> None:
         self.has_unused_gradients = True
+        self._stepped.clear()
 
     def before_writing(self, optimizer: Any) -> None:
         number = self._steps.done + 1
@@ -116,6 +118,16 @@ class TrainingWatch(Listener):
     def after_step(self, optimizer: Any) -> None:
         self.has_unused_gradients, self._done = False, self._done + self._is_on_all_ranks
         self._passes = self._steps.backwards, self._steps.forwards.total()
+        self._stepped.update([] if optimizer is None else [optimizer])
+
+    def has_waiting_optimizer(self) -> bool:
+        """One that steps less often than another still needs its gradients."""
+        used = {id(each) for optimizer in self._stepped for each in parameters_of(optimizer)}
+        return bool(used) and any(
+            each.grad is not None and id(each) not in used
+            for optimizer in self._observer.registry.all(torch.optim.Optimizer)
+            for each in parameters_of(optimizer)
+        )
 
     def _look(self, step: int) -> None:
         self._send_samples(self._sampler.look((self._cell(), step)))

@@ -24,6 +24,7 @@ from hpc_session.engine.output import streams
 from hpc_session.engine.output.capture import Capture
 from hpc_session.engine.pausing.paused_state import PausedState
 from hpc_session.engine.pausing.pauser import Pauser
+from hpc_session.engine.pausing.rates import RateKeeper
 from hpc_session.engine.saving.service import SaveService
 from hpc_session.engine.shell.query_thread import QueryThread
 from hpc_session.engine.training import gpu_memory
@@ -81,8 +82,10 @@ class Executor:
         self.saves = SaveService(
             group, self.observer, channel, lambda: self.number, lambda: self.saved_traceback.last_error
         )
-        state = PausedState(self.observer, group.device, lambda remark: channel.send(rank_link.Said(remark)))
-        self.observer.steps.listeners.append(state)
+        rates = RateKeeper(self.observer, lambda remark: channel.send(rank_link.Said(remark)))
+        self.observer.steps.listeners.append(rates)
+        state = PausedState(self.observer, group.device, rates)
+        self.saves.around_save = state.as_in_the_loop
         self.pauser = Pauser(self.observer, state, channel.send, self._trace_at_pause)
         self.pauser.contexts += [self.observer.boundary.set_aside, self._set_aside, self.saved_traceback.set_aside]
         self._recoverer = Recoverer(group, self.observer, channel)

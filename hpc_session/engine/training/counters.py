@@ -61,3 +61,13 @@ class Counters(Listener):
             elif before is None and self.at_cell.get(name) in (first, first - 1):
                 found[name] = self.at_cell[name]
         return found
+
+    def moved_elsewhere(self, assigned: Set[str]) -> list[str]:
+        """Attributes of the user's own classes, such as a loader's position, that the loop's functions count up."""
+        now, found = self._all(), []
+        for name in sorted(self._names & now.keys()):
+            holder, _, last = name.rpartition(".")
+            has_moved = len({values.get(name) for values in self.early} | {now[name]}) > 1
+            if has_moved and holder and last not in assigned:
+                found += [name] * (type(self._variables.look_up(holder)).__module__ == "__main__")
+        return found

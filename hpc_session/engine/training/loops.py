@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -20,7 +20,7 @@ class Loop:
     code: CodeType
     start: int  # where its backward jumps lead
     end: int
-    test: int  # where the next iteration is decided. Before Python 3.14, a `while` repeats its condition at the end
+    heads: frozenset[int]  # where a trace function sees that the body has ended
     fetch: int | None  # where a `for` asks its iterator
     protected: frozenset[int]  # the part of its body from which the body itself catches KeyboardInterrupt
 
@@ -28,15 +28,20 @@ class Loop:
         return code is self.code and self.start <= offset <= self.end
 
 
-def _without_handlers(instructions: list[dis.Instruction]) -> list[dis.Instruction]:
-    """Since Python 3.12, an `except` block ends with a backward jump that makes no loop."""
-    index, reached, pending = {each.offset: at for at, each in enumerate(instructions)}, set(), [0]
+def _by_handler_depth(code: CodeType, instructions: list[dis.Instruction]) -> Iterator[list[dis.Instruction]]:
+    """The ordinary code, then its handlers', and so on. Since Python 3.12, a handler's jump back makes no loop."""
+    index, reached, pending = {each.offset: at for at, each in enumerate(instructions)}, set[int](), [0]
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     while pending:
-        if (at := pending.pop()) not in reached and at < len(instructions):
-            reached.add(at)
-            pending += [index[instructions[at].argval]] if instructions[at].opcode in _JUMPS else []
-            pending += [] if instructions[at].opname.startswith(_NEVER_FALL_THROUGH) else [at + 1]
-    return [instructions[at] for at in sorted(reached)]
+        own = set()
+        while pending:
+            if (at := pending.pop()) not in reached and at < len(instructions):
+                reached.add(at)
+                own.add(at)
+                pending += [index[instructions[at].argval]] if instructions[at].opcode in _JUMPS else []
+                pending += [] if instructions[at].opname.startswith(_NEVER_FALL_THROUGH) else [at + 1]
+        yield [instructions[at] for at in sorted(own)]
+        pending = [index[each.target] for each in entries if index.get(each.start) in own]
 
 
 def _catching_interrupts(code: CodeType, instructions: list[dis.Instruction]) -> list[range]:
@@ -49,35 +54,41 @@ def _catching_interrupts(code: CodeType, instructions: list[dis.Instruction]) ->
     return [range(entry.start, entry.end) for entry in entries if catches(entry.target)]
 
 
+def _line(instruction: dis.Instruction) -> int:
+    return (instruction.positions and instruction.positions.lineno) or 0
+
+
 def _condition_at_end(body: list[dis.Instruction]) -> list[dis.Instruction]:
     """The last instructions of a loop that stand above its first in the source."""
-
-    def line(each: dis.Instruction) -> int:
-        return (each.positions and each.positions.lineno) or 0
-
-    return list(itertools.takewhile(lambda each: line(each) < line(body[0]), body[::-1]))
+    return list(itertools.takewhile(lambda each: _line(each) < _line(body[0]), body[::-1]))
 
 
 @functools.lru_cache(maxsize=256)
 def loops_of(code: CodeType, _identity: int) -> list[Loop]:
     """Innermost first. Equal code objects may be different ones, so the cache needs its id too."""
     instructions = list(dis.get_instructions(code))
-    ordinary, catching, ends = _without_handlers(instructions), _catching_interrupts(code, instructions), {}
-    for each in ordinary:
-        if each.opcode in _JUMPS and each.argval <= each.offset and not each.opname.endswith("NO_INTERRUPT"):
-            ends[each.argval] = each.offset
-    found = []
+    catching = _catching_interrupts(code, instructions)
+    found = [loop for part in _by_handler_depth(code, instructions) for loop in _loops_in(code, part, catching)]
+    return sorted(found, key=lambda loop: loop.end - loop.start)
+
+
+def _loops_in(code: CodeType, part: list[dis.Instruction], catching: list[range]) -> Iterator[Loop]:
+    offsets = {each.offset for each in part}
+    jumps = [each for each in part if each.opcode in _JUMPS and not each.opname.endswith("NO_INTERRUPT")]
+    ends = {each.argval: each.offset for each in jumps if each.argval <= each.offset and each.argval in offsets}
     for start, end in ends.items():
-        body = [each for each in ordinary if start <= each.offset <= end and each.opname != "EXTENDED_ARG"]
+        body = [each for each in part if start <= each.offset <= end and each.opname != "EXTENDED_ARG"]
         condition = _condition_at_end(body)
         fetch = body[0].offset if body[0].opname == "FOR_ITER" else None
+        # Before Python 3.14, a `while` repeats its condition at the end.
         test = start if fetch is not None else min((each.offset for each in condition), default=start)
         is_around = any(test in each for each in catching)
         protected = (
             frozenset() if is_around else frozenset(at for each in catching for at in each if start <= at <= end)
         )
-        found.append(Loop(code, start, end, test, fetch, protected))
-    return sorted(found, key=lambda loop: loop.end - loop.start)
+        # Since Python 3.13, a jump within one line is traced where it begins.
+        back = [each.offset for each in jumps if each.argval == start <= each.offset and _line(each) == _line(body[0])]
+        yield Loop(code, start, end, frozenset({start, test, *back}), fetch, protected)
 
 
 def enclosing(stack: Iterable[FrameType]) -> list[tuple[FrameType, Loop]]:
@@ -101,3 +112,14 @@ def assigned(code: CodeType, start: int, end: int, by_adding: bool) -> set[str]:
         for before, store in itertools.pairwise(plain)
         if store.opname in _STORES and (not by_adding or (before.opname, before.argrepr[:1]) == ("BINARY_OP", "+"))
     }
+
+
+def carried(loop: Loop, at: int) -> set[str]:
+    """The global names that a loop assigns to, and that it reads from this offset on before it has done so again."""
+    body = [each for each in dis.get_instructions(loop.code) if loop.start <= each.offset <= loop.end]
+    first: dict[str, str] = {}
+    for each in sorted(body, key=lambda each: each.offset <= at):
+        if each.opname.endswith(("_NAME", "_GLOBAL")):
+            first.setdefault(each.argval, each.opname)
+    stored = {each.argval for each in body if each.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    return {name for name in stored if first[name].startswith("LOAD")}

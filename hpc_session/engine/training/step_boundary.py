@@ -115,6 +115,7 @@ class StepBoundary(Listener):
         self._passed: set[Loop] = set()  # since the latest step
         self._left_at: dict[Loop, int] = {}  # the number of updates at which each traced loop last ended
         self._fetched_at: list[tuple[Any, int]] = []  # as of that step
+        self._with_handler: set[Loop] = set()  # around that step
         self._raises_in: Loop | None = None
         self._has_no_loop = False
 
@@ -228,6 +229,7 @@ class StepBoundary(Listener):
         ]
         self._loops, self._passed, self._fetched_at = loops.enclosing(stack[::-1]), set(), self._steps.fetched_at
         self._has_no_loop = not self._loops
+        self._with_handler = {loop for frame, loop in self._loops if frame.f_lasti in loop.protected}
         if self._loops:
             self._earlier_trace = sys.gettrace(), {frame: frame.f_trace for frame, _ in self._loops}
             for frame, _ in self._loops:
@@ -251,7 +253,7 @@ class StepBoundary(Listener):
                 self._act(self.stop)
         elif event == "line":
             for index, (own, loop) in enumerate(self._loops):
-                if own is frame and at in (loop.start, loop.test) and loop not in self._passed:
+                if own is frame and at in loop.heads and loop not in self._passed:
                     self._passed.add(loop)
                     self._left_at |= {inner: self._updates for _, inner in self._loops[:index]}
                     self._at_end_of(loop, [outer for _, outer in self._loops[index + 1 :]])
@@ -261,7 +263,7 @@ class StepBoundary(Listener):
     def _at_end_of(self, loop: Loop, outer: list[Loop]) -> None:
         for appointment in self._due():
             if self._is_training_loop(loop, outer, self._updates - (appointment.updates or 0), appointment.lookahead):
-                if appointment.raises and loop.protected:  # the body has a handler, which must get the interrupt
+                if appointment.raises and loop in self._with_handler:  # which must get the interrupt
                     self._raises_in = loop
                 else:
                     self._act(appointment)

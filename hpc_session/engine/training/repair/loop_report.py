@@ -23,10 +23,26 @@ class Standing:
     moved: list[str] = field(default_factory=list)  # what an iteration changes before its step
     counters: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's value before this step, and now
     early: list[dict[str, int]] = field(default_factory=list)  # those, at the cell's first backward passes
+    unplaced: list[str] = field(default_factory=list)  # counters that the body moves in some function of the user's
+    modes: dict[str, bool] = field(default_factory=dict)  # whether each trained model is in training mode
 
 
 def describe(standings: Sequence[Standing], sources: Sequence[int]) -> list[Remark]:
     """`sources` are the ranks that the training goes on from."""
+    return _position(standings, sources) + _modes(standings)
+
+
+def _modes(standings: Sequence[Standing]) -> list[Remark]:
+    remarks = []
+    for name in standings[0].modes:
+        ranks = [rank for rank, each in enumerate(standings) if each.modes.get(name) is False]
+        if ranks and any(each.modes.get(name) for each in standings):
+            text = f"On {name_ranks(ranks)}, {name} is in eval mode. Call `{name}.train()` before you train on."
+            remarks.append(Remark("modes_differ", text, names=(name,)))
+    return remarks
+
+
+def _position(standings: Sequence[Standing], sources: Sequence[int]) -> list[Remark]:
     lead = standings[sources[0]]
     if lead.has_left_loop:  # others may have begun one more iteration
         sources = [rank for rank, each in enumerate(standings) if not each.has_left_loop and each.steps >= lead.steps]
@@ -38,6 +54,9 @@ def describe(standings: Sequence[Standing], sources: Sequence[int]) -> list[Rema
     if lead.stepped is None:
         return [_UNKNOWN] if lead.steps else []
     remarks = _counters(standings, sources)
+    if lead.unplaced:
+        text = f"The session can't tell whether the broken iteration has moved {join(lead.unplaced)} on."
+        remarks.append(Remark("position_unknown", text, names=tuple(lead.unplaced)))
     if cut := [rank for rank, each in enumerate(standings) if each.stepped]:
         remarks.append(Remark("body_cut", f"On {name_ranks(cut)}, the loop's body ended early after a step. {_UNSEEN}"))
     if moved := tuple(dict.fromkeys(name for each in standings for name in each.moved)):

@@ -98,10 +98,12 @@ class Reporter:
     def standing(self, has_ended: bool) -> loop_report.Standing:
         observer = self._observer
         done, has_left = observer.boundary.done, has_ended or observer.position.has_left_loop
+        models = self._trained_models()
+        modes = {name: bool(model.training) for name, model in models.items()}
         if (stepped := observer.position.stepped()) is None or not (
             self._steps.backwards or self._steps.forwards or observer.position.has_fetched
         ):
-            return loop_report.Standing(None, done, has_left)
+            return loop_report.Standing(None, done, has_left, modes=modes)
         steps = [
             (self._name_of(each) or "the optimizer", self._steps.totals.get(each, 0) + 1 - stepped[index:].count(each))
             for index, each in enumerate(stepped)
@@ -109,28 +111,25 @@ class Reporter:
         ]
         moved = [loop_report.LOADER] * observer.position.has_fetched
         moved += [loop_report.RANDOM] * observer.user_state.has_drawn_random_numbers()
-        moved += [f"the running statistics of {name}" for name in self._with_statistics()]
-        now, before = (
-            observer.variables.numbers(int),
-            observer.counters.before_this_step(*observer.position.assigned()),
-        )
+        moved += [f"the running statistics of {name}" for name, model in models.items() if _has_statistics(model)]
+        at_top, assigned = observer.position.assigned()
+        now, before = observer.variables.numbers(int), observer.counters.before_this_step(at_top, assigned)
         before = {name: value for name, value in before.items() if max(abs(value), abs(now[name])) < 1 << 62}
         counters = {name: (value, int(now[name])) for name, value in before.items()}
         early = [
             {name: each[name] % (1 << 62) for name in before.keys() & each.keys()} for each in observer.counters.early
         ]
-        return loop_report.Standing(steps, done, has_left, moved, counters, early)
+        unplaced = observer.counters.moved_elsewhere(assigned)
+        return loop_report.Standing(steps, done, has_left, moved, counters, early, unplaced, modes)
 
-    def _with_statistics(self) -> list[str]:
-        """The models that train in this cell, and have BatchNorm or the like."""
+    def _trained_models(self) -> dict[str, Any]:
+        """Each under one of its names."""
         optimizers = list(self._steps.tallies) or self._registry.all(torch.optim.Optimizer)
-        trained, found = {id(each) for optimizer in optimizers for each in object_registry.parameters_of(optimizer)}, []
+        trained, found = {id(each) for optimizer in optimizers for each in object_registry.parameters_of(optimizer)}, {}
         for name, model in self._observer.variables.top_level():
             if is_module(model) and (own := trained.intersection(map(id, model.parameters()))):
                 trained -= own
-                found += [name] * any(
-                    vars(each).get("track_running_stats") and each.training for each in model.modules()
-                )
+                found[name] = model
         return found
 
     def other_replicas(self, judged: list[Any]) -> dict[str, list[Any]]:
@@ -143,6 +142,10 @@ class Reporter:
             if is_shared and covered.isdisjoint(map(id, weights)) and (name := self._name_of(model)):
                 found[name] = weights
         return found
+
+
+def _has_statistics(model: Any) -> bool:
+    return any(vars(each).get("track_running_stats") and each.training for each in model.modules())
 
 
 def _averages(average: Any, model: Any) -> bool:
