@@ -65,7 +65,8 @@ CAPABILITIES = {
         "Lifting torch's timeouts", "A collective in a subgroup fails after torch's own timeout, as under torchrun."
     ),
     "loaders": Capability(
-        "Sparing a loader's workers", "The stop button ends a DataLoader's workers, so make its iterator again."
+        "Sparing a loader's workers",
+        "The stop button ends a DataLoader's workers, so make its iterator again. In a pause, use another loader.",
     ),
     "launchers": Capability(
         "Adapting mp.spawn", "It starts processes that can't join the group. Call its function directly."

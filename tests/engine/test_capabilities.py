@@ -36,7 +36,7 @@ ON_GPUS = ("batches", "cpu_side", "gil", "groups", "recovery")
 # No proof misses these: only some versions use them, or they are of a part of torch that the user may never import.
 UNNOTICED = (
     r"_ZN4|torch._dynamo$|_optim_utils|_all_gather_result|_fsdp_param_groups?$|_reset_iter_state|_to_sharded|_base$"
-    r"|_CHECKPOINT|_save_process|_async_process|_workspace|_symmetric|_dump_|_distributed_c10d|_coalescing"
+    r"|_CHECKPOINT|_save_process|_async_process|_workspace|_symmetric|_dump_|_distributed_c10d|_coalescing|_in_backward"
 )
 OF_GPUS = r"_device$|_file$"
 

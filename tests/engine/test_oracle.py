@@ -47,6 +47,7 @@ IN_NOISY_LOOPS = {
     "FSDP2 with replicas": (Fault("error", 1, "loss"), {"moved_on"}),
     "FSDP2 with optimizers in hooks": (Fault("error", 1, "backward"), {"half_updated"}),
 }
+FORGET = "model2 = optimizer2 = ema = accelerator = None"  # or a later recipe's messages may name them
 # With --lean, the others are left to the long soak.
 LEAN = {"GAN": repeats_gloo, "Join": repeats_nccl, "accumulation by i % 3": repeats_gloo}
 LEAN |= dict.fromkeys(["LBFGS", "EMA in a helper object", "FSDP2 with optimizers in hooks"], repeats_nccl)
@@ -70,7 +71,7 @@ def test_a_real_loop_goes_on_exactly_or_all_that_differs_is_named(nb, name):
         assert (finding := trial.strike(oracle.draw(chance, recipe, RANKS, kind))).verdict == "right", finding
     finding = trial.strike(fault)
     assert finding.verdict != "wrong" and kinds <= finding.kinds, finding
-    nb.ok("%%ddp\ndist.destroy_process_group()")
+    nb.ok(f"%%ddp\n{FORGET}; dist.destroy_process_group()")
 
 
 @pytest.mark.both(needs=2)
@@ -86,6 +87,7 @@ def test_the_oracle_says_no_to_a_message_that_leaves_something_out(nb, monkeypat
 
         monkeypatch.setattr(oracle.Trial, "_run", without)
         assert trial.strike(Fault("error", None, point)).verdict == "wrong", left_out
+    nb.ok(f"%%ddp\n{FORGET}")
 
 
 def case(name):

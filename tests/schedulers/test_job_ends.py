@@ -391,7 +391,7 @@ def test_the_words_for_a_start_and_for_what_the_site_does(job):
     ("reply", "words"),
     [
         ("cancelled", "the job was cancelled"),
-        ("time_limit", "the job reached its time limit\nTo go on, start again."),
+        ("time_limit", "the job reached its time limit\n--time"),
         ("preempted", "the job was preempted\nThe scheduler needed its nodes."),
         ("running", "a node was lost: gpu02 has not answered for 40 s\nStart again."),
     ],

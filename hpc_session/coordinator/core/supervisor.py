@@ -7,7 +7,6 @@ pass, or the whole of a batch of events, are made in `tick`.
 
 import contextlib
 import dataclasses
-import itertools
 import traceback
 from collections.abc import Iterator
 
@@ -64,7 +63,7 @@ class Supervisor:
         self.cell: Cell | None = None
         self.pausing: PauseAgreement | None = None
         self.paused: PausedCell | None = None  # other cells run meanwhile
-        self._pause_attempts = itertools.count()
+        self._pauses = 0
         self.summary: SummaryBuilder | None = None  # of that cell, if it is the user's
         self.recovery: Recovery | None = None  # one that no cell has started
         self.breakage: causes.Breakage | None = None
@@ -590,7 +589,8 @@ class Supervisor:
 
     def pause(self) -> None:
         assert self.cell
-        self.pausing = self.pausing or PauseAgreement(self.cell, self.roster, self._pause_attempts)
+        self._pauses += 1
+        self.pausing = self.pausing or PauseAgreement(self.cell, self.roster, self._pauses)
 
     def withdraw_pause(self) -> None:
         if self.pausing:

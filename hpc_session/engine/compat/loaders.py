@@ -51,6 +51,9 @@ def is_helper(pid: int) -> bool:
 def prove() -> None:
     seen: list[int] = []
     on_workers(lambda _, pids: seen.extend(pids))
-    batches = iter(DataLoader([1], num_workers=1, multiprocessing_context="fork"))  # type: ignore[arg-type]
+    loader: Any = DataLoader([1], num_workers=1, multiprocessing_context="fork", persistent_workers=True)  # type: ignore[arg-type]
+    batches = iter(loader)
     require(seen == [child.pid for child in psutil.Process().children()], "a loader's worker was not seen")
     _left_running.append(batches)  # it ends with the proofs' process group. An orderly end would be slow
+    set_aside(loader)
+    require(all(each is not batches for each in vars(loader).values()), "a loader's iterator was not found")

@@ -21,7 +21,7 @@ from hpc_session.engine.training.steps import Listener, Steps
 _KEPT = 64
 
 
-class Call(NamedTuple):
+class _Place(NamedTuple):
     frame: int  # its id, since the frame itself would keep its tensors alive
     code: CodeType
     offset: int
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 @dataclass
 class _Event:
-    stack: list[Call]  # outermost first
+    stack: list[_Place]  # outermost first
     kind: Literal["fetch", "backward", "step", "error"]
     optimizer: weakref.ref[Any] | None = None  # of a step
 
@@ -62,7 +62,7 @@ class LoopPosition(Listener):
         link: TracebackType | None = BaseException.__getattribute__(error, "__traceback__") if error else None
         stack = []
         while link:
-            stack.append(Call(id(link.tb_frame), link.tb_frame.f_code, link.tb_lasti))
+            stack.append(_Place(id(link.tb_frame), link.tb_frame.f_code, link.tb_lasti))
             link = link.tb_next
         self._end = _Event(stack, "error") if stack else None
 
@@ -142,15 +142,15 @@ class LoopPosition(Listener):
         return bool(event.optimizer and optimizers and event.optimizer() is optimizers[-1])
 
 
-def _stack_of(frame: FrameType) -> list[Call]:
-    return [Call(id(each), each.f_code, each.f_lasti) for each in frames.of_this_cell(callers(frame))][::-1]
+def _stack_of(frame: FrameType) -> list[_Place]:
+    return [_Place(id(each), each.f_code, each.f_lasti) for each in frames.of_this_cell(callers(frame))][::-1]
 
 
-def _is_outside_torch(call: Call) -> bool:
+def _is_outside_torch(call: _Place) -> bool:
     return not frames.is_of_torch_or_ours(call.code)
 
 
-def _loops_around(stack: list[Call]) -> list[Loop]:
+def _loops_around(stack: list[_Place]) -> list[Loop]:
     """Innermost first."""
     calls = itertools.dropwhile(lambda call: call.code.co_filename not in frames.user_files, stack)
     return [
@@ -161,6 +161,6 @@ def _loops_around(stack: list[Call]) -> list[Loop]:
     ]
 
 
-def _within(stack: list[Call], loop: Loop) -> list[Call]:
+def _within(stack: list[_Place], loop: Loop) -> list[_Place]:
     """From the loop's own frame on."""
     return list(filter(_is_outside_torch, itertools.dropwhile(lambda call: not loop.holds(*call[1:]), stack)))

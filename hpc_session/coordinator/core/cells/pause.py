@@ -1,6 +1,5 @@
 """Brings a cell's ranks to wait behind one step of its loop. `protocol.pause_link` has the order of the messages."""
 
-import itertools
 from dataclasses import dataclass
 
 from hpc_session.coordinator.core.cells import stop_button
@@ -31,8 +30,9 @@ class PausedCell:
 class PauseAgreement:
     """It asks again and again, for as long as the cell makes no steps."""
 
-    def __init__(self, cell: Cell, roster: Roster, attempts: "itertools.count[int]") -> None:
-        self.cell, self._roster, self._attempts = cell, roster, attempts
+    def __init__(self, cell: Cell, roster: Roster, number: int) -> None:
+        self.cell, self._roster = cell, roster
+        self._attempts = number << 32  # a late answer to an earlier agreement must match no attempt of this one
         self._attempt: int | None = None
         self._offers: dict[int, pause_link.PauseOffer] = {}
         self._reached: dict[int, int] = {}
@@ -60,7 +60,8 @@ class PauseAgreement:
         if cell.state is not CellState.RUNNING or len(cell.running) < size:
             self.withdraw()
         elif self._attempt is None and now - self._asked >= _ASK_EVERY:
-            self._attempt, self._asked = next(self._attempts), now
+            self._attempts += 1
+            self._attempt, self._asked = self._attempts, now
             self._roster.order(cell.targets, pause_link.AskPauseOffer(cell.number, self._attempt))
         elif self._attempt is not None and not self._is_aimed:
             self._agree(now)
