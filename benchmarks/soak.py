@@ -1,6 +1,7 @@
 """Seeded random faults in every recipe of the tests' oracle, each judged against a run without faults.
 
-SOAK_FAULTS, SOAK_SEED and SOAK_RECIPES (a regular expression) change what is run.
+SOAK_FAULTS, SOAK_SEED and SOAK_RECIPES (a regular expression) change what is run. SOAK_JOBS runs so many recipes at
+once.
 """
 
 import os
@@ -8,6 +9,7 @@ import random
 import re
 import sys
 from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 import oracle
@@ -47,9 +49,10 @@ def main():
     total = int(os.environ.get("SOAK_FAULTS", 300 if machine().backend == "nccl" else 1000))
     by_kind, under_ddp = defaultdict(list), Counter()
     head("recipe", *VERDICTS, "growth, MB", "growth, descriptors")
-    for name in names:
-        chance = random.Random(f"{name} {os.environ.get('SOAK_SEED', 1)}")
-        found, (memory, descriptors) = _strike(name, -(-total // len(names)), chance)
+    chances = [random.Random(f"{name} {os.environ.get('SOAK_SEED', 1)}") for name in names]
+    pool = ProcessPoolExecutor(int(os.environ.get("SOAK_JOBS", 1)))
+    results = pool.map(_strike, names, [-(-total // len(names))] * len(names), chances)
+    for name, (found, (memory, descriptors)) in zip(names, results, strict=True):
         verdicts = Counter(finding.verdict for _, finding in found)
         row(name, *(verdicts[verdict] for verdict in VERDICTS), f"{memory:.0f}", descriptors)
         for fault, finding in found:

@@ -392,6 +392,6 @@ def test_a_broken_cuda_context_is_named_and_not_listed_as_a_survivor(nb, rest):
         result = nb.run("%%ddp\ntime.sleep(0.5)")
     assert (result.kind, result.culprits) == ("cuda_error", [0]), result.text
     assert "device-side assert" in result.error  # CUDA's own text
-    assert "--ranks 1" in result.remarks["survivors"]["text"]
+    assert re.match(r"ranks? 1\b", result.remarks["survivors"]["text"])
     assert "frame #" not in result.text  # of a C++ stack
     until(lambda: nb.status()["state"] == "broken")

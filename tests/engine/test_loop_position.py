@@ -61,6 +61,7 @@ reader = Reader()""")
     assert recovered(nb, cell).remarks["modes_differ"]["names"] == ["model"]
 
 
+@pytest.mark.gpu(needs=2)
 def test_a_step_in_the_reducer_that_is_torn_is_named(nb):
     cell = """
 from torch.distributed.optim import _apply_optimizer_in_backward

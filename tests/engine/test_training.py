@@ -541,5 +541,5 @@ sharded(torch.ones(4, device=device)).sum().backward(); partial.step()""")
     nb.fails("%hpc_ddp sync partial", kind="cannot_copy")
     error = nb.fails("%%ddp\nstep(); left = weights()\nif rank == 1: os.kill(os.getpid(), 9)\nstep()", kind="died")
     assert "Of optimizer and its weights, each holds a whole replica: rank 0 finished step 3." in error
-    assert re.search("Of partial and its weights, each rank holds only its own part.*earlier checkpoint", error)
+    assert re.search("Of partial and its weights, each rank holds only its own part.*latest save", error)
     assert nb.ok("%%ddp --ranks 0\nprint(left == weights())").lines == ["[0] True"]

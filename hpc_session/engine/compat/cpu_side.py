@@ -1,6 +1,7 @@
 """Makes an NCCL group that also has gloo act as a plain NCCL group does."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,8 @@ def prefer_gpu(for_objects: Callable[[], bool]) -> None:
 def prove() -> None:
     asked: list[None] = []
     prefer_gpu(lambda: bool(asked.append(None)))  # type: ignore[func-returns-value]
-    require(c10d._get_pg_default_device(dist.group.WORLD).type == "cpu", "a gloo group has another device")
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated, which would fill the job's log
+        require(c10d._get_pg_default_device(dist.group.WORLD).type == "cpu", "a gloo group has another device")
     rename_backend(group := dist.new_group(backend="gloo"), "nccl")
     dist.all_gather_object([None], 1, group)
     require(dist.get_backend(group) == "nccl" and asked, "a group's device is chosen in another way")
