@@ -17,6 +17,7 @@ ON_FOUR = ["chained schedulers", "FSDP2 x tensor parallel", "pipeline"]
 # Faults that the user must act on, each with the remark that says so.
 BEYOND_REPAIR = {
     "fused AdamW": (Fault("error", None, "in step"), "half_updated", "named"),
+    "chained schedulers": (Fault("error", None, "scheduled"), "iteration_half_done", "right after advice"),
     "pushed": (Fault("error", None, "stepped"), "scheduler_behind", "right after advice"),
     "ZeroRedundancyOptimizer": (Fault("error", 1, "in step"), "steps_differ", "named"),
     "FSDP2": (Fault("error", 0, "reduced"), "steps_differ", "named"),

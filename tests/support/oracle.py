@@ -81,7 +81,7 @@ def _advice(remarks):
     """What a user would run who does as the remarks say."""
     cells = [each["command"] for kind, each in remarks.items() if each.get("command") and kind != "trainer_stopped"]
     cells += [f"%%ddp\n{name}.step()" for name in remarks.get("scheduler_behind", {}).get("names", ())]
-    return cells + ["%%ddp\nmodel.zero_grad()"] * ("gradients_kept" in remarks)
+    return cells + ["%%ddp\nmodel.zero_grad()"] * bool({"gradients_kept", "iteration_half_done"} & remarks.keys())
 
 
 def _moved(remarks):

@@ -75,7 +75,8 @@ def _half_done(stepped: Sequence[tuple[str, int]]) -> Remark:
     )
     text = (
         f"In the broken iteration, {made}, and the rest of the loop's body did not run. To run that iteration again "
-        f"would repeat {'those steps' if stepped[1:] else 'that step'}: finish it by hand, or go on with the next."
+        f"would repeat {'those steps' if stepped[1:] else 'that step'}. Finish it by hand, or call zero_grad() and go "
+        "on with the next."
     )
     return Remark("iteration_half_done", text, names=tuple(name for name, _ in stepped))
 
