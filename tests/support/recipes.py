@@ -105,6 +105,7 @@ def train(steps):
 
 def describe(value):
     if isinstance(value, nn.Module):  # buffers follow each rank's own data
+        getattr(value, "reshard", int)()  # after a forward pass alone, FSDP2's root shows whole parameters
         return describe([*value.parameters(), getattr(value, "n_averaged", 0)])
     if hasattr(value, "state_dict"):
         return describe(getattr(value, "optim", value).state_dict())
