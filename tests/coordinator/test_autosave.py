@@ -25,6 +25,7 @@ def latest(place):
 
 
 @pytest.mark.both(needs=2)
+@repeats_nccl
 def test_after_an_idle_timeout_a_new_kernel_is_told_and_goes_on_bit_for_bit(place, backend):
     nb = place.kernel(**NOTEBOOK)
     nb.ok(f"{backend.start(3)} --env SECRET=hunter2")

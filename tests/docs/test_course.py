@@ -87,7 +87,7 @@ def run_notebook(kernel, path, changes):
 def on_both(number):
     """06 asks for two nodes, so on GPUs it needs the cluster."""
     needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2}.get(number)
-    repeats = pytest.mark.repeats("gloo" if number in ("01", "04") else "nccl")
+    repeats = pytest.mark.repeats("gloo" if number in ("01", "04", "06") else "nccl")
     return pytest.param(number, marks=[pytest.mark.both(needs=needs) if needs else needs_fsdp2, repeats])
 
 

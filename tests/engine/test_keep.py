@@ -7,7 +7,7 @@ from recipes import RECIPES
 from training import repeats_gloo, repeats_nccl
 
 ON_FOUR = ("FSDP2 x tensor parallel", "BatchNorm")
-LEAN = {"scaler": [repeats_gloo], "FSDP2": [repeats_gloo], "Hugging Face Trainer": [repeats_nccl]}
+LEAN = {"scaler": [repeats_gloo], "FSDP2": [repeats_gloo]}
 
 
 def case(name):
@@ -17,7 +17,7 @@ def case(name):
 
 
 @pytest.mark.timeout(400)  # a framework's first import can take minutes
-@pytest.mark.parametrize("name", map(case, RECIPES))
+@pytest.mark.parametrize("name", [case(name) for name in RECIPES])
 def test_training_goes_on_after_a_death(place, backend, name):
     recipe, nb = RECIPES[name], place.kernel()
     nb.ok(backend.start(4 if name in ON_FOUR else 2))

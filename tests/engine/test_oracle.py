@@ -93,7 +93,8 @@ def test_the_oracle_says_no_to_a_message_that_leaves_something_out(nb, monkeypat
 
 def case(name):
     marks = [pytest.mark.packages(*RECIPES[name].packages)]
-    marks += {"fused AdamW": [], "Hugging Face Trainer": [repeats_nccl]}.get(name, [repeats_gloo])
+    marks += [repeats_nccl] if name == "Hugging Face Trainer" else [repeats_gloo]
+    marks += [repeats_nccl] * (name in ("accumulation", "BatchNorm", "averaged model", "static_graph", "step counter"))
     return pytest.param(name, marks=marks + ([needs_fsdp2] if "FSDP2" in name or name == "pipeline" else []))
 
 

@@ -347,7 +347,7 @@ def test_a_trainer_goes_on_after_a_pause_and_by_the_advice_after_a_stop(nb, code
 
 
 @repeats_nccl
-@pytest.mark.parametrize("forgotten", ["pause", "breakpoint()", "input()"])
+@pytest.mark.parametrize("forgotten", ["pause", "breakpoint()", pytest.param("input()", marks=repeats_gloo)])
 def test_what_is_forgotten_counts_as_idle_and_is_saved(place, backend, forgotten):
     nb = place.kernel()
     nb.ok(backend.start(2))

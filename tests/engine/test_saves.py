@@ -27,6 +27,7 @@ def left_out(manifest):
     return {each["name"]: each for each in manifest["left_out"]}
 
 
+@repeats_gloo
 def test_training_goes_on_bit_for_bit_after_save_stop_and_restore(nb, shared_place, backend):
     nb.ok(f"{SET_UP}\ntrain(4)")
     expected = nb.each("everything()")
@@ -141,6 +142,7 @@ if rank < 2:
 """
 
 
+@repeats_gloo
 def test_variables_of_many_kinds_keep_their_ties_and_the_rest_is_named(nb, backend):
     nb.ok(VARIETY)
     before, weights = nb.each("facts()"), nb.each("logged.net.module.weight.tolist()")
@@ -222,6 +224,7 @@ model.handle, hangs, exits, breaks, last = Hangs(), Hangs(), Exits(), Breaks(), 
     assert nb.each("model.weight.tolist()") == weights
 
 
+@repeats_nccl
 def test_a_running_loop_is_saved_between_two_iterations_and_goes_on(nb, shared_place, backend):
     nb.ok(SET_UP)
     nb.send(ENDLESS)
@@ -245,6 +248,7 @@ def note():
 """
 
 
+@repeats_gloo
 def test_a_rank_that_dies_gets_what_was_equal_and_no_guess(nb, backend):
     resize(nb, backend, 2)
     nb.ok(f"{SET_UP}\n{OWN}\ntrain(1)")
@@ -321,6 +325,7 @@ def whole(model):
 
 @needs_fsdp2
 @pytest.mark.both(needs=4)
+@repeats_gloo
 def test_shards_are_cut_anew_for_another_number_of_ranks(nb, backend):
     nb.ok(f"{SHARDED}\ntrain(3); fsdp = models['fsdp']")
     nb.ok("%%ddp\nwith torch.no_grad(): fsdp(torch.ones(1, 7, device=device))")  # which leaves it gathered

@@ -265,7 +265,7 @@ def peek(nb, expression):
 
 
 @pytest.mark.both
-@REPEATS
+@pytest.mark.repeats("gloo", "nccl")
 def test_training_that_meets_the_time_limit_leaves_a_checkpoint_that_a_new_session_resumes(place, backend):
     nb, start = place.kernel("login"), f"{backend.start_on_cluster} --gpus 2 --nodes 2"
     nb.ok(f"{start} --time 90m --end-margin 5399s --signal USR2@70s --autosave off")
