@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_ATTR")
+_GLOBAL_STORES = ("STORE_NAME", "STORE_GLOBAL")
+_STORES = (*_GLOBAL_STORES, "STORE_ATTR")
 _NEVER_FALL_THROUGH = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -119,7 +120,7 @@ def carried(loop: Loop, at: int) -> set[str]:
     body = [each for each in dis.get_instructions(loop.code) if loop.start <= each.offset <= loop.end]
     first: dict[str, str] = {}
     for each in sorted(body, key=lambda each: each.offset <= at):
-        if each.opname.endswith(("_NAME", "_GLOBAL")):
+        if each.opname in ("LOAD_NAME", "LOAD_GLOBAL", *_GLOBAL_STORES):
             first.setdefault(each.argval, each.opname)
-    stored = {each.argval for each in body if each.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    stored = {each.argval for each in body if each.opname in _GLOBAL_STORES}
     return {name for name in stored if first[name].startswith("LOAD")}
