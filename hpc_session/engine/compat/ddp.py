@@ -133,6 +133,12 @@ def gradient_marks(parameters: list[Any]) -> list[tuple[weakref.ref[Any], int]]:
     return [(weakref.ref(p.grad), p.grad._version) for p in parameters if p.grad is not None]
 
 
+def have_gradients_changed(parameters: list[Any], marks: list[tuple[weakref.ref[Any], int]]) -> bool:
+    """Since `gradient_marks` gave these."""
+    now = gradient_marks(parameters)
+    return [(id(ref()), writes) for ref, writes in marks] != [(id(ref()), writes) for ref, writes in now]
+
+
 def prove() -> None:
     """A pass is broken off, the model is repaired in both ways, and the next pass must reduce as the first did."""
 

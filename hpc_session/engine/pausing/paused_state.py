@@ -177,13 +177,13 @@ def _keep_gradient(parameter: Any, needs_copy: bool) -> Callable[[], bool]:
     copy = parameter.grad.clone() if before and needs_copy else None
 
     def undo() -> bool:
-        now = ddp.gradient_marks([parameter])
-        if [(id(ref()), writes) for ref, writes in now] == [(id(ref()), writes) for ref, writes in before]:
+        if not ddp.have_gradients_changed([parameter], before):
             return False
+        has_gradient = parameter.grad is not None
         if copy is not None:
             parameter.grad = copy.clone()
-        elif now:
+        elif has_gradient:
             parameter.grad = parameter.grad.detach().zero_() if before else None
-        return bool(now)
+        return has_gradient
 
     return undo

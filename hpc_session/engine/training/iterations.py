@@ -48,8 +48,7 @@ class Iterations:
         return self._registry.keyed(DistributedDataParallel) | self._registry.keyed(Optimizer)
 
     def has_written(self, owner: Any) -> bool:
-        before, after = self._marks.get(owner, []), ddp.gradient_marks(_parameters(owner))
-        return [(id(ref()), writes) for ref, writes in before] != [(id(ref()), writes) for ref, writes in after]
+        return ddp.have_gradients_changed(_parameters(owner), self._marks.get(owner, []))
 
     def is_midway(self) -> bool:
         return (
