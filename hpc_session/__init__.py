@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hpc_session.errors import CellError, HpcSessionError
+from hpc_session.errors import CellError, HpcSessionError, ItemError
 
 if TYPE_CHECKING:
     from hpc_session.client.api import attach, current, restore, start
@@ -15,6 +15,7 @@ __version__ = "0.2.0"
 __all__ = [
     "CellError",
     "HpcSessionError",
+    "ItemError",
     "Session",
     "__version__",
     "adapt_frameworks",

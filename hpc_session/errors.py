@@ -12,13 +12,13 @@ _COLOURS = {r'(?<=^  File )".*", line \d+': 36, r"^  ----> .*": "1;32", r"^[\w.]
 # Transcripts store kinds, so none may be dropped.
 CellErrorKind = Literal[
     "exception", "out_of_memory", "cuda_error", "died", "deadlock", "left_out", "out_of_step", "stalled", "network",
-    "timeout", "never_arrived", "recovery_failed", "broken", "restarted", "session_ended", "unknown",
+    "timeout", "never_arrived", "recovery_failed", "broken", "restarted", "session_ended", "other_world", "unknown",
 ]  # fmt: skip
 ErrorKind = CellErrorKind | Literal[
     "usage", "configuration", "limit", "file", "no_session", "session_exists", "taken", "not_started", "busy", "ending",
     "suspended", "ended", "start_failed", "no_answer", "other_host", "other_version", "scheduler", "devices", "no_gpus",
     "no_variable", "cannot_copy", "no_cell", "no_save", "save_failed", "damaged_save", "untrusted", "unsupported",
-    "paused", "failed",
+    "paused", "unfinished", "failed",
 ]  # fmt: skip
 
 
@@ -47,6 +47,19 @@ class CellError(HpcSessionError):
         for pattern, colour in _COLOURS.items():
             text = re.sub(pattern, f"\x1b[{colour}m\\g<0>\x1b[0m", text, flags=re.MULTILINE)
         return [text, *filter(None, [self._hint]), f"\x1b[2m(kind: {self.kind})\x1b[0m"]
+
+
+class ItemError(HpcSessionError):
+    """Stands in the list that `map` returns, in the place of an item that has no result."""
+
+    def __init__(
+        self, summary: str, kind: ErrorKind, index: int, item: object, rank: int | None, traceback: str
+    ) -> None:
+        super().__init__(f"Item {index}: {summary}", kind)
+        self.summary, self.index, self.item, self.rank, self.traceback = summary, index, item, rank, traceback
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.summary, self.kind, self.index, self.item, self.rank, self.traceback)
 
 
 class Interrupted(KeyboardInterrupt):

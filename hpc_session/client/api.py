@@ -1,14 +1,16 @@
-"""Starting and attaching, and which session is this process's own."""
+"""Starting a session, attaching to one, and starting one for a save."""
 
 import os
-from dataclasses import dataclass
 from typing import Any, Literal, overload
 
-from hpc_session.client import frontend, link, owner, registry, sigint
+from msgspec.structs import replace
+
+from hpc_session.client import frontend, link, own_sessions, registry, sigint
 from hpc_session.client.attachment import Attachment
 from hpc_session.client.commands import saving
 from hpc_session.client.launch import launch, plan_session
 from hpc_session.client.link import Ended, Refusal
+from hpc_session.client.own_sessions import FIRST, left_running, own
 from hpc_session.client.session import Session
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol.request import Request
@@ -16,50 +18,11 @@ from hpc_session.schedulers.choice import describe
 from hpc_session.settings import config
 from hpc_session.storage import records, saves
 from hpc_session.util.wording import some
-from hpc_session.views import save_text
 
 
-@dataclass
-class OwnSession:
-    """The latest session is kept after its end, so that the next cell can say why it ended."""
-
-    attachment: Attachment | None = None
-    session: Session | None = None
-    auto: bool = False
-
-    def adopt(self, attachment: Attachment) -> Session:
-        if self.attachment:
-            self.attachment.close()
-        self.attachment, self.session = attachment, Session(attachment)
-        return self.session
-
-    def live(self) -> Attachment | None:
-        return self.attachment if self.attachment and records.is_live(self.attachment.record) else None
-
-    def require(self) -> tuple[Attachment, Session]:
-        if not self.attachment or not self.session:
-            if news := news_of_this_notebook():
-                raise HpcSessionError(f"This kernel is attached to no session. {news}", "no_session")
-            others = any(map(records.is_live, registry.unfinished()[0]))
-            raise HpcSessionError(
-                "This notebook has no session. Start one with `%hpc_ddp start --gpus N`"
-                + (", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`."),
-                "no_session",
-            )
-        try:
-            link.require_alive(self.attachment.record)
-        except Ended as ended:
-            fresh = "For fresh ranks, use" if link.saved(self.attachment.record) else "Start a new one with"
-            raise HpcSessionError(f"{ended}\n{fresh} `%hpc_ddp start`.", "ended") from None
-        return self.attachment, self.session
-
-
-own = OwnSession()
-
-
-def current() -> Session | None:
-    """This notebook's session, or None."""
-    return own.session if own.live() else None
+def current(name: str | None = None) -> Session | None:
+    """This notebook's first session, or the one with this name. None if it isn't running."""
+    return own.held[slot].session if own.live(slot := own.slot_of(name)) else None
 
 
 @overload
@@ -69,93 +32,71 @@ def start(**options: Any) -> Session: ...
 def start(**options: Any) -> Session | None:
     """Allocates, starts one rank for each GPU, and verifies them. The keywords are `%hpc_ddp start`'s options."""
     settings = config.resolve(options, config.read_files())
-    request = settings.request
+    slot = own.slot_for_start(settings.request.name)
+    request = replace(settings.request, is_extra=bool(slot))
     if settings.dry_run:
-        name, plan = plan_session(request, dry_run=True)
+        name, plan = plan_session(request, dry_run=True, taken=_taken_gpus(slot))
         frontend.say(describe(plan, records.folder(name)))
         return None
-    if running := own.live():
-        if running.record.request != request:
-            raise HpcSessionError(
-                f"This notebook already has session {running.record.name}, with other options. "
-                "Run `%hpc_ddp stop` first.",
-                "session_exists",
-            )
-        if (snapshot := running.snapshot()).state == "broken":
-            raise HpcSessionError(
-                f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart --keep`.",
-                "broken",
-            )
-        frontend.say(f"Session {running.record.name} is already running with these options.")
-        if not settings.no_wait:
-            running.wait_until_started()
-    elif not _reuse(request, settings.no_wait):
-        _start_new(request, settings.no_wait)
-    own.auto |= settings.auto
-    return own.session
+    with frontend.about(slot):
+        if running := own.live(slot):
+            _keep_running(running, request, settings.no_wait)
+        elif not _reuse(request, settings.no_wait):
+            _start_new(request, settings.no_wait)
+    own.auto = slot if settings.auto else own.auto
+    return own.held[slot].session
 
 
-def of_this_notebook() -> list[records.Record]:
-    """Its sessions on this host, oldest first, ended ones too."""
-    found = [record for record in records.load_all()[0] if record.process.is_here]
-    notebook = owner.this_notebook() if found else None
-    return [record for record in found if owner.owns(notebook, record)]
-
-
-def _left_by_this_notebook() -> list[records.Record]:
-    return list(filter(records.is_live, of_this_notebook()))
-
-
-def news_of_this_notebook() -> str:
-    """What a new kernel should know of the session that its notebook had."""
-    if not (found := of_this_notebook()):
-        return _news_of_saves()
-    record = next(filter(records.is_live, reversed(found)), found[-1])
-    if not records.is_live(record):
-        if record.end_kind == "stopped" or not (record.epilogue or link.saved(record)):
-            return _news_of_saves()
-        return f"{link.ended(record)}\n`%hpc_ddp wait` shows the output."
-    if link.is_of_another_release(record):
-        return f"This notebook's session {record.name} runs another version of hpc_session. `%hpc_ddp stop` ends it."
-    snapshot = registry.snapshot(record)
-    if snapshot.state in ("queued", "starting") or snapshot.ending:
-        return (
-            f"This notebook's session {record.name} is still there. {snapshot.verdict}. `%hpc_ddp attach` gets it back."
+def _keep_running(running: Attachment, request: Request, no_wait: bool) -> None:
+    if running.record.request != request:
+        beside = "" if running.slot else " For a second session beside it, add `--name` with a new name."
+        raise HpcSessionError(
+            f"This notebook already has session {running.record.name}, with other options. "
+            f"Run `%hpc_ddp stop` first.{beside}",
+            "session_exists",
         )
-    cell = {"error": " Its last cell failed."}.get(snapshot.last_cell or "", "")
-    cell = cell if snapshot.paused_after is None else f" A loop is paused after step {snapshot.paused_after}."
-    return (
-        f"This notebook's session {record.name} still runs, and its variables are still there."
-        f"{' A cell is running.' if snapshot.state == 'running' else cell} `%hpc_ddp attach` gets them back, and "
-        "`%hpc_ddp wait` shows the last cell. `%hpc_ddp start` would replace the ranks."
-    )
+    if (snapshot := running.snapshot()).state == "broken":
+        raise HpcSessionError(
+            f"Session {snapshot.name} is running, but broken: {snapshot.reason}. Use `%hpc_ddp restart --keep`.",
+            "broken",
+        )
+    frontend.say(f"Session {running.record.name} is already running with these options.")
+    if not no_wait:
+        running.wait_until_started()
 
 
-def _news_of_saves() -> str:
-    """Its sessions' records may be gone, or on another host."""
-    notebook = owner.this_notebook() if saves.find_all()[0] else None
-    if not notebook or not (save := saves.best(saves.of_notebook(notebook, ""))):
-        return ""
-    return save_text.news(str(save.folder), save.manifest, "%hpc_ddp restore")
+def _taken_gpus(slot: str) -> dict[str, str]:
+    """The GPUs of this notebook's other sessions, each with its session's name. A job of its own has other GPUs."""
+    attached = [each for each in own.all_live() if each.slot != slot and not each.record.job_name]
+    for each in attached:
+        if each.snapshot().state in ("queued", "starting"):
+            each.wait_until_started()
+    left = [record for record in left_running() if record.request.slot != slot and not record.job_name]
+    others = {record.name: record for record in [*left, *(each.record for each in attached)]}
+    ranks = [(name, rank) for name, record in others.items() for rank in registry.snapshot(record).ranks]
+    return {rank.gpu.uuid: name for name, rank in ranks if rank.gpu and rank.gpu.uuid}
 
 
-def restore(folder: saving.PathLike | None = None, *, trust: bool = False) -> Session:
+def restore(folder: saving.PathLike | None = None, *, trust: bool = False, on: str | None = None) -> Session:
     """Brings a save's variables back, by default this notebook's latest. Without a session, it first starts one."""
-    running = own.live()
-    for record in [running.record] if running else _left_by_this_notebook():
+    running = own.live(slot := own.slot_of(on))
+    for record in [running.record] if running else left_running(slot):
         if (snapshot := registry.snapshot(record)).ending or snapshot.state == "ended":  # it may be saving
             registry.await_end(record)
-    chosen = saving.choose(folder, trust)
-    if not (running and records.is_live(records.reload(running.record) or running.record)):
-        if left := _left_by_this_notebook():
-            raise HpcSessionError(
-                f"This notebook's session {left[-1].name} still runs, and its variables may be newer than the save. "
-                "`%hpc_ddp attach` gets them back. After that, `%hpc_ddp restore` would replace them.",
-                "session_exists",
-            )
-        _start_new(_request_of(chosen[0]), no_wait=False)
-    attachment, session = own.require()
-    saving.restore(attachment.record, chosen)
+    with frontend.about(slot):
+        chosen = saving.choose(folder, trust, running.record.request.slot if running else slot)
+        if not (running and records.is_live(records.reload(running.record) or running.record)):
+            if left := left_running(slot):
+                raise HpcSessionError(
+                    f"This notebook's session {left[-1].name} still runs, and its variables may be newer than the "
+                    "save. `%hpc_ddp attach` gets them back. After that, `%hpc_ddp restore` would replace them.",
+                    "session_exists",
+                )
+            request = _request_of(chosen[0])
+            name = request.name if request.slot == slot else slot or None
+            _start_new(replace(request, name=name, is_extra=bool(slot)), no_wait=False)
+        attachment, session = own.require(slot)
+        saving.restore(attachment.record, chosen)
     return session
 
 
@@ -177,7 +118,7 @@ def _request_of(save: saves.StoredSave) -> Request:
 
 def _reuse(request: Request, no_wait: bool) -> bool:
     """After a kernel restart: the same allocation, with fresh ranks."""
-    for record in _left_by_this_notebook():
+    for record in left_running(request.slot):
         if (
             record.request != request
             or link.is_of_another_release(record)
@@ -191,7 +132,7 @@ def _reuse(request: Request, no_wait: bool) -> bool:
                 "busy",
             )
         try:
-            attachment = Attachment(record, is_fresh=True)
+            attachment = Attachment(record, request.slot, is_fresh=True)
         except (Refusal, Ended):
             continue
         if has_ranks := attachment.snapshot().state not in ("queued", "starting"):
@@ -214,7 +155,7 @@ def _reuse(request: Request, no_wait: bool) -> bool:
 
 
 def _start_new(request: Request, no_wait: bool) -> None:
-    name, plan = plan_session(request, dry_run=False)
+    name, plan = plan_session(request, dry_run=False, taken=_taken_gpus(request.slot))
     _name_unattached()
     frontend.say(plan.choice)
     for note in plan.notes:
@@ -223,7 +164,7 @@ def _start_new(request: Request, no_wait: bool) -> None:
     try:
         with sigint.postponed():  # until there is a record to stop
             record = launch(name, request, plan)
-        attachment = Attachment(record)
+        attachment = Attachment(record, request.slot)
         attachment.connection.told.update(plan.notes)
         own.adopt(attachment)
         if no_wait:
@@ -261,21 +202,29 @@ def _cancel(record: records.Record | None) -> Interrupted:
 
 
 def attach(name: str | None = None) -> Session:
-    """Gets a session back, with its variables: this notebook's, the only one that is no notebook's, or by name."""
-    running = own.live()
-    if running and own.session and name in (None, running.record.name):
-        return own.session if running.connection.is_open else own.adopt(Attachment(running.record))
-    if running:
-        raise HpcSessionError(
-            f"This notebook already has session {running.record.name}. Run `%hpc_ddp stop` first.", "session_exists"
-        )
-    left = [] if name else _left_by_this_notebook()
-    if not name and not left and (news := news_of_this_notebook()) and not registry.unfinished()[0]:
+    """Gets sessions back, with their variables: this notebook's, the only one that is no notebook's, or one by name.
+
+    Returns that one, or the first.
+    """
+    if name:
+        return _attach(running.record if (running := own.live(own.slot_of(name))) else registry.find(name))
+    found = {record.request.slot: record for record in left_running()}
+    found |= {each.slot: each.record for each in own.all_live()}
+    if found:
+        sessions = [_attach(record) for _, record in sorted(found.items())]
+        return sessions[0]
+    if (news := own_sessions.news_of_all()) and not registry.unfinished()[0]:
         raise HpcSessionError(news, "no_session")
-    record = left[-1] if left else registry.find(name)
-    if not name and not left and frontend.kernel() and record.owner and record.owner.file:
+    record = registry.find(None)
+    if frontend.kernel() and record.owner and record.owner.file:
         raise no_session("attach")
-    attachment = Attachment(record)
+    return _attach(record)
+
+
+def _attach(record: records.Record) -> Session:
+    if running := own.live(slot := own.slot_of(record.name)):
+        return own.held[slot].session if running.connection.is_open else own.adopt(Attachment(record, slot))
+    attachment = Attachment(record, record.name if own.live(FIRST) else record.request.slot)
     attachment.connection.told.update(attachment.snapshot().notes)  # the monitor shows them
     return own.adopt(attachment)
 
@@ -292,7 +241,7 @@ def no_session(command: str) -> HpcSessionError:
 
 def left_behind() -> list[str]:
     """The name of the session that this notebook had before its kernel restarted. Never another notebook's."""
-    if left := _left_by_this_notebook():
+    if left := left_running(FIRST) or left_running():
         return [left[-1].name]
     for record in registry.unfinished()[0]:
         snapshot = registry.snapshot(record)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -64,12 +64,14 @@ class CellRequest:
     epoch: int | None = None  # of the only ranks that it is meant for
     first_at_keyboard: int | None = None
     env_update: environment.EnvUpdate | None = None  # as when the user gave the order, which may have to wait
+    world: int | None = None  # as in `cell_link.Run`
+    before_sending: Callable[[CellRun, CellOutput], None] | None = None
 
 
 class Attachment:
-    def __init__(self, record: records.Record, is_fresh: bool = False) -> None:
-        self.record = record
-        self.connection = Connection(record, client_link.Attach(is_fresh, owner.this_notebook()))
+    def __init__(self, record: records.Record, slot: str, is_fresh: bool = False) -> None:
+        self.record, self.slot = record, slot
+        self.connection = Connection(record, client_link.Attach(is_fresh, owner.this_notebook()), slot)
         self._env_watcher = EnvWatcher(record)
         self.submitted: Submitted | None = None  # the latest background cell; it ends after all earlier ones
         self._engines: client_link.EngineList | None = None
@@ -158,6 +160,20 @@ class Attachment:
             work, targets, self.select(show, "--show"), client_link.UserAction("code", work.source, work.name)
         )
 
+    def give_world(self, order: CellRequest, independent: bool, world: int | str | None) -> CellRequest:
+        """For `--independent` and `--world`."""
+        if world is None:
+            order.world = 1 if independent else None
+            return order
+        size = len(self.engines().identities)
+        if independent or order.ranks is not None:
+            raise HpcSessionError("--world chooses the ranks itself. Leave --ranks and --independent out.", "usage")
+        if str(world) not in map(str, range(1, size + 1)):
+            raise HpcSessionError(f"--world {str(world)[:100]}: expected a number from 1 to {size}.", "usage")
+        if int(world) < size:
+            order.ranks, order.world = list(range(int(world))), int(world)
+        return order
+
     def submit(self, order: CellRequest) -> Submitted:
         self.engines()
         order.env_update = self._env_watcher.env_update()
@@ -204,6 +220,10 @@ class Attachment:
 
     def _execute(self, order: CellRequest, screen: frontend.Screen, on_run: OnRun | None) -> Completion:
         """A background cell gets each attempt's handle through `on_run`."""
+        with frontend.about(self.slot):
+            return self._attempt_until_accepted(order, screen, on_run)
+
+    def _attempt_until_accepted(self, order: CellRequest, screen: frontend.Screen, on_run: OnRun | None) -> Completion:
         has_told = awaits_loop = False
         while True:
             if order.epoch is not None and not (self._engines and self._engines.epoch == order.epoch):
@@ -214,7 +234,7 @@ class Attachment:
             action = order.action and replace(order.action, env_update=order.env_update)
             is_post_mortem = isinstance(order.work, cell_link.Debug)
             begin = client_link.BeginCell(
-                order.ranks, engines.epoch, action, order.show, bool(on_run), is_post_mortem, awaits_loop
+                order.ranks, engines.epoch, action, order.show, bool(on_run), is_post_mortem, awaits_loop, order.world
             )
             submission = Submission(begin, order.work, order.buffers, budgets, shown if order.show else shown[:1])
             submission.env_update = order.env_update
@@ -227,8 +247,10 @@ class Attachment:
             output = CellOutput(shown, labelled, records.folder(self.record.name), screen)
             if isinstance(order.work, cell_link.Code):
                 output.line = LiveLine(self.record, screen, "summary" if order.work.profile == "off" else "nothing")
-            elif isinstance(order.work, cell_link.Script):
+            elif isinstance(order.work, cell_link.Script | cell_link.Map):
                 output.line = LiveLine(self.record, screen, "findings")
+            if order.before_sending:
+                order.before_sending(run, output)
             try:
                 return self._follow(run, output, engines)
             except LoopPaused:
@@ -278,7 +300,8 @@ class Attachment:
 
         def follow(on_run: OnRun) -> None:
             on_run(run)
-            self._follow(run, output)
+            with frontend.about(self.slot):
+                self._follow(run, output)
 
         self.submitted = Submitted(follow, screen, None, self.connection.kept_news)
 

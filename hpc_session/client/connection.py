@@ -18,7 +18,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -30,18 +30,19 @@ from hpc_session.client.cells.dispatch import Dispatch
 from hpc_session.client.engines import Engines, Event
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import client_link, messages, outcomes, rank_link, timeouts
+from hpc_session.protocol import client_link, map_link, messages, outcomes, rank_link, timeouts
 from hpc_session.storage import records
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
+from hpc_session.util.wording import for_session
 
 _PATIENCE = timeouts.long(120) / HEARTBEAT
 _decode = msgspec.json.Decoder(client_link.Refused | messages.Packet[client_link.ToNotebook]).decode
 
 
 class Connection:
-    def __init__(self, record: records.Record, attach: client_link.Attach) -> None:
-        self.record, self.widgets = record, Widgets(self._to_widget)
+    def __init__(self, record: records.Record, attach: client_link.Attach, slot: str) -> None:
+        self.record, self._slot, self.widgets = record, slot, Widgets(self._to_widget)
         self.told: set[str] = set()  # news that the user has seen
         self._link = link.Link(record, sockets.NOTEBOOK)
         try:
@@ -94,6 +95,9 @@ class Connection:
     def interrupt(self, run: CellRun) -> None:
         self._soon(lambda: self._interrupt(run))
 
+    def send_turn(self, rank: int, turn: map_link.MapTurn, buffers: Sequence[Any]) -> None:
+        self._soon(lambda: self._engines.run(rank, turn, buffers) if self._engines else None)
+
     def send_typed(self, typed: rank_link.InputReply) -> None:
         self._soon(lambda: self._send(self._stream.send(typed)))
 
@@ -101,7 +105,10 @@ class Connection:
         """Said from the connection's thread, it could land under an old cell, where nobody looks."""
         with contextlib.suppress(IndexError):
             while True:
-                frontend.say(self.kept_news.popleft(), "stderr")
+                self._tell(self.kept_news.popleft())
+
+    def _tell(self, news: str) -> None:
+        frontend.say(f"Session {self._slot}: {for_session(news, self._slot)}" if self._slot else news, "stderr")
 
     def release(self, run: CellRun) -> None:
         self._soon(lambda: self._release(run))
@@ -275,7 +282,7 @@ class Connection:
             elif isinstance(arrival, client_link.Notice) and arrival.lasting and frontend.kernel():
                 self.kept_news.append(arrival.remark.text)
             elif isinstance(arrival, client_link.Notice) and not arrival.cell:
-                frontend.say(arrival.remark.text, "stderr")
+                self._tell(arrival.remark.text)
         except Exception:  # a strange widget, or a closed stream, must not cost the session
             with contextlib.suppress(OSError, ValueError):
                 traceback.print_exc()

@@ -42,7 +42,9 @@ class Engines:
         self.epoch, self.identities = info.epoch, info.identities
         self.connected: set[int] = set()
         self._name = secrets.token_hex(4)  # of these streams. A new kernel begins others with the same ranks
-        self._streams: dict[int, Stream[tuple[cell_link.Run, Sequence[Any]], cell_link.CellEnd]] = defaultdict(Stream)
+        self._streams: dict[int, Stream[tuple[cell_link.ToRank, Sequence[Any]], cell_link.CellEnd]] = defaultdict(
+            Stream
+        )
         self._ranks = {identity: rank for rank, identity in enumerate(info.identities)}
         self._ids = itertools.count()
         ports, key = cast(dict[str, Any], info.controller["client"]), str(info.controller["curve_serverkey"])
@@ -53,7 +55,7 @@ class Engines:
         self.requests.connect(f"tcp://{addresses.LOOPBACK}:{ports['mux']}")
         self.output.connect(f"tcp://{addresses.LOOPBACK}:{ports['iopub']}")
 
-    def run(self, rank: int, request: cell_link.Run, buffers: Sequence[Any]) -> None:
+    def run(self, rank: int, request: cell_link.ToRank, buffers: Sequence[Any]) -> None:
         """ipyparallel drops messages until both directions are connected, and would drop the cell's first output.
 
         So a rank that has not answered yet gets only a heartbeat. Its answer then asks for the cell.

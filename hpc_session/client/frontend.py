@@ -1,12 +1,35 @@
 """Where output goes: a notebook, or a terminal."""
 
+import contextlib
+import contextvars
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol import messages
 from hpc_session.protocol.outcomes import Remark
+from hpc_session.util.wording import for_session
+
+_slot = contextvars.ContextVar("slot", default="")
+
+
+@contextlib.contextmanager
+def about(slot: str) -> Iterator[None]:
+    """The commands in what is said or raised meanwhile are for this one of the notebook's sessions."""
+    token = _slot.set(slot)
+    try:
+        yield
+    except (HpcSessionError, Interrupted) as error:
+        error.args = (for_session(str(error), slot),)
+        raise
+    finally:
+        _slot.reset(token)
+
+
+def worded(text: str) -> str:
+    return messages.printable(for_session(text, _slot.get()))
 
 
 def shell() -> Any:
@@ -20,7 +43,7 @@ def kernel() -> Any:
 
 def say(text: str, stream: str = "stdout") -> None:
     # Flushing keeps the two streams in order.
-    print(messages.printable(text) + "\n", end="", file=getattr(sys, stream), flush=True)
+    print(worded(text) + "\n", end="", file=getattr(sys, stream), flush=True)
 
 
 def tell(remarks: Iterable[Remark]) -> None:
@@ -59,7 +82,7 @@ class Screen:
         sys.stderr.flush()
 
     def say(self, text: str, stream: str = "stdout") -> None:
-        self.write(messages.printable(text) + "\n", stream)
+        self.write(worded(text) + "\n", stream)
         self.flush()
 
     def publish(self, data: dict[str, Any], metadata: Any, display_id: str | None, update: bool = False) -> None:

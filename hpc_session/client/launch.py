@@ -30,10 +30,11 @@ _SLOW_START = (
 )
 
 
-def plan_session(request: Request, dry_run: bool) -> tuple[str, Plan]:
+def plan_session(request: Request, dry_run: bool, taken: dict[str, str] | None = None) -> tuple[str, Plan]:
     token = secrets.token_hex(3)
     name = request.name or f"ddp-{token}"
-    return name, make_plan(request, this_site(), records.folder(name), os.getcwd(), f"hpc-ddp-{token}", dry_run)
+    folder, job_name = records.folder(name), f"hpc-ddp-{token}"
+    return name, make_plan(request, this_site(), folder, os.getcwd(), job_name, dry_run, taken=taken)
 
 
 def _save_settings(record: records.Record, plan: Plan) -> SaveSettings:

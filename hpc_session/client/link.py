@@ -14,6 +14,7 @@ from hpc_session.snapshot import Snapshot
 from hpc_session.storage import records, saves
 from hpc_session.transport import sockets
 from hpc_session.transport.stream import HEARTBEAT, Stream
+from hpc_session.util.wording import for_session
 from hpc_session.views import save_text
 
 T = TypeVar("T", bound=messages.Message)
@@ -68,12 +69,9 @@ def saved(record: records.Record) -> str:
     record = records.reload(record) or record
     if not (save := saves.best(saves.of_session(record))):
         return ""
-    is_latest = (
-        latest := saves.best(saves.of_notebook(record.owner, save.manifest.cwd))
-    ) and latest.folder == save.folder
-    return save_text.news(
-        str(save.folder), save.manifest, "%hpc_ddp restore" + ("" if is_latest else f" {shlex.quote(str(save.folder))}")
-    )
+    latest = saves.best(saves.of_notebook(record.owner, save.manifest.cwd, slot := record.request.slot))
+    folder = "" if latest and latest.folder == save.folder else f" {shlex.quote(str(save.folder))}"
+    return for_session(save_text.news(str(save.folder), save.manifest, f"%hpc_ddp restore{folder}"), slot)
 
 
 def _why_ended(record: records.Record) -> str | None:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import tokenize
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from hpc_session.client.commands import (
     check,
     compare,
     ending,
+    mapping,
     pausing,
     peek,
     plot,
@@ -29,7 +30,7 @@ from hpc_session.client.commands.export import from_session
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link, client_link, messages
 from hpc_session.util.wording import span
-from hpc_session.values import functions, serialization
+from hpc_session.values import functions, sequences, serialization
 
 
 class Session:
@@ -37,6 +38,7 @@ class Session:
 
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
+        self._results: list[Any] = []
 
     def __enter__(self) -> Self:
         return self
@@ -57,11 +59,13 @@ class Session:
         *,
         ranks: int | str | Sequence[int] | None = None,
         show: int | str | Sequence[int] | None = None,
+        independent: bool = False,
+        world: int | None = None,
         profile: bool = False,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
         """Runs code on all ranks, or on `ranks`, and shows the output of all, or of `show`. Raises `CellError`."""
-        order = self._prepare("run", code, ranks, show)
+        order = self._attachment.give_world(self._prepare("run", code, ranks, show), independent, world)
         if profile or trace:
             profiling.run_profiled(self._attachment, order, Path(trace).expanduser() if trace else None)
         else:
@@ -71,9 +75,30 @@ class Session:
         """Samples the running cell, and shows where each rank's time goes. `trace` is a file for Perfetto."""
         profiling.sample(self._attachment.record, seconds, Path(trace).expanduser() if trace else None)
 
-    def submit(self, code: str, *, ranks: Ranks = None, show: Ranks = None) -> Submitted:
+    def submit(
+        self, code: str, *, ranks: Ranks = None, show: Ranks = None, independent: bool = False, world: int | None = None
+    ) -> Submitted:
         """As `run`, but returns at once, with a handle that has `done`, `wait(timeout=None)` and `interrupt()`."""
-        return self._attachment.submit(self._prepare("submit", code, ranks, show))
+        order = self._prepare("submit", code, ranks, show)
+        return self._attachment.submit(self._attachment.give_world(order, independent, world))
+
+    def map(
+        self, function: Callable[[Any], Any] | str, items: Iterable[Any], *, ranks: Ranks = None, show: Ranks = None
+    ) -> list[Any]:
+        """Calls a function, which may be named, with each item on the next free rank. Returns the results in order.
+
+        An item that has failed has an `ItemError` in its place. After an interrupt, `results` has what had finished.
+        """
+        if isinstance(function, str):
+            _require_names([function], may_be_dotted=True)
+        self._results = []
+        mapping.run(self._attachment, function, items, ranks, show, self._results)
+        return self._results
+
+    @property
+    def results(self) -> list[Any]:
+        """Of the latest `map`, however it has ended."""
+        return self._results
 
     def before_end(self, code: str, *, ranks: Ranks = None, show: Ranks = None) -> None:
         """Registers code to run before the session ends, in place of any earlier code. "" registers none."""
@@ -86,10 +111,18 @@ class Session:
         module: bool = False,
         interactive: bool = False,
         fresh: bool = False,
-    ) -> None:
-        """Runs a file, or a `module`, as torchrun would. The other switches are `run`'s `-i` and `--fresh`."""
-        words = [str(word) for word in args]
-        _run_script(self._attachment, os.fspath(script), words, is_module=module, shares=interactive, is_fresh=fresh)
+        show: Ranks = None,
+        background: bool = False,
+    ) -> Submitted | None:
+        """Runs a file, or a `module`, as torchrun would. The switches are `run`'s. `background` gives a handle."""
+        order = _script(os.fspath(script), [str(word) for word in args], is_module=module, shares=interactive)
+        order.show = self._attachment.select(show, "--show")
+        if fresh:
+            self._attachment.restart()
+        if background:
+            return self._attachment.submit(order)
+        self._attachment.run(order)
+        return None
 
     def _prepare(self, verb: str, code: str, ranks: Ranks, show: Ranks) -> CellRequest:
         if not isinstance(code, str):
@@ -130,28 +163,34 @@ class Session:
 
     def push(self, /, *sources: str | Mapping[str, Any], **values: Any) -> None:
         """Copies values to every rank: keywords, a mapping, or names of the notebook's variables."""
-        here = functions.namespace()
-        for source in sources:
-            values |= serialization.look_up([source], here, "here") if isinstance(source, str) else dict(source)
-        _require_names(list(values))
-        if own := [name for name in ("rank", "local_rank", "world_size", "device") if name in values]:
-            raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.", "usage")
-        transfer.push(self._attachment, values)
+        transfer.push(self._attachment, _to_push(sources, values), split=False)
 
-    def pull(self, *names: str, rank: int | str | Sequence[int] = 0, gather: bool = False) -> Any:
-        """A variable's value, or a tuple for several names. For "all" or several ranks, each value is a list.
+    def split(self, /, *sources: str | Mapping[str, Any], **values: Any) -> None:
+        """As `push`, but each rank gets its own block of each value. `pull` with `concat` joins such blocks."""
+        transfer.push(self._attachment, _to_push(sources, values), split=True)
 
-        With `gather`, all ranks help to bring sharded models and tensors whole.
+    def pull(self, *names: str, rank: Ranks = None, gather: bool = False, concat: bool = False) -> Any:
+        """A variable's value on rank 0, or a tuple for several names. For "all" or several ranks, each is a list.
+
+        With `gather`, all ranks help to bring sharded models and tensors whole. `concat` joins the ranks' parts.
         """
-        _require_names(names)
+        _require_names(names, may_be_dotted=True)
+        if gather and concat:
+            raise HpcSessionError("--gather is for shards, and --concat for each rank's own part. Give one.", "usage")
+        rank = rank if rank is not None else "all" if concat else 0
         ranks = self._attachment.select(rank, "--rank") or [0]
-        pulled = transfer.pull(self._attachment, list(names), ranks, gather)
+        pulled = dict(zip(ranks, transfer.pull(self._attachment, list(names), ranks, gather), strict=True))
         single = str(rank).strip().isdecimal()
         for name, found in compare.compare(self._attachment, names).items() if gather and single else ():
             if found.is_equal is False:
-                remedy = f"`%hpc_ddp pull {name} --rank all` brings every rank's"
+                remedy = f"`%hpc_ddp pull {name} --concat` joins every rank's, and `--rank all` lists them"
                 frontend.say(f"{found.text} Only shards are joined, so the rest is rank {rank}'s. {remedy}.", "stderr")
-        values = tuple(pulled[0][name] if single else [each[name] for each in pulled] for name in names)
+
+        def value_of(name: str) -> Any:
+            parts = {number: each[name] for number, each in pulled.items()}
+            return sequences.concatenate(name, parts) if concat else parts[ranks[0]] if single else [*parts.values()]
+
+        values = tuple(value_of(name) for name in names)
         return values[0] if len(names) == 1 else values
 
     def compare(self, *names: str) -> dict[str, bool | None]:
@@ -208,7 +247,7 @@ class Session:
 
     def restore(self, folder: str | os.PathLike[str] | None = None, *, trust: bool = False) -> None:
         """Brings a save's variables back, by default this notebook's latest. Another user's needs `trust`."""
-        saving.restore(self._attachment.record, saving.choose(folder, trust))
+        saving.restore(self._attachment.record, saving.choose(folder, trust, self._attachment.record.request.slot))
 
     def restart(self, *, keep: bool = False) -> None:
         """Replaces the ranks by fresh ones, in the same allocation. With `keep`, they get the old ones' variables."""
@@ -225,17 +264,25 @@ class Session:
             self._attachment.close_if_ended()
 
 
-def _require_names(names: Sequence[object]) -> None:
+def _to_push(sources: Sequence[str | Mapping[str, Any]], values: dict[str, Any]) -> dict[str, Any]:
+    here = functions.namespace()
+    for source in sources:
+        values |= serialization.look_up([source], here, "here") if isinstance(source, str) else dict(source)
+    _require_names(list(values))
+    if own := [name for name in ("rank", "local_rank", "world_size", "device") if name in values]:
+        raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.", "usage")
+    return values
+
+
+def _require_names(names: Sequence[object], may_be_dotted: bool = False) -> None:
     if not names:
         raise HpcSessionError("Name at least one variable.", "usage")
     for name in names:
-        if not (isinstance(name, str) and name.isidentifier()):
+        if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".") if may_be_dotted else [name]))):
             raise HpcSessionError(f"{name!r:.100} is not a variable's name. Assign the value to one first.", "usage")
 
 
-def _run_script(
-    session: Attachment, target: str, arguments: Sequence[str], *, is_module: bool, shares: bool, is_fresh: bool
-) -> None:
+def _script(target: str, arguments: Sequence[str], *, is_module: bool, shares: bool) -> CellRequest:
     if is_module and not all(part.isidentifier() for part in target.split(".")):
         raise HpcSessionError(
             f"{target[:100]} is not a module's name, such as pkg.train. For a file, leave -m out.", "usage"
@@ -244,9 +291,7 @@ def _run_script(
     source, first = ("", target) if is_module else (_read_script(path), str(path))
     script = cell_link.Script(source, [*map(os.fsencode, (first, *arguments))], is_module, shares)
     words = [*["-i"] * shares, *["-m"] * is_module, target, *arguments]
-    if is_fresh:
-        session.restart()
-    session.call(script, action=client_link.UserAction("script", messages.printable(shlex.join(words))))
+    return CellRequest(script, None, None, client_link.UserAction("script", messages.printable(shlex.join(words))))
 
 
 def _read_script(path: Path) -> str:

@@ -35,6 +35,8 @@ class ControlThread(threading.Thread):
                 self.executor.interrupt(order)
             case rank_link.StopAtStep():
                 self.executor.stop_at_step(order)
+            case rank_link.EndMap(cell):
+                self.executor.map_without_notebook = cell
             case rank_link.PrepareAbort(cell):
                 self.executor.prepare_abort()
                 self.channel.send(rank_link.AbortPrepared(cell))

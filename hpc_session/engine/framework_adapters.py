@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from hpc_session.engine import faults, launchers, patches, switches
-from hpc_session.engine.compat import lightning
+from hpc_session.engine.compat import accelerate, lightning
 from hpc_session.values import spawning
 
 Adapter = Callable[[Any], None]
@@ -60,29 +60,19 @@ def adapt_frameworks(on_all_ranks: Callable[[], bool] = lambda: True) -> None:
     Call it after `init_process_group`, and before importing them.
     """
     faults.connect(lambda message: print(getattr(message, "text", message), file=sys.stderr))
-    install(on_all_ranks, {})
+    install(on_all_ranks, lambda: None if on_all_ranks() else 1, {})
 
 
-def install(on_all_ranks: Callable[[], bool], more: dict[str, Adapter]) -> None:
+def install(is_whole: Callable[[], bool], world: accelerate.World, more: dict[str, Adapter]) -> None:
+    """`is_whole`: whether all ranks of its world run the cell."""
     on_cpu = dist.get_backend() == "gloo"
-    adapters: dict[str, Adapter] = {
-        "accelerate.launchers": functools.partial(launchers.adapt_accelerate, on_all_ranks),
-        **more,
-    }
-    switches.install("launchers", lambda: launchers.adapt_torch(on_all_ranks))
+    switches.install("launchers", lambda: launchers.adapt_torch(is_whole))
     spawning.install()
     if on_cpu:  # otherwise each rank silently trains a copy of its own
         os.environ["ACCELERATE_USE_CPU"] = "true"
-        adapters["accelerate.state"] = _accelerate_on_cpu
-    adapters |= lightning.adapters(on_cpu, on_all_ranks)
+    adapters = accelerate.AccelerateAdapter(world, on_cpu).adapters() | lightning.adapters(on_cpu, is_whole, world)
+    adapters["accelerate.launchers"] = functools.partial(launchers.adapt_accelerate, is_whole)
+    after_import(more)
     after_import(adapters)
     if sys.version_info >= (3, 14) and sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # only forked workers know classes from cells
-
-
-def _accelerate_on_cpu(module: Any) -> None:
-    # Unlike Accelerator, it doesn't read that variable.
-    def construct(original: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
-        original(state, True, **kwargs)
-
-    patches.wrap(module.PartialState, "__init__", construct)

@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from hpc_session.engine import faults, framework_adapters, switches
-from hpc_session.engine.compat import compiler
+from hpc_session.engine.compat import accelerate, compiler
 from hpc_session.engine.control_thread import ControlThread
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
@@ -108,9 +108,18 @@ def _run(request: forkserver_link.Fork, descriptors: list[int]) -> None:
         fail(error)
     executor.tracer.prove()
     group.prove_on_gpu()
-    framework_adapters.install(executor.is_on_all_ranks, step_adapters.for_modules(executor.observer))
+    _adapt_frameworks(executor)
     ready = rank_link.Progress("ready", cpus=len(os.sched_getaffinity(0)) if sys.platform == "linux" else None)
     app.serve(spec, request.controller, request.followed, executor, lambda: channel.send(ready), fail)
+
+
+def _adapt_frameworks(executor: Executor) -> None:
+    worlds, rank = executor.observer.worlds, executor.group.spec.rank
+    adapters = step_adapters.for_modules(executor.observer)
+    adapters["transformers.trainer"] = functools.partial(
+        accelerate.keep_checkpoints_apart, rank, lambda: worlds.size == 1, worlds.claim
+    )
+    framework_adapters.install(lambda: executor.is_on_all_ranks() or bool(worlds.size), worlds.for_frameworks, adapters)
 
 
 def _fail(channel: Channel, error: Exception) -> None:

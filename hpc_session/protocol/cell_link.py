@@ -9,12 +9,13 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from hpc_session.protocol.environment import EnvUpdate
+from hpc_session.protocol.map_link import MapTurn
 from hpc_session.protocol.messages import Message
 
 PACKET, OUTPUT = "hpc_packet", "hpc_event"
 STREAM = "stream"  # in a packet's metadata: the Jupyter session that it answers
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-BAR = "hpc_session_bar"  # in the metadata of a display that stands for a progress widget
+BAR = "hpc_session_bar"  # in the metadata of a display that stands for a progress widget: its kind
 ALIAS = "alias"  # in a widget's metadata: what its counterparts on the other ranks are known by
 OUTPUT_LIMIT = 990_000  # bytes of text in a cell, leaving room for the notes within 1 MB
 T = TypeVar("T")
@@ -44,6 +45,7 @@ class Unpack(Call[None]):
 
     sizes: list[int]
     path: bytes | None = None
+    is_local: bool = False  # that file is on the rank's own host
     broadcast: bool = False  # only rank 0 has it
 
 
@@ -115,8 +117,16 @@ class Debug(Call[None]):
     """Opens the frames that the latest cell has left."""
 
 
+class Map(Call[None]):
+    """The rank takes items from the notebook until there are no more. `map_link` has those messages."""
+
+    function: str  # its dotted name, where the user has given one
+    is_sent: bool  # the notebook has that function, and sends it first
+    folder: bytes  # for large values, if the rank can see it
+
+
 Transfer = CanRead | PutChunk | Unpack | Assign | Discard | Pack | GetChunk | WriteToFile
-AnyCall = Transfer | Script | LoadGpu | MeasureBandwidth | MeasureFabric | Summarize | Sync | Debug
+AnyCall = Transfer | Script | LoadGpu | MeasureBandwidth | MeasureFabric | Summarize | Sync | Debug | Map
 
 
 # To a rank
@@ -130,6 +140,8 @@ class Run(Message):
     shows_widgets: bool
     has_keyboard: bool = False
     env_update: EnvUpdate | None = None
+    world: int | None = None  # the size of the cell's own. 1: each rank is alone
+    is_lone_rank: bool = False  # no other runs the cell
 
 
 def shown_ranks(ranks: list[int] | None, show: list[int] | None, world_size: int) -> tuple[list[int], bool]:
@@ -168,6 +180,10 @@ class TooLarge(Message):
     size: int
 
 
+class StillWaiting(Message):
+    """In a map. It asks for a heartbeat, in case a message was lost."""
+
+
 class Result(Message):
     cell: int
     value: Any
@@ -179,5 +195,6 @@ class OutputEnd(Message):
 
 
 # The cell and its end travel in the packets of a stream. Output is not kept for that, and its loss is reported.
-CellEnd = Result | OutputEnd
-Output = Text | Flood | HiddenWidget | TooLarge
+ToRank = Run | MapTurn
+CellEnd = Result | OutputEnd | MapTurn
+Output = Text | Flood | HiddenWidget | TooLarge | StillWaiting

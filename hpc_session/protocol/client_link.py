@@ -69,7 +69,7 @@ class Registered(Message):
 class UserAction(Struct):
     """What a user did to the ranks, as far as `export` must know."""
 
-    kind: Literal["code", "push", "script", "sync"]
+    kind: Literal["code", "push", "script", "sync", "map"]
     text: str  # the code, the names with spaces between them, or the command
     name: str = ""  # such as "cell 7"
     env_update: EnvUpdate | None = None
@@ -85,6 +85,7 @@ class BeginCell(Message):
     in_background: bool = False
     is_post_mortem: bool = False  # which counts as idle
     awaits_loop: bool = False  # it has waited for a cell since before that was paused, so it waits for its end
+    world: int | None = None  # as in `cell_link.Run`
 
 
 class InterruptCell(Message):
@@ -200,6 +201,7 @@ class HistoryEntry(Struct):
     ranks: list[int] | None
     outcome: Outcome
     in_pause: bool = False
+    world: int | None = None
 
 
 class CellHistory(Message):

@@ -257,6 +257,12 @@ class StopAtStep(Message):
     lookahead: int = 0  # so many more steps may be made, to reach the end of an outer loop's body
 
 
+class EndMap(Message):
+    """The notebook that has the items is gone. The rank finishes the one that it has."""
+
+    cell: int
+
+
 class PrepareAbort(Message):
     """Some rank is about to abort NCCL's work. Trust no collective that completes from now on."""
 
@@ -273,6 +279,7 @@ class Recover(Message):
     generation: int | None  # None keeps the group
     cell: int | None = None  # the one that failed, if any
     may_copy: bool = False  # from one rank to another
+    world: int | None = None  # of that cell, if it had its own
 
 
 class Query(Message):
@@ -322,6 +329,7 @@ Order = (
     Probe
     | Interrupt
     | StopAtStep
+    | EndMap
     | PrepareAbort
     | Abort
     | Recover

@@ -65,6 +65,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     training_hooks: bool = True
     ranks_per_gpu: int = 1
     name: str | None = None
+    is_extra: bool = False  # it was started beside its notebook's first session
     rehearse: bool = False
     max_gpus: int | None = None
     max_time: int | None = None
@@ -87,6 +88,11 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def world_size(self) -> int | None:
         return self.devices and self.devices * self.ranks_per_gpu
+
+    @property
+    def slot(self) -> str:
+        """Its place among its notebook's sessions, which its saves go by too. The first one's is empty."""
+        return (self.name or "") if self.is_extra else ""
 
     @property
     def backend(self) -> str:

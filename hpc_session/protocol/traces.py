@@ -100,12 +100,16 @@ class Training(Struct, omit_defaults=True):
     has_stopped_on_step: bool = False  # the stop button has ended it where an iteration begins
 
 
+# What a rank has of a training: all of one that the ranks share, a part of it, or one that is its own.
+Holding = Literal["replica", "part", "own"]
+
+
 class OptimizerStatus(Struct):
     """An optimizer that has stepped."""
 
     name: str
     steps: int
-    is_whole: bool  # this rank has all of its state and its weights
+    holds: Holding
     is_half_updated: bool = False
 
 

@@ -54,12 +54,14 @@ def make_plan(
     job_name: str,
     dry_run: bool = False,
     module: str = node_script.AGENT,
+    taken: dict[str, str] | None = None,
 ) -> Plan:
     """`module` is what runs on each node."""
     site.require_open_files(request.world_size or 1)
     scheduler = choose(request, site, must_answer=not dry_run)
     request = containers.resolve(scheduler.resolve_tools(request, site), cwd)
     draft = Plan(request=request, scheduler=scheduler.name, cwd=cwd, module=module, seconds_left=request.time)
+    draft.taken = taken or {}
     draft.python, draft.rank_aliases = sys.version.split()[0], job_variables.aliases(request)
     plan = scheduler.plan(draft, site, folder, job_name)
     site.require_open_files(request.world_size or 1, not plan.here)

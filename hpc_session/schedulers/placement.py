@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpc_session.errors import HpcSessionError
@@ -43,17 +43,22 @@ class Placement:
 
 
 def assign(
-    reports: Iterable[NodeReport], request: Request, granted: Callable[[NodeReport], int | None] = lambda _: None
+    reports: Iterable[NodeReport],
+    request: Request,
+    granted: Callable[[NodeReport], int | None] = lambda _: None,
+    taken: Mapping[str, str] = {},
 ) -> list[Placement]:
     """The ranks of each GPU, contiguous by node. Nodes that are not needed get no placement.
 
-    `granted` is how many of a node's visible GPUs the job holds, where that is known.
+    `granted` is how many of a node's visible GPUs the job holds, where that is known. `taken` is as in a `Plan`.
     """
     nodes = sorted(reports, key=lambda node: (_natural(node.host), node.host, node.alias or ""))
     if request.cpu_ranks:
         sizes = spread(request.cpu_ranks, [request.cpu_ranks] * len(nodes[: request.nodes]))
     else:
-        room = [len(node.gpus[: granted(node)]) for node in nodes]
+        holders = [[name for gpu in node.gpus if (name := taken.get(gpu.uuid or ""))] for node in nodes]
+        room = [max(0, len(node.gpus[: granted(node)]) - len(its)) for node, its in zip(nodes, holders, strict=True)]
+        _require_left_over(sum(room), [name for its in holders for name in its], request)
         sizes = _gpu_counts(nodes, room, request)
     if (most := max(sizes, default=0) * (sharing := request.ranks_per_gpu)) > MAX_PER_NODE:
         raise HpcSessionError(f"{most} ranks on one machine are too many. Ask for at most {MAX_PER_NODE}.", "limit")
@@ -61,7 +66,7 @@ def assign(
     first = 0
     for node, size in zip(nodes, sizes, strict=False):
         if size:
-            gpus = () if request.cpu_ranks else free_first(node.gpus, size)
+            gpus = () if request.cpu_ranks else free_first([gpu for gpu in node.gpus if gpu.uuid not in taken], size)
             placements.append(Placement(node, len(placements), first, size * sharing, gpus, sharing))
             first += size * sharing
     require_distinct((gpu.uuid, place.node.host) for place in placements for gpu in place.gpus)
@@ -84,6 +89,16 @@ def spread(total: int, room: Sequence[int]) -> list[int]:
                 sizes[index] += 1
                 total -= 1
     return sizes
+
+
+def _require_left_over(left: int, holders: list[str], request: Request) -> None:
+    if holders and left < (request.gpus or 1):
+        remedy = f"Use --gpus {left}, or give" if left else "Use --cpu-ranks 1, or give"
+        raise HpcSessionError(
+            f"This notebook has {len(holders)} of these GPUs in session {some(dict.fromkeys(holders))}, which leaves "
+            f"{left or 'none'}. {remedy} that session fewer.",
+            "devices",
+        )
 
 
 def _gpu_counts(nodes: Sequence[NodeReport], room: list[int], request: Request) -> list[int]:

@@ -42,6 +42,7 @@ class Plan(Struct, kw_only=True):
     rank_aliases: dict[str, str] = {}  # more variables for each rank, each with torchrun's name for it
     hosts: list[str] = []  # where known in advance
     grants: dict[str, Grant] = {}  # of the notebook's own job
+    taken: dict[str, str] = {}  # the GPUs of the notebook's other sessions, by UUID, each with its session's name
     awaits_grant: bool = False  # a new job's agents may see GPUs that aren't the job's
     seconds_left: int | None = None
     grace: int = 30  # seconds between the scheduler's signal and its kill

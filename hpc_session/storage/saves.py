@@ -168,8 +168,9 @@ def find_all() -> tuple[list[StoredSave], list[str]]:
     return sorted(found, key=lambda save: save.manifest.created), problems
 
 
-def of_notebook(owner: Owner | None, cwd: str) -> list[StoredSave]:
-    return [save for save in find_all()[0] if save.belongs_to(owner, cwd)]
+def of_notebook(owner: Owner | None, cwd: str, slot: str) -> list[StoredSave]:
+    """Of one of its sessions, and of the earlier ones in that place."""
+    return [save for save in find_all()[0] if save.belongs_to(owner, cwd) and save.manifest.request.slot == slot]
 
 
 def of_session(record: records.Record) -> list[StoredSave]:
@@ -227,7 +228,7 @@ def tidy(folder: Path, record: records.Record) -> None:
     for path in _entries(folder):
         if OWN_FILE.fullmatch(path.name) and path.name not in save.manifest.files:
             path.unlink(missing_ok=True)
-    for old in surplus(of_notebook(save.manifest.owner, save.manifest.cwd)):
+    for old in surplus(of_notebook(save.manifest.owner, save.manifest.cwd, save.manifest.request.slot)):
         if str(old.folder) != record.restored_from and not save.manifest.is_backup:  # which a restore follows
             delete(old.folder)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpc_session.client import frontend
-from hpc_session.client.api import own
+from hpc_session.client.own_sessions import own
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol.request import flag
 from hpc_session.ui import parser
@@ -29,7 +29,7 @@ def runs_on_ranks(cell: str, is_auto: bool | None = None) -> bool:
     if re.match(r"%%ddp\b", head):
         return True
     return (
-        (own.auto if is_auto is None else is_auto)
+        (own.auto is not None if is_auto is None else is_auto)
         and bool(head)
         and not _NEVER_AUTO.match(head)
         and not _OWN_HELP.fullmatch(cell)
@@ -70,13 +70,13 @@ class Router:
         self.cell_number, self.is_auto_cell = 0, False
         self.error_before_ranks = id(None)  # the notebook's last one, when the latest rank cell began
         self.local_cells: list[str] = []  # those with code of the user's, for `export` to name
-        self._depth, self._is_wrapped = 0, False
+        self._depth, self._is_wrapped, self._cell = 0, False, ""
         shell.input_transformers_cleanup.insert(0, self._route)
         shell.events.register("pre_run_cell", self._enter)
         shell.events.register("post_run_cell", self._leave)
 
     def _enter(self, info: Any) -> None:
-        self._depth += 1
+        self._depth, self._cell = self._depth + 1, info.raw_cell.replace("\\\n", " ")
         is_users = self._depth == 1 and not self._is_the_editors()
         if is_users and not runs_on_ranks(info.raw_cell) and _CODE.search(info.raw_cell):
             self.local_cells.append(f"cell {self.cell_number}")
@@ -84,6 +84,11 @@ class Router:
         if self._depth == 1 or not self._is_wrapped:  # %%capture runs the rest of its cell as another
             self.first_line, self._is_wrapped = 1 + (head[0].count("\n") if head else 0), bool(head and head[1])
         self.is_auto_cell = not head and runs_on_ranks(info.raw_cell)
+
+    def assigns(self, line: str) -> bool:
+        """Whether the running cell has this `%hpc_ddp` line only after an equals sign. IPython doesn't say."""
+        found = re.findall(rf"(?m)^[^#\n]*?(=\s*)?%hpc_ddp\s+{re.escape(line.strip())}\s*$", self._cell)
+        return bool(found) and all(found)
 
     def note_rank_cell(self) -> None:
         self.error_before_ranks = id(getattr(sys, "last_value", None))
@@ -124,7 +129,7 @@ def install_debugger(shell: Any, router: Router) -> None:
     local = shell.debugger
 
     def is_theirs() -> bool:
-        error, session = getattr(sys, "last_value", None), own.live()
+        error, session = getattr(sys, "last_value", None), own.live(own.latest)
         if not session or isinstance(error, HpcSessionError | Interrupted):
             return bool(session)
         # A background cell's failure raises nothing here.
@@ -135,7 +140,7 @@ def install_debugger(shell: Any, router: Router) -> None:
             local(force)
         elif force or shell.call_pdb:
             try:
-                own.require()[1].debug()
+                own.require(own.latest).session.debug()
             except (HpcSessionError, Interrupted) as error:  # under %pdb, IPython is still showing the earlier one
                 frontend.say(str(error), "stderr")
 
@@ -160,7 +165,8 @@ def _own_matches(line: str) -> list[str]:
 
 
 def _ask_rank_0(kind: str, code: str, cursor: int, **more: Any) -> dict[str, Any] | None:
-    session, line = own.live(), code[:cursor].rpartition("\n")[2]
+    head, line = re.match(r"\s*%%ddp\b(?:.*--on[ =]+(\S+))?", code), code[:cursor].rpartition("\n")[2]
+    session = own.live(own.slot_of(head[1] if head else own.auto or None))
     if not session or not runs_on_ranks(code) or line.startswith(("%hpc_ddp", "%%")):
         return None
     blanked = re.sub(r"\A\s*%%ddp.*", lambda head: re.sub(r".", "#", head[0]), code)  # keeps every position

@@ -1,38 +1,78 @@
 """`%hpc_ddp`, `%%ddp` and `%%local`."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from IPython.core.magic import no_var_expand
 from IPython.display import display
 
-from hpc_session.client import api, frontend
-from hpc_session.client.api import own
+from hpc_session.client import api, frontend, own_sessions
 from hpc_session.client.attachment import Attachment, CellRequest
 from hpc_session.client.cells import missing_names
 from hpc_session.client.commands import ending, profiling, saving, wait
-from hpc_session.errors import HpcSessionError
+from hpc_session.client.own_sessions import FIRST, Held, own
+from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol.request import flag
 from hpc_session.storage import records
 from hpc_session.ui import editing, monitor, parser, shared_commands
 from hpc_session.ui.parser import Invocation
-from hpc_session.util.wording import some
+from hpc_session.util.wording import join, some
 from hpc_session.values import functions
+
+_NOT_BY_NAME = ("attach", "compare")  # their first word is not one of this kernel's sessions
 
 
 class Magics:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.router = editing.Router(shell)
+        self._slot: str | None = None  # of the session that the running command or rank cell is for
+        self._stopped_map: Interrupted | None = None
+
+    @contextlib.contextmanager
+    def _choosing(self, name: str | None) -> Iterator[str]:
+        """A command inside a rank cell means that cell's session."""
+        if self._stopped_map:
+            raise self._stopped_map
+        outer = self._slot
+        self._slot = slot = own.slot_of(name) if name is not None or outer is None else outer
+        try:
+            with frontend.about(slot):
+                yield slot
+        finally:
+            self._slot = outer
+
+    def _own(self) -> Held:
+        return own.require(self._slot or FIRST)
 
     def hpc_ddp(self, line: str) -> Any:
         call = parser.parse_magic(line, self.shell.user_ns)
-        return getattr(self, f"_{call.name}", _perform)(call)
+        call.is_assigned = self.router.assigns(line)
+        name = call.options.pop("on", None)
+        if parser.COMMANDS.get(call.name, parser.CELL).usage.startswith("[NAME") and call.name not in _NOT_BY_NAME:
+            if name and call.first not in (None, name):
+                raise HpcSessionError("Name the session once, either by itself or with --on.", "usage")
+            if call.first and own.get(own.slot_of(call.first)):
+                name, call.arguments = call.first, []
+        with self._choosing(name):
+            return getattr(self, f"_{call.name}", self._perform)(call)
 
     def ddp(self, line: str, cell: str) -> None:
-        words = parser.split(line, self.shell.user_ns)
-        call = parser.parse_options("ddp", parser.CELL, words, "%%ddp")
+        call = parser.parse_options("ddp", parser.CELL, parser.split(line, self.shell.user_ns), "%%ddp")
+        with self._choosing(call.options.get("on", (own.auto or None) if self.router.is_auto_cell else None)) as slot:
+            own.latest = slot
+            self._run_cell(call, cell)
+
+    def after_cell(self, result: Any) -> None:
+        """A map that was stopped has returned its results. Its cell fails only now, so that Run All stops."""
+        if result is not None and self._stopped_map and result.error_in_exec is None:
+            result.error_in_exec = self._stopped_map
+        self._stopped_map = None
+
+    def _run_cell(self, call: Invocation, cell: str) -> None:
         segments = list(editing.segments(cell, self.router.first_line, is_auto := self.router.is_auto_cell))
         self.router.note_rank_cell()
         trace = Path(call.options["trace"]).expanduser() if "trace" in call.options else None
@@ -45,6 +85,8 @@ class Magics:
                 )
             if len(later) > 1:
                 raise HpcSessionError("Give --background or --before-end, not both.", "usage")
+            if later == ["before_end"] and call.options.keys() & {"independent", "world"}:
+                raise HpcSessionError("A --before-end cell runs in the session's world. Use --ranks instead.", "usage")
             if any(editing.is_local(code, is_auto) for _, code in segments):
                 raise HpcSessionError(
                     f"A {flag(later[0])} cell can't hold a %hpc_ddp line. Move it to another cell.", "usage"
@@ -71,8 +113,9 @@ class Magics:
 
     def _prepare(self, call: Invocation, code: str, first_line: int) -> tuple[Attachment, CellRequest]:
         ranks, show, name = call.options.get("ranks"), call.options.get("show"), f"cell {self.router.cell_number}"
-        attachment = own.require()[0]
-        return attachment, attachment.prepare(code, ranks, show, name, first_line)
+        attachment = self._own().attachment
+        order = attachment.prepare(code, ranks, show, name, first_line)
+        return attachment, attachment.give_world(order, "independent" in call.options, call.options.get("world"))
 
     def local(self, line: str, cell: str) -> None:
         """Runs this cell in the notebook itself. It is only needed after `%hpc_ddp auto on`."""
@@ -83,42 +126,67 @@ class Magics:
         frontend.say(parser.help_text("magic"))
 
     def _start(self, call: Invocation) -> None:
-        if api.start(**call.options) and own.attachment:
-            monitor.show(own.attachment.record)
+        with frontend.about(FIRST):  # it has its own way of choosing
+            session = api.start(**call.options)
+        if session:
+            monitor.show(own.require(own.slot_of(session.name)).attachment.record)
 
     def _attach(self, call: Invocation) -> None:
         session = api.attach(call.first)
-        frontend.say(f"Attached to session {session.name}, with its variables.")
-        monitor.show(own.require()[0].record)
+        for each in own.all_live():
+            if each.record.name == session.name or not call.first:
+                how = f" Choose it with `--on {each.slot}`." if each.slot else ""
+                frontend.say(f"Attached to session {each.record.name}, with its variables.{how}")
+                monitor.show(each.record)
 
     def _monitor(self, call: Invocation) -> None:
-        monitor.show(shared_commands.target(call, _own_record(call)))
+        monitor.show(shared_commands.target(call, self._record(call)))
 
     def _stop(self, call: Invocation) -> None:
-        if not own.attachment and not call.first and "all" not in call.options:
+        is_named = call.first or "all" in call.options
+        if not is_named and not self._slot and not own.held:
             call.arguments = api.left_behind()
+        is_named = is_named or not (self._slot or own.held)
         try:
-            shared_commands.perform(call, own.attachment.record if own.attachment else None)
+            shared_commands.perform(call, None if is_named else self._record(call))
         finally:
-            if own.attachment and not own.live():
-                own.attachment.close_if_ended()
-                own.auto = False
+            for slot in [slot for slot in own.held if not own.live(slot)]:
+                own.held[slot].attachment.close_if_ended()
+                own.auto = None if own.auto == slot else own.auto
+        if not self._slot and not call.first and (others := [each.slot for each in own.all_live() if each.slot]):
+            frontend.say(f"Still running: {join(others)}. `%hpc_ddp stop --on {others[0]}` ends that.", "stderr")
 
     def _wait(self, call: Invocation) -> None:
-        if own.attachment and call.first in (None, own.attachment.record.name):
-            return wait.wait_for_own(own.attachment)
-        _perform(call)
+        if not call.first and (attachment := own.get(self._slot or FIRST)):
+            return wait.wait_for_own(attachment)
+        self._perform(call)
+
+    def _map(self, call: Invocation) -> list[Any]:
+        session, (function, expression) = self._own().session, call.arguments
+        try:
+            items = eval(expression, self.shell.user_ns)
+        except (NameError, SyntaxError) as error:
+            hint = missing_names.hint_for_notebook(self._own().attachment.record, getattr(error, "name", None) or "")
+            raise HpcSessionError(f"map takes its items from the notebook: {error}. {hint}".strip(), "usage") from None
+        try:
+            return session.map(function, items, **call.options)
+        except Interrupted as stop:
+            if not session.results:
+                raise
+            frontend.say(f"{stop}\nThe results that had finished are kept.", "stderr")
+            self._stopped_map = stop
+            return session.results
 
     def _peek(self, call: Invocation) -> Any:
-        return own.require()[1].peek(call.arguments[0], rank=call.options.get("rank", 0))
+        return self._own().session.peek(call.arguments[0], rank=call.options.get("rank", 0))
 
     def _debug(self, call: Invocation) -> None:
-        own.require()[1].debug(rank=call.options.get("rank"))
+        self._own().session.debug(rank=call.options.get("rank"))
 
     def _restart(self, call: Invocation) -> None:
-        if call.first and not (own.attachment and call.first == own.attachment.record.name):
+        if call.first:
             return shared_commands.perform(call)
-        attachment = own.require()[0]
+        attachment = self._own().attachment
         if "keep" in call.options:
             return saving.restart_keeping(
                 attachment.record, lambda: attachment.announce(attachment.restart(keeps=True))
@@ -126,48 +194,57 @@ class Magics:
         attachment.announce(attachment.restart())
 
     def _save(self, call: Invocation) -> None:
-        shared_commands.perform(call, None if "session" in call.options else _own_record(Invocation(call.name)))
+        shared_commands.perform(call, None if "session" in call.options else self._record(Invocation(call.name)))
 
     def _restore(self, call: Invocation) -> None:
-        before = own.attachment
-        api.restore(call.first, trust="trust" in call.options)
-        if own.attachment is not before:
-            monitor.show(own.require()[0].record)
+        before = own.get(self._slot or FIRST)
+        api.restore(call.first, trust="trust" in call.options, on=self._slot or None)
+        if (attachment := self._own().attachment) is not before:
+            monitor.show(attachment.record)
 
     def _auto(self, call: Invocation) -> None:
         if (choice := call.arguments[0].lower()) not in ("on", "off"):
             raise HpcSessionError("Usage: %hpc_ddp auto on|off", "usage")
         if choice == "on":
-            own.require()
-        own.auto = choice == "on"
-        frontend.say("Plain cells run on the ranks; `%%local` ones here." if own.auto else "Plain cells run here.")
+            self._own()
+        own.auto = self._slot if choice == "on" else None
+        frontend.say(
+            "Plain cells run on the ranks; `%%local` ones here." if choice == "on" else "Plain cells run here."
+        )
 
     def _push(self, call: Invocation) -> None:
-        own.require()[1].push(*_names(call))
+        session = self._own().session
+        (session.split if "split" in call.options else session.push)(*_names(call))
 
-    def _pull(self, call: Invocation) -> None:
+    def _pull(self, call: Invocation) -> Any:
+        """A dotted name has no variable to go into, so it is returned."""
         names = _names(call)
-        values = own.require()[1].pull(*names, rank=call.options.get("rank", 0), gather="gather" in call.options)
-        self.shell.user_ns.update(zip(names, values if len(names) > 1 else [values], strict=True))
+        values = self._own().session.pull(*names, **call.options)
+        if call.is_assigned:
+            return values
+        pairs = list(zip(names, values if len(names) > 1 else [values], strict=True))
+        self.shell.user_ns.update(pair for pair in pairs if "." not in pair[0])
+        dotted = tuple(value for name, value in pairs if "." in name)
+        return dotted[0] if len(dotted) == 1 else dotted or None
 
     def _compare(self, call: Invocation) -> None:
-        own.require()[1].compare(*_names(call))
+        self._own().session.compare(*_names(call))
 
     def _sync(self, call: Invocation) -> None:
-        own.require()[1].sync(*_names(call), source=call.options.get("from", 0))
+        self._own().session.sync(*_names(call), source=call.options.get("from", 0))
 
     def _check(self, _: Invocation) -> None:
-        own.require()[1].check()
+        self._own().session.check()
 
     def _export(self, call: Invocation) -> None:
         if len(call.arguments) > 1:
-            return _perform(call)
+            return self._perform(call)
         if others := call.options.keys() - {"force"}:
             option = flag(min(others))
             raise HpcSessionError(
                 f"{option} needs the saved notebook: `%hpc_ddp export NOTEBOOK.ipynb FILE.py ...`.", "usage"
             )
-        own.require()[1].export(call.arguments[0], force="force" in call.options)
+        self._own().session.export(call.arguments[0], force="force" in call.options)
         if local := self.router.local_cells:
             frontend.say(f"Not carried over: what ran in the notebook itself, in {some(local, 40)}")
 
@@ -175,25 +252,25 @@ class Magics:
         if "help" in call.options:
             return frontend.say(parser.RUN_HELP)
         script, *arguments = call.arguments
-        switches = {name: name in call.options for name in ("module", "interactive", "fresh")}
-        own.require()[1].run_script(script, *arguments, **switches)
+        self._own().session.run_script(script, *arguments, **call.options)
 
+    def _perform(self, call: Invocation) -> None:
+        shared_commands.perform(call, self._record(call))
 
-def _perform(call: Invocation) -> None:
-    shared_commands.perform(call, _own_record(call))
-
-
-def _own_record(call: Invocation) -> records.Record | None:
-    """After a kernel's restart it is the session that this notebook had. Its output outlasts it."""
-    if own.attachment:
-        return own.attachment.record
-    if call.first or call.name in ("list", "saves", "doctor", "export"):
-        return None
-    found = api.of_this_notebook()
-    live = [record for record in found if not records.is_over(record)]
-    if not (meant := live or (found if call.name in ("logs", "wait") else [])):
-        raise api.no_session(call.name)
-    return meant[-1]
+    def _record(self, call: Invocation) -> records.Record | None:
+        """After a kernel's restart it is the session that this notebook had. Its output outlasts it."""
+        slot = self._slot or FIRST
+        if attachment := own.get(slot):
+            return attachment.record
+        if call.first or call.name in ("list", "saves", "doctor", "export"):
+            return None
+        found = [record for record in own_sessions.of_this_notebook() if slot in (record.request.slot, record.name)]
+        live = [record for record in found if not records.is_over(record)]
+        if not (meant := live or (found if call.name in ("logs", "wait") else [])):
+            if slot or own.held:
+                self._own()  # which says what there is
+            raise api.no_session(call.name)
+        return meant[-1]
 
 
 def _names(call: Invocation) -> list[str]:
@@ -201,16 +278,18 @@ def _names(call: Invocation) -> list[str]:
 
 
 def _tell_kept_news() -> None:
-    if own.attachment:
-        own.attachment.connection.tell_kept_news()
+    for attachment, _ in own.held.values():
+        attachment.connection.tell_kept_news()
 
 
 def _explain_missing_name(result: Any) -> None:
     error = getattr(result, "error_in_exec", None)
-    if type(error) is not NameError or not error.name or not (session := own.live()):
+    if type(error) is not NameError or not error.name:
         return
-    if hint := missing_names.hint_for_notebook(session.record, error.name):
-        frontend.say(hint, "stderr")
+    for session in own.all_live():
+        with frontend.about(session.slot):
+            if hint := missing_names.hint_for_notebook(session.record, error.name):
+                frontend.say(hint, "stderr")
 
 
 def load(shell: Any) -> None:
@@ -221,6 +300,7 @@ def load(shell: Any) -> None:
     Magics.ddp.__doc__ = (
         f"%%ddp {parser.CELL.usage}\n\nRuns this cell on every rank, or on --ranks. --show chooses whose output "
         "appears.\n--background returns at once. --before-end keeps the cell, and runs it before the session ends."
+        "\n--independent makes each rank a world of one, and --world one of the first N. --on names a second session."
         "\n--profile shows where its time goes, and --trace also writes a trace for Perfetto."
         "\nRanks begin with torch, dist, DDP, rank, local_rank, world_size and device."
     )
@@ -232,7 +312,8 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", lambda _: functions.forget_replaced())
     shell.events.register("post_run_cell", lambda _: _tell_kept_news())
     shell.events.register("post_run_cell", _explain_missing_name)
+    shell.events.register("post_run_cell", magics.after_cell)
     editing.install_completion(shell)
     editing.install_debugger(shell, magics.router)
-    if not own.attachment and (news := api.news_of_this_notebook()):
+    if not own.held and (news := own_sessions.news_of_all()):
         frontend.say(news, "stderr")

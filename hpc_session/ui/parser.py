@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from hpc_session.errors import HpcSessionError, nearest
@@ -12,6 +12,7 @@ from hpc_session.settings.options import ALIASES, DEVICES, OPTIONS, SCHEDULER_CH
 
 Where = Literal["magic", "shell"]
 MAX_LINE = 100_000
+_AROUND_PYTHON = re.compile(r"^--[a-z]{2,}[ =]+\S+\s|\s--(ranks?|show|on)[ =]+\S+(?=\s*(#.*)?$)")  # an option
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,36 @@ COMMANDS = {
     "stacks": Command("[NAME]", "where each rank is now"),
     "check": Command("", "load each GPU in turn; measure speed and bandwidth", "magic", {}, (0, 0)),
     "auto": Command("on|off", "send plain cells to the ranks; %%local stays in the notebook", "magic", {}, (1, 1)),
-    "push": Command("NAME...", "copy variables to every rank", "magic", {}, (1, MAX_LINE)),
-    "pull": Command(
-        "NAME... [--rank N|all] [--gather]",
-        "copy variables from rank 0; --gather joins shards",
+    "push": Command(
+        "NAME... [--split]",
+        "copy variables to every rank; --split gives each its own part",
         "magic",
-        {"rank": True, "gather": False},
+        {"split": False},
         (1, MAX_LINE),
+    ),
+    "pull": Command(
+        "NAME... [--rank N|all] [--gather|--concat]",
+        "copy variables from rank 0; --gather joins shards, and --concat the ranks' parts",
+        "magic",
+        {"rank": True, "gather": False, "concat": False},
+        (1, MAX_LINE),
+    ),
+    "map": Command(
+        "FUNCTION ITEMS [--ranks N] [--show N]",
+        "call a function with each item, on the next free rank",
+        "magic",
+        {"ranks": True, "show": True},
+        (2, 2),
     ),
     "compare": Command("[NAME...]", "say whether variables are equal on all ranks", "magic", {}, (0, MAX_LINE)),
     "sync": Command(
         "NAME... [--from N]", "copy variables from rank 0 to the others", "magic", {"from": True}, (1, MAX_LINE)
     ),
     "run": Command(
-        "[-i] [--fresh] SCRIPT|-m MODULE [ARG...]", "run a script written for torchrun", "magic", {"fresh": False}
+        "[OPTION...] SCRIPT|-m MODULE [ARG...]",
+        "run a script written for torchrun",
+        "magic",
+        {"fresh": False, "background": False, "show": True},
     ),
     "export": Command(
         "[NOTEBOOK.ipynb] FILE.py [--force] [OPTION...]",
@@ -99,11 +116,15 @@ COMMANDS = {
     "tutorial": Command("DIR", "copy the course's notebooks into a folder", "shell", {}, (1, 1)),
     "class": Command("DIR [--once]", "a live table of students' sessions", "shell", {"once": False}, (1, 1)),
 }
+# In a notebook, the others take --on. `start` has --name for that.
+_OF_NO_SESSION = ("start", "attach", "list", "saves", "doctor")
 CELL = Command(
-    "[--ranks 0,2-3] [--show all|0|...] [--background|--before-end|--profile [--trace FILE]]",
+    "[--ranks 0,2-3] [--independent|--world N] [--show all|0|...] [--on NAME] "
+    "[--background|--before-end|--profile [--trace FILE]]",
     "",
     "magic",
-    {"ranks": True, "show": True, "background": False, "before_end": False, "profile": False, "trace": True},
+    dict.fromkeys(("ranks", "show", "world", "on", "trace"), True)
+    | dict.fromkeys(("independent", "background", "before_end", "profile"), False),
     (0, 0),
 )
 RUN_HELP = f"""Usage: %hpc_ddp run {COMMANDS["run"].usage}
@@ -111,9 +132,12 @@ RUN_HELP = f"""Usage: %hpc_ddp run {COMMANDS["run"].usage}
 Runs a script on the ranks as torchrun would: with its current code, in the notebook's folder, and with nothing left
 from an earlier run. All that follows the script's name is passed to it, so `run train.py --help` shows its own help.
 
-  -m MODULE  run a module, as `python -m` does
-  -i         run among the rank cells' variables, and keep the script's own
-  --fresh    restart the ranks first, which loses their variables"""
+  -m MODULE     run a module, as `python -m` does
+  -i            run among the rank cells' variables, and keep the script's own
+  --fresh       restart the ranks first, which loses their variables
+  --background  return at once; `%hpc_ddp wait` follows it
+  --show N      show only these ranks' output
+  --on NAME     run in this one of the notebook's sessions"""
 PROGRAM = {"magic": "%hpc_ddp", "shell": "hpc-ddp"}
 
 
@@ -122,6 +146,7 @@ class Invocation:
     name: str
     arguments: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    is_assigned: bool = False  # as in `x = %hpc_ddp pull y`
 
     @property
     def first(self) -> str | None:
@@ -129,7 +154,10 @@ class Invocation:
 
 
 def commands(where: Where) -> dict[str, Command]:
-    return {name: command for name, command in COMMANDS.items() if command.only in (None, where)}
+    found = {name: command for name, command in COMMANDS.items() if command.only in (None, where)}
+    for name in found.keys() - _OF_NO_SESSION if where == "magic" else ():
+        found[name] = replace(found[name], options={**found[name].options, "on": True})
+    return found
 
 
 def parse(words: Sequence[str], where: Where) -> Invocation:
@@ -167,8 +195,10 @@ class _Once(argparse.Action):
 def _parse_run(words: list[str]) -> Invocation:
     """As for Python, our options end at the script's name."""
     parser = _Parser(f"%hpc_ddp run {COMMANDS['run'].usage}")
-    for names in (("-m", "--module"), ("-i", "--interactive"), ("--fresh",), ("-h", "--help")):
+    for names in (("-m", "--module"), ("-i", "--interactive"), ("--fresh",), ("--background",), ("-h", "--help")):
         parser.add_argument(*names, action="store_true")
+    for name in ("--show", "--on"):
+        parser.add_argument(name, action=_Once)
     parser.add_argument("words", nargs=argparse.REMAINDER)
     found, unknown = parser.parse_known_args(words)
     arguments = vars(found).pop("words", [])
@@ -183,12 +213,16 @@ def _parse_run(words: list[str]) -> Invocation:
 
 
 def parse_magic(line: str, variables: dict[str, Any]) -> Invocation:
-    """What follows `peek` is Python, which a shell's rules would spoil."""
-    if not (match := re.fullmatch(r"\s*peek\s+(?!--help\s*$)(\S.*)", line, re.DOTALL)):
+    """What follows `peek` or `map` is Python, which a shell's rules would spoil."""
+    if not (match := re.fullmatch(r"\s*(peek|map)\s+(?!--help\s*$)(\S.*)", line, re.DOTALL)):
         return parse(split(line, variables), "magic")
-    option = re.search(r"^--rank[ =]+\S+\s|\s--rank[ =]+\S+(?=\s*(#.*)?$)", match[1])
-    call = parse(["peek", "EXPR", *split(option[0] if option else "", variables)], "magic")
-    call.arguments = [match[1].replace(option[0], " ") if option else match[1]]
+    name, rest, options = match[1], match[2], []
+    while option := _AROUND_PYTHON.search(rest):
+        options += split(option[0], variables)
+        rest = f"{rest[: option.start()]} {rest[option.end() :]}".strip()
+    arguments = rest.split(maxsplit=1) if name == "map" else [rest]
+    call = parse([name, *["PYTHON"] * len(arguments), *options], "magic")
+    call.arguments = arguments
     return call
 
 
@@ -285,6 +319,7 @@ def help_text(where: Where) -> str:
         return "\n".join([*lines, "", "Without a name, a command means the only live session."])
     lines += ["", "Options of start:"]
     lines += [f"  {f'{flag(key)} {o.value}':<26} {o.help}" for key, o in OPTIONS.items() if key in _START]
+    lines += ["", "A second session is started with --name. Commands and cells choose it with --on NAME."]
     lines += ["", f"%%ddp {CELL.usage} runs a cell on the ranks."]
     return "\n".join([*lines, "Example: %hpc_ddp start --gpus 8 --time 2h"])
 
@@ -299,4 +334,5 @@ def completions(words: Sequence[str]) -> list[str]:
         return list(DEVICES)
     if words[0] == "auto":
         return ["on", "off"]
-    return [flag(key) for key in COMMANDS[words[0]].options] if words[0] in COMMANDS else []
+    command = commands("magic").get(words[0])
+    return list(map(flag, command.options)) if command else []

@@ -143,7 +143,7 @@ class NotebookReader:
     def __init__(self) -> None:
         self.program = Program()
         self.options: dict[str, Any] = {}  # of the last `start`
-        self._is_auto = False
+        self._is_auto = self._is_running = False
         self._constants: dict[str, Any] = {}  # which a magic's line may use, as in --gpus $n
         self._globals: set[str] = set()  # any call may change these
 
@@ -165,6 +165,10 @@ class NotebookReader:
         call = parser.parse_options("ddp", parser.CELL, words, "%%ddp")
         if "before_end" in call.options:
             return self.program.leave_out_before_end(name)
+        if call.options.get("on") not in (None, self.options.get("name")):
+            return self.program.leave_out_cell(name, f"--on {call.options['on']}", code)
+        if call.options.keys() & {"independent", "world"}:
+            return self.program.leave_out_world(name, code)
         try:
             chosen = call.options.get("ranks", "all")
             ranks = None if chosen.lower() == "all" else parse_ranks(chosen, MAX_RANKS)
@@ -180,6 +184,10 @@ class NotebookReader:
             self.program.warnings.append(
                 f"Check {name}: it is in the script, but it ended with an error when it last ran."
             )
+
+    def _is_another_session(self, name: str | None) -> bool:
+        """Only the first one's cells are exported."""
+        return self._is_running and name not in (None, self.options.get("name"))
 
     def _read_local_cell(self, text: str, name: str) -> None:
         """Takes from it what the ranks follow, and names it if it has anything else."""
@@ -230,6 +238,9 @@ class NotebookReader:
         return value + _COMPUTED * any(isinstance(self._constants.get(name), _Computed) for name in used)
 
     def _read_command(self, call: parser.Invocation, line: str, name: str) -> None:
+        if self._is_another_session(call.options.get("name" if call.name == "start" else "on")):
+            return
+        self._is_running = call.name == "start" or (self._is_running and call.name != "stop")
         if call.name in ("start", "restart") and self.program.has_cells:
             self.program.lost.append(
                 f"the fresh ranks of {name}; in the job, later cells see the earlier ones' variables"
@@ -242,7 +253,7 @@ class NotebookReader:
         elif call.name == "push":
             names = [each for word in call.arguments for each in word.split(",") if each]
             self.program.leave_out_push(names)
-        elif call.name in ("run", "sync", "interrupt"):
+        elif call.name in ("run", "map", "sync", "interrupt"):
             self.program.leave_out_command(line, name)
 
     def _read_statement(self, statement: ast.stmt) -> bool:

@@ -1,7 +1,11 @@
 """Ranks, lists, counts and endings, as messages name them."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
+
+# Not those that are about no session, or that name one.
+_COMMAND = re.compile(r"`(%%ddp|%hpc_ddp (?!(?:saves|list|doctor|attach)\b|stop \w)\w+)(?![^`]*--(?:on|name) )(?=[ `])")
 
 
 def _runs(ranks: Iterable[int]) -> list[list[int]]:
@@ -26,6 +30,11 @@ def ranks_do(ranks: Iterable[int], singular: str, plural: str) -> str:
     return f"{name_ranks(listed)} {singular if len(listed) == 1 else plural}"
 
 
+def name_world(size: int | None) -> str:
+    """Where something was made, by the size of that cell's world. None is the session's."""
+    return {None: "for all ranks", 1: "for one rank alone"}.get(size, f"with `--world {size}`")
+
+
 def some(names: Iterable[str], most: int = 8) -> str:
     listed = list(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
@@ -48,3 +57,10 @@ def how_it_ended(status: int) -> str:
 
 def short_host(host: str) -> str:
     return host.partition(".")[0]
+
+
+def for_session(text: str, slot: str) -> str:
+    """Advice for a notebook's second session. As it stands, it would act on the first."""
+    if not slot:
+        return text
+    return _COMMAND.sub(lambda found: f"{found[0]} {'--name' if found[1].endswith(' start') else '--on'} {slot}", text)

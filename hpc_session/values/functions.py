@@ -35,12 +35,17 @@ def is_of_a_cell(value: Any) -> bool:
     return is_main and namespace().get(value.__qualname__) is value
 
 
+def is_own(name: str) -> bool:
+    """Whether this side has such a variable, other than one that only came along."""
+    here = namespace()
+    return name in here and not (name in _supplied and here[name] is _supplied[name])
+
+
 def offer(needs: dict[str, Any]) -> None:
     """While values arrive: takes those that this side has not defined itself."""
-    here = namespace()
     for name, value in needs.items():
-        if name not in here or (name in _supplied and here[name] is _supplied[name]):
-            here[name] = _arriving[name] = value
+        if not is_own(name):
+            namespace()[name] = _arriving[name] = value
 
 
 def _set_state(original: Callable[..., None], function: Any, state: tuple[Any, dict[str, Any]]) -> None:

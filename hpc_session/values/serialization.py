@@ -1,5 +1,6 @@
 """Variables as bytes, for `push` and `pull`. It uses torch only where the values already have."""
 
+import contextlib
 import importlib
 import io
 import marshal
@@ -10,13 +11,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import MAGIC_NUMBER
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType, NoneType
 from typing import Any
 
 import cloudpickle
 
 from hpc_session.errors import HpcSessionError, nearest
 from hpc_session.util.units import format_bytes
+from hpc_session.util.wording import some
 from hpc_session.values import functions
 
 LIMIT = 8 << 30
@@ -24,6 +26,7 @@ CHUNK = 8 << 20
 _ALIGNMENT = 64
 _SHARDED = {"DTensor", "FSDPModule"}
 _BEYOND_GATHERING = {"ShardedTensor", "FullyShardedDataParallel"}
+_MOST_TRIED, _NOT_WORTH_NAMING = 200, NoneType | bool | FunctionType | MethodType
 Gather = Callable[[Any], Any]  # pickle's recipe for a sharded value, or None
 SizeCheck = Callable[[int], None]  # gets the bytes so far, and may raise
 
@@ -171,8 +174,32 @@ def look_up(names: Iterable[str], namespace: Mapping[str, Any], where: str) -> d
     return {name: namespace[name] for name in names}
 
 
-def pack(values: dict[str, Any], check_size: SizeCheck = lambda _: None, gather: Gather | None = None) -> Serialized:
-    """Together, so that an optimizer still refers to its model's parameters."""
+def _without_data(value: Any) -> Any:
+    """A recipe that spares a trial the copy of a tensor."""
+    _refuse_shards(value)
+    return (int, ()) if isinstance(value, sys.modules["torch"].Tensor) else None
+
+
+def _copyable_parts(name: str, value: Any) -> list[str]:
+    """Models first, and plain settings last."""
+    inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    inside = inside | dict(value.named_children()) if hasattr(value, "named_children") else inside
+    found = {}
+    for key, part in list(inside.items())[:_MOST_TRIED]:
+        if isinstance(key, str) and key.isidentifier() and key[0] != "_" and not isinstance(part, _NOT_WORTH_NAMING):
+            with contextlib.suppress(Exception):  # then it is not one of them
+                _dump(part, lambda _: None, _without_data)
+                found[f"{name}.{key}"] = not hasattr(part, "parameters"), isinstance(part, int | float | str)
+    return sorted(found, key=found.__getitem__)
+
+
+def pack(
+    values: dict[str, Any],
+    check_size: SizeCheck = lambda _: None,
+    gather: Gather | None = None,
+    names_parts: bool = False,
+) -> Serialized:
+    """Together, so that an optimizer still refers to its model's parameters. `names_parts`: in an error."""
     try:
         packed = _dump(values, check_size, gather)
     except Exception as together:
@@ -180,7 +207,10 @@ def pack(values: dict[str, Any], check_size: SizeCheck = lambda _: None, gather:
             try:
                 _dump(value, check_size, gather)
             except Exception as error:
-                raise HpcSessionError(f"Cannot copy {name}: {error}. Nothing was copied.", "cannot_copy") from None
+                parts = _copyable_parts(name, value) if names_parts else []
+                remedy = f" These parts of it can be pulled: {some(parts, 16)}." if parts else ""
+                text = f"Cannot copy {name}: {error}. Nothing was copied.{remedy}"
+                raise HpcSessionError(text, "cannot_copy") from None
         raise HpcSessionError(
             f"Cannot copy {', '.join(values)}: {together}. Nothing was copied.", "cannot_copy"
         ) from None

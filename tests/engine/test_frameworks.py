@@ -283,6 +283,79 @@ assert steps == 2 and fingerprint(model) != before""")
     assert len([html for html in bars if "Training Loss" in html]) == 1, bars
 
 
+SWEEP = """
+import lightning, torch, transformers
+class Net(lightning.LightningModule):
+    def __init__(self, rate):
+        super().__init__(); torch.manual_seed(0)
+        self.layer, self.unused, self.rate = torch.nn.Linear(64, 10), torch.nn.Linear(1, 1), rate
+    def forward(self, x, labels): return {'loss': loss_of(self.layer(x), labels)}
+    def training_step(self, batch, index):
+        self.log('loss', loss := self(**batch)['loss']); return loss
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters(), self.rate)
+rows = [dict(x=x, labels=y) for x, y in zip(Digits.x, Digits.y)]
+def trainer_for(rate, folder):
+    arguments = transformers.TrainingArguments(folder, learning_rate=rate, max_steps=9, report_to='none')
+    return transformers.Trainer(Net(rate), arguments, train_dataset=rows)
+def trial(rate, folder='sweep'):
+    (trainer := trainer_for(rate, folder)).train()
+    fitter = lightning.Trainer(devices=1, max_steps=9, log_every_n_steps=1, default_root_dir=folder)
+    fitter.fit(net := Net(rate), torch.utils.data.DataLoader(rows, 8))
+    return fingerprint(trainer.model) + fingerprint(net)
+def embed(sentence):
+    with torch.no_grad(): return encoder(**tokenizer(sentence, return_tensors='pt').to(encoder.device)).pooler_output
+tokenizer, encoder = transformers.AutoTokenizer.from_pretrained(NAME), transformers.AutoModel.from_pretrained(NAME)
+"""
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.packages("lightning", "transformers")
+@repeats_gloo
+def test_a_sweep_and_embeddings_equal_a_plain_kernels(nb, shared_place, backend, pretrained):
+    setup, rates = SWEEP.replace("NAME", repr(pretrained)), [0.1, 0.01, 0.001]
+    sentences = [f"sentence {'and more ' * n}" for n in range(5)]
+    plain = shared_place.kernel(**{"CUDA_VISIBLE_DEVICES": "0"} if backend.on_gpu else {})
+    plain.send(f"""import torch{DATA.removeprefix("%%ddp")}{setup}
+weights = [trial(rate, 'plain') for rate in {rates}]
+vectors = torch.cat([embed(each) for each in {sentences}]).flatten().tolist()""")
+    nb.ok(f"%%ddp{setup}encoder.to(device); shared = trainer_for(0.1, 'shared')")
+    result = nb.ok(f"%%ddp --independent\nweights = trial({rates}[rank])")
+    assert not (result.remarks or result.notices), result.text
+    assert plain.wait(seconds=240).status == "ok", plain.result.text
+    expected = [pytest.approx(each, rel=1e-5) for each in plain.value("weights")]
+    assert nb.each("weights") == expected[:2]
+    written = [len(list((shared_place.folder / "sweep").rglob(name))) for name in ("optimizer.pt", "metrics.csv")]
+    assert written == [2, 2]
+    nb.ok(f"weights = %hpc_ddp map trial {rates}")
+    assert nb.value("weights") == expected
+
+    nb.ok(
+        "%%ddp --ranks 1\n(alone := trainer_for(0.01, 'alone')).train(); assert alone.model.layer.bias.device == device"
+    )
+    assert nb.value("__import__('hpc_session').current().peek('fingerprint(alone.model)', rank=1)") == pytest.approx(
+        plain.value("weights[1][:4]"), rel=1e-5
+    )
+    for options, name in (
+        ("--independent", "shared"),
+        ("--ranks 0", "shared"),
+        ("--ranks 0,1", "alone if rank else 0"),
+    ):
+        nb.run(f"%%ddp {options}\n({name}).predict(rows)")
+        assert nb.result.status == "error" and "other ranks" in nb.result.error
+    nb.ok("%%ddp --independent\nown = transformers.Trainer(Net(0), shared.args); assert own.args.world_size == 1")
+    nb.ok("%%ddp\nshared.train(); model = shared.model")
+    assert_in_step(nb, "shared.args.process_index", "shared.args.world_size")
+
+    nb.ok(f"sentences = {sentences}\n%hpc_ddp push sentences --split\nmapped = %hpc_ddp map embed sentences")
+    nb.ok(
+        "%%ddp --independent\nvectors = torch.cat([embed(each) for each in sentences])\n%hpc_ddp pull vectors --concat"
+    )
+    for vectors in ("vectors", "__import__('torch').cat(mapped)"):
+        assert nb.value(f"{vectors}.flatten().tolist()") == pytest.approx(plain.value("vectors"), abs=1e-5)
+    assert "stray" not in [each["kind"] for each in nb.status()["findings"]]
+    plain.close()
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.packages("lightning", "transformers")
 @repeats_gloo

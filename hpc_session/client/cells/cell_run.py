@@ -13,7 +13,7 @@ from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.output.widgets import Widgets
 from hpc_session.client.stdin.keyboard import Keyboard
 from hpc_session.errors import CellError, HpcSessionError, Interrupted
-from hpc_session.protocol import cell_link, client_link, environment, outcomes
+from hpc_session.protocol import cell_link, client_link, environment, map_link, outcomes
 from hpc_session.util.wording import name_ranks
 
 _POLL = 0.2  # which bounds how late held lines appear
@@ -58,6 +58,7 @@ class CellRun:
         self.outcome: outcomes.Outcome | None = None  # set before its last output has arrived
         self.keyboard: Keyboard | None = None
         self.holds_notebook = False
+        self.on_map_turn: Callable[[Event], None] = lambda _: None
         self._on_interrupt = on_interrupt
 
     def interrupt(self) -> None:
@@ -107,6 +108,8 @@ class CellRun:
                     raise LoopPaused(remark.text)
                 case client_link.Notice():
                     output.notice(arrival)
+                case Event(own=map_link.MapTurn()):
+                    self.on_map_turn(arrival)
                 case Event() if arrival.kind.startswith("comm_"):
                     if widgets.switches_capture(arrival):
                         output.show(everything=True)

@@ -8,7 +8,7 @@ from collections import Counter
 
 from hpc_session.client.cells.cell_run import CellRun, Completion
 from hpc_session.client.engines import Engines, Event
-from hpc_session.protocol import cell_link, client_link, outcomes
+from hpc_session.protocol import cell_link, client_link, map_link, outcomes
 from hpc_session.transport.stream import HEARTBEAT
 
 _GRACE = 2.5  # for output after the outcome or a prompt, which take a shorter way
@@ -23,14 +23,17 @@ class Dispatch:
         self._completion = Completion(outcomes.Outcome(cell, "error", []))
         self._received: Counter[int] = Counter()
         self._done: set[int] = set()
+        self._answered: set[int] = set()  # in a map
         self._prompts: list[tuple[client_link.RankPrompt, float]] = []  # which wait for the output before them
         self._began = self._beat_at = self._quiet_since = now
         self._has_asked_again = False
         submission = run.submission
-        on_all_ranks = len(submission.budgets) == len(engines.identities)
+        world, size = submission.begin.world, len(engines.identities)
+        on_all_ranks = len(submission.budgets) == size and not world
         for rank, budget in sorted(submission.budgets.items()):
             request = cell_link.Run(cell, submission.work, on_all_ranks, budget, rank in submission.widgets_of)
             request.has_keyboard, request.env_update = submission.has_keyboard, submission.env_update
+            request.world, request.is_lone_rank = world, len(submission.budgets) == 1 < size
             engines.run(rank, request, submission.buffers)
         self._unconnected = submission.budgets.keys() - engines.connected
 
@@ -44,7 +47,11 @@ class Dispatch:
         if isinstance(event.own, cell_link.Result):
             self._completion.results[event.rank] = event.own.value, event.buffers
             return
-        if not isinstance(event.own, cell_link.OutputEnd):
+        if isinstance(event.own, cell_link.StillWaiting):
+            self._engines.heartbeat(event.rank)
+        if isinstance(event.own, map_link.MapTurn):
+            self._answered.add(event.rank)
+        elif not isinstance(event.own, cell_link.OutputEnd):
             self._received[event.rank] += 1
         elif event.rank not in self._done:
             self._done.add(event.rank)
@@ -74,7 +81,8 @@ class Dispatch:
         waited, since = self._beat_at - self._began, now - self._beat_at
         if since > (min(HEARTBEAT, _WHILE_CONNECTING + waited / 2) if self._unconnected else max(HEARTBEAT, waited)):
             self._beat_at = now
-            for rank in self._unconnected or self.run.submission.budgets.keys() - self._received.keys() - self._done:
+            silent = self.run.submission.budgets.keys() - self._received.keys() - self._done - self._answered
+            for rank in self._unconnected or silent:
                 self._engines.heartbeat(rank)
 
     def _pass_prompts_on(self, now: float) -> None:

@@ -95,11 +95,11 @@ def save(record: Record, folder: PathLike | None) -> Path:
     return made.folder
 
 
-def latest(notebook: Owner | None) -> StoredSave:
-    found = [each for each in saves.of_notebook(notebook, os.getcwd()) if not each.manifest.is_backup]
+def latest(notebook: Owner | None, slot: str) -> StoredSave:
+    found = [each for each in saves.of_notebook(notebook, os.getcwd(), slot) if not each.manifest.is_backup]
     if not (best := saves.best(found)):
-        others = " `%hpc_ddp saves` lists other notebooks' saves: name one's folder." if saves.find_all()[0] else ""
-        raise HpcSessionError(f"This notebook has no save.{others}", "no_save")
+        others = " `%hpc_ddp saves` lists the other saves: name one's folder." if saves.find_all()[0] else ""
+        raise HpcSessionError(f"This notebook has no save{f' of session {slot}' * bool(slot)}.{others}", "no_save")
     furthest = max(found, key=lambda each: (not each.manifest.doubt, each.manifest.step or 0))
     if best is not found[-1]:
         text = f"A later save, {found[-1].folder}, is passed over, since {found[-1].manifest.doubt}. Name it to get it."
@@ -110,9 +110,10 @@ def latest(notebook: Owner | None) -> StoredSave:
     return best
 
 
-def choose(folder: PathLike | None, trust: bool) -> list[StoredSave]:
+def choose(folder: PathLike | None, trust: bool, slot: str) -> list[StoredSave]:
     """The save to restore, with its base."""
-    return saves.with_base(latest(owner.this_notebook()).folder if folder is None else saves.locate(folder), trust)
+    path = latest(owner.this_notebook(), slot).folder if folder is None else saves.locate(folder)
+    return saves.with_base(path, trust)
 
 
 def restore(record: Record, chosen: list[StoredSave]) -> None:

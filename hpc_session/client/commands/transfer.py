@@ -13,26 +13,32 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link, client_link
 from hpc_session.storage import records
 from hpc_session.util.units import format_bytes
-from hpc_session.values import functions, serialization
+from hpc_session.values import functions, sequences, serialization
 
 _INLINE = 4 << 20  # for all ranks together
 _SHOW_PROGRESS = 32 << 20
 
 
-def push(session: Attachment, values: dict[str, Any]) -> None:
-    packed = serialization.pack(values)
-    size, ranks = serialization.total(packed.sizes), len(session.engines().identities)
-    with _transferring(session, None), _progress("push", size) as show:
-        if size * ranks <= _INLINE:
-            session.call(cell_link.Unpack(packed.sizes), None, [b"".join(packed.chunks())])
-        else:
-            _push_large(session, packed, show)
+def push(session: Attachment, values: dict[str, Any], split: bool) -> None:
+    """Nothing is assigned until every rank has its values."""
+    size = len(session.engines().identities)
+    with _transferring(session, None):
+        for rank in range(size) if split else ():
+            parts = {name: sequences.part_of(name, value, rank, size) for name, value in values.items()}
+            _send(session, serialization.pack(parts), [rank])
+        if not split:
+            _send(session, serialization.pack(values), None)
         session.call(cell_link.Assign(), action=client_link.UserAction("push", " ".join(values)))
 
 
-def _push_large(session: Attachment, packed: serialization.Serialized, show: Callable[[int], None]) -> None:
-    local = _is_local(session)
-    with _shared_file(session, 0, local) as path:
+def _send(session: Attachment, packed: serialization.Serialized, target: list[int] | None) -> None:
+    """To one rank, or to all."""
+    size = serialization.total(packed.sizes)
+    if size * len(target or session.engines().identities) <= _INLINE:
+        session.call(cell_link.Unpack(packed.sizes), target, [b"".join(packed.chunks())])
+        return
+    local, first = is_local(session), target or [0]
+    with _progress("push", size) as show, _shared_file(session, first[0], local) as path:
         if path:
             try:
                 with open(path, "wb") as file:
@@ -42,10 +48,14 @@ def _push_large(session: Attachment, packed: serialization.Serialized, show: Cal
                     f"Cannot write {path}: {error.strerror}. Free some space there.", "file"
                 ) from None
         else:
-            session.call(cell_link.Discard(), [0])  # what an abandoned push may have left
+            session.call(cell_link.Discard(), first)  # what an abandoned push may have left
             for chunk in _counted(packed.chunks(), show):
-                session.call(cell_link.PutChunk(), [0], [chunk])
-        session.call(cell_link.Unpack(packed.sizes, os.fsencode(path) if path else None, not (path and local)))
+                session.call(cell_link.PutChunk(), first, [chunk])
+        is_mapped = bool(path and local)
+        unpack = cell_link.Unpack(
+            packed.sizes, os.fsencode(path) if path else None, is_mapped, not (is_mapped or target)
+        )
+        session.call(unpack, target)
 
 
 def pull(session: Attachment, names: list[str], ranks: list[int], gather: bool) -> list[dict[str, Any]]:
@@ -72,7 +82,7 @@ def pull(session: Attachment, names: list[str], ranks: list[int], gather: bool) 
 
 
 def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:
-    with _shared_file(session, rank, _is_local(session)) as path, _progress("pull", serialization.total(sizes)) as show:
+    with _shared_file(session, rank, is_local(session)) as path, _progress("pull", serialization.total(sizes)) as show:
         if path:
             show(0)
             session.call(cell_link.WriteToFile(os.fsencode(path)), [rank])
@@ -86,7 +96,7 @@ def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:
     return data
 
 
-def _is_local(session: Attachment) -> bool:
+def is_local(session: Attachment) -> bool:
     return all(rank.host == socket.gethostname() for rank in session.snapshot().ranks)
 
 

@@ -1,7 +1,7 @@
 """Shows one cell's output: merged, labelled with its ranks, and limited."""
 
+import re
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 
 from hpc_session.client import frontend
 from hpc_session.client.engines import Event
+from hpc_session.client.output import slowest_bar
 from hpc_session.client.output.live_line import LiveLine
-from hpc_session.client.output.merge import Merger, Repeats, Updates
+from hpc_session.client.output.merge import Merger, Repeats, Shared, Updates
+from hpc_session.client.output.slowest_bar import TextBars
 from hpc_session.client.output.widgets import too_large
 from hpc_session.protocol import cell_link, client_link, messages, outcomes
 from hpc_session.protocol.cell_link import OUTPUT_LIMIT
@@ -34,6 +36,12 @@ def _display_id(content: dict[str, Any]) -> str | None:
     return display_id
 
 
+def _with_label(kind: str, part: Any, label: str) -> Any:
+    if kind == "text/html":
+        return re.sub(r"\A\s*(<div>)?", lambda start: start[0] + label, part)
+    return label + part if kind == "text/plain" and part else part
+
+
 class CellOutput:
     def __init__(self, shown: list[int], labelled: bool, logs: Path, screen: frontend.Screen) -> None:
         self.screen = screen
@@ -44,8 +52,7 @@ class CellOutput:
         self._held: list[tuple[Item, list[int]]] = []
         self._status = frontend.StatusLine(screen)
         self._partials: dict[int, tuple[str, str]] = {}
-        self._bar_rank: int | None = None
-        self._bars: Counter[int] = Counter()
+        self.bars = TextBars()
         self._left, self._stream = OUTPUT_LIMIT, "stdout"
         self._flooded: set[int] = set()
         self._hidden_widgets: set[int] = set()
@@ -64,15 +71,16 @@ class CellOutput:
             return self._update(rank, content)
         match event.own:
             case None:
-                item = Item(event.kind, messages.encode(content.get("data")), event)
+                bar = slowest_bar.kind_of(content)
+                item = Item(event.kind, bar or messages.encode(content.get("data")), event)
                 if display_id := _display_id(content):
-                    self._updates.begin(rank, display_id, item.text, content)
-                self._merger.add(rank, [item], now)
+                    self._updates.begin(rank, display_id, item.text, content).is_bar = bool(bar)
+                if not (bar and self.bars.are_hidden):
+                    self._merger.add(rank, [item], now)
             case cell_link.Text(stream, lines, partial) if self._left > 0:
                 self._merger.add(rank, (self._line_item(rank, stream, line) for line in lines), now)
                 self._partials[rank] = stream, partial.rstrip("\r")
-                if any(line.startswith("\r") for line in (*lines[-50:], partial)):
-                    self._bar_rank = min(rank, rank if self._bar_rank is None else self._bar_rank)
+                self.bars.note_partial(rank, stream, partial)
             case cell_link.Flood():
                 self._flooded.add(rank)
             case cell_link.HiddenWidget():
@@ -81,24 +89,35 @@ class CellOutput:
                 self._merger.add(rank, [Item("stderr", too_large(size))], now)
             case cell_link.OutputEnd():
                 self._merger.close(rank)
+                self.bars.close(rank)
 
     def _line_item(self, rank: int, stream: str, line: str) -> Item:
         """Bars of different epochs often read alike. Merging those would split the lines between them."""
-        if not line.startswith("\r"):
-            return Item(stream, line)
-        self._bars[rank] += 1
-        return Item(stream, line, bar=self._bars[rank])
+        return Item(stream, line, bar=self.bars.finish(rank, line) if line.startswith("\r") and line.strip() else 0)
 
     def _update(self, rank: int, content: dict[str, Any]) -> None:
         data, display_id = content["data"], _display_id(content)
         if shared := self._updates.find(rank, display_id):
+            if shared.is_bar and self.bars.are_hidden:
+                return
             if not shared.display_id:
                 self.show(everything=True)  # its display must be out first
             shared.contents[rank] = content
+            if shared.is_bar:
+                return self._show_slowest(shared, rank)
             if rank != shared.owner:
                 return
             data = self._labelled_text(data, [rank]) or data
         self.screen.publish(data, content["metadata"], display_id, update=True)
+
+    def _show_slowest(self, shared: Shared, updated: int) -> None:
+        positions = {rank: slowest_bar.of_display(content["data"]) for rank, content in shared.contents.items()}
+        before, shared.owner = shared.owner, slowest_bar.slowest(positions)
+        if shared.owner == before != updated:
+            return
+        content, label = shared.contents[shared.owner], self._label([shared.owner]) * (shared.owner > min(positions))
+        data = {kind: _with_label(kind, part, label) for kind, part in content["data"].items()}
+        self.screen.publish(data, content["metadata"], shared.display_id, update=True)
 
     def _labelled_text(self, data: dict[str, Any], ranks: list[int]) -> dict[str, Any] | None:
         """None for a display that is more than text."""
@@ -133,12 +152,15 @@ class CellOutput:
         if self.line and draws and self.line.is_due() and not (self._awaits_output or self.is_captured):
             self._status.erase()
             self.line.place()
-        drawing = [rank for rank, (_, text) in self._partials.items() if text and rank == self._bar_rank]
-        drawing = drawing or [rank for rank, (_, text) in self._partials.items() if text and text[0] != "\r"]
-        if drawing and draws and not everything and self._left > 0:
-            stream, text = self._partials[min(drawing)]
+        if draws and not everything and self._left > 0:
+            self._draw_partial()
+
+    def _draw_partial(self) -> None:
+        others = [(rank, *partial) for rank, partial in self._partials.items() if partial[1][:1] not in ("", "\r")]
+        if drawn := self.bars.drawn() or min(others, default=None):
+            rank, stream, text = drawn
             stream = self._stream if self.screen.is_rich else stream  # erased on another, it would leave an empty block
-            self._status.draw(self._label([min(drawing)]) + text.lstrip("\r"), stream)
+            self._status.draw(self._label([rank]) + text.strip("\r"), stream)
 
     def make_way(self) -> None:
         """For what must come after all output so far, such as a prompt."""
@@ -157,7 +179,7 @@ class CellOutput:
         lines: list[tuple[str, str]] = []
         for item, ranks in items:
             text = str(item.text)
-            if text.startswith("\r") and self._bar_rank is not None and self._bar_rank not in ranks:
+            if item.bar and not self.bars.admits(text, item.bar):
                 continue  # one progress bar is enough
             if item.kind == "stdout" and self._holds_back(item, ranks):
                 continue
@@ -200,8 +222,8 @@ class CellOutput:
         plain = str(data.get("text/plain", ""))
         if not self._spend(max(_DISPLAY_COST, len(plain.encode())), ranks):
             return
-        is_widget = cell_link.WIDGET_VIEW in data or cell_link.BAR in (content.get("metadata") or {})
-        self._has_widget |= is_widget
+        self._has_widget |= cell_link.WIDGET_VIEW in data
+        is_widget = cell_link.WIDGET_VIEW in data or bool(slowest_bar.kind_of(content))
         label = self._label(ranks)
         if shared := self._updates.find(item.event.rank, display_id := _display_id(content)):
             if shared.display_id:  # by a rank that was earlier
@@ -221,7 +243,7 @@ class CellOutput:
         self._status.erase()
         if notice.urgent and self.screen.is_rich:
             update, self._note_id = self._note_id is not None, self._note_id or f"hpc-{time.time_ns()}"
-            self.screen.publish({"text/plain": notice.remark.text}, None, self._note_id, update)
+            self.screen.publish({"text/plain": frontend.worded(notice.remark.text)}, None, self._note_id, update)
         else:
             self.screen.say(notice.remark.text, "stderr")
 

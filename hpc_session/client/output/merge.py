@@ -19,6 +19,7 @@ class Shared:
     display_id: str = ""  # empty until it is shown
     owner: int = -1
     is_cleared: bool = False
+    is_bar: bool = False
     contents: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def versions(self) -> list[tuple[list[int], dict[str, Any]]]:
@@ -26,23 +27,24 @@ class Shared:
         by_data = defaultdict(list)
         for rank in sorted(self.contents, key=lambda rank: (rank != self.owner, rank)):
             by_data[messages.encode(self.contents[rank]["data"])].append(rank)
-        if any(b"<progress" in data for data in by_data):
+        if self.is_bar and not any(b"<table" in data for data in by_data):  # a Trainer's has its losses
             return []
         return [(sorted(ranks), self.contents[ranks[0]]) for ranks in by_data.values()]
 
 
 class Updates:
-    """Displays that the ranks update. Those that begin alike are shown as one, which follows the first rank."""
+    """Displays that the ranks update. Those that begin alike are shown as one, which follows one of the ranks."""
 
     def __init__(self) -> None:
         self._by_beginning: dict[tuple[str | bytes, int], Shared] = {}
         self._by_id: dict[tuple[int, str], Shared] = {}
         self._counts: Counter[tuple[int, str | bytes]] = Counter()
 
-    def begin(self, rank: int, display_id: str, text: str | bytes, content: dict[str, Any]) -> None:
+    def begin(self, rank: int, display_id: str, text: str | bytes, content: dict[str, Any]) -> Shared:
         self._counts[rank, text] += 1
         shared = self._by_beginning.setdefault((text, self._counts[rank, text]), Shared())
         self._by_id[rank, display_id], shared.contents[rank] = shared, content
+        return shared
 
     def find(self, rank: int, display_id: str | None) -> Shared | None:
         return self._by_id.get((rank, display_id or ""))

@@ -26,10 +26,11 @@ class HistoryLog:
         self._entries: deque[tuple[client_link.HistoryEntry, int]] = deque()  # each with its size
         self._size = self._dropped = 0
 
-    def add(
-        self, action: client_link.UserAction, ranks: list[int] | None, outcome: outcomes.Outcome, in_pause: bool
-    ) -> None:
-        entry = client_link.HistoryEntry(action, ranks, replace(outcome, finished=[], summary=None), in_pause)
+    def add(self, begin: client_link.BeginCell, outcome: outcomes.Outcome, in_pause: bool) -> None:
+        if not begin.action:  # a call of our own
+            return
+        brief = replace(outcome, finished=[], summary=None)
+        entry = client_link.HistoryEntry(begin.action, begin.ranks, brief, in_pause, begin.world)
         self._entries.append((entry, size := len(messages.encode(entry))))
         self._size += size
         while self._size > MAX_HISTORY or len(self._entries) > MAX_ENTRIES:
@@ -105,7 +106,7 @@ class Transcripts:
 
     def begin(self, cell: int, begin: client_link.BeginCell, world_size: int) -> None:
         """Calls of our own, such as a pull's, don't count as cells here."""
-        if begin.action and begin.action.kind in ("code", "script"):
+        if begin.action and begin.action.kind in ("code", "script", "map"):
             self._users[cell] = TranscriptBuffer(cell, _title(begin.action), begin.ranks, begin.show, world_size)
             paused = {number: each for number, each in self._users.items() if each.head.is_paused}
             self._users = paused | dict(list(self._users.items())[-KEPT:])
@@ -133,4 +134,4 @@ class Transcripts:
 
 def _title(action: client_link.UserAction) -> str:
     first = action.text.strip().partition("\n")[0]
-    return ("%hpc_ddp run " if action.kind == "script" else "") + first[:80]
+    return {"script": "%hpc_ddp run ", "map": "%hpc_ddp map "}.get(action.kind, "") + first[:80]

@@ -120,6 +120,11 @@ class ClientRequests:
             return Refused("No cell is running. `%%ddp --background` runs one that the notebook can pause.", "no_cell")
         if not session.plan.request.training_hooks or "training" in session.roster.off:
             return Refused("The training hooks are off, so the session can't find the loop's steps.", "unsupported")
+        if session.cell.is_map:
+            return Refused("A map can't be paused. `%hpc_ddp interrupt` ends it, and keeps its results.", "unsupported")
+        if session.cell.is_independent and session.cell.running != session.cell.targets:
+            text = "Some ranks have left the cell, so it can't be paused. `%hpc_ddp interrupt` stops the others."
+            return Refused(text, "unsupported")
         session.pause()
         return client_link.Done()
 

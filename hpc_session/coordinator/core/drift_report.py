@@ -56,8 +56,8 @@ def explain(prints: Mapping[int, traces.Fingerprint]) -> Remark:
         "drift",
         (
             f"The replicas of {first.name or 'a DDP model'} have drifted apart. {who}, and {_cause(prints)} "
-            f"`%hpc_ddp sync {name}` makes them equal; name its optimizer there too. If they are meant to differ, set "
-            f"`{name}.hpc_ddp_watch = False`."
+            f"`%hpc_ddp sync {name}` makes them equal; name its optimizer there too. DDP goes on averaging their "
+            "gradients, so for separate models, as in a sweep, use `%%ddp --independent`."
         ),
         command=f"%hpc_ddp sync {name}",
     )

@@ -536,8 +536,7 @@ class Supervisor:
     def _publish(self, begin: client_link.BeginCell, outcome: outcomes.Outcome, is_from_notebook: bool) -> None:
         self.transcripts.conclude(outcome)
         self.last_outcome = outcome if self.transcripts.get(outcome.cell) else self.last_outcome
-        if begin.action:
-            self.history.add(begin.action, begin.ranks, outcome, in_pause=bool(self.paused))
+        self.history.add(begin, outcome, in_pause=bool(self.paused))
         self.outbox.events.add(Concluded(f"cell {outcome.cell}", outcome.kind or outcome.status))
         if outcome.status != "ok":
             self.outbox.add(SaveRecording())

@@ -10,7 +10,7 @@ from hpc_session.coordinator.core.states import RankState, SessionState
 from hpc_session.coordinator.core.supervisor import Supervisor
 from hpc_session.schedulers.status import JobStatus
 from hpc_session.snapshot import Activity, Finding, Level, Phase, RankStatus, Sample, Snapshot
-from hpc_session.util.wording import count
+from hpc_session.util.wording import count, ranks_do
 
 _PHASES: dict[SessionState, Phase] = {
     SessionState.QUEUED: "queued",
@@ -142,7 +142,8 @@ class View:
             return "paused", f"Paused after step {session.paused.step}. Use resume to go on", "neutral"
         if session.pausing and session.state is SessionState.RUNNING:
             return "", "Pausing after the next training step", "neutral"
-        match session.state:
+        is_at_work = cell and cell.is_independent and cell.running and not cell.is_stopping  # despite any failure
+        match SessionState.RUNNING if is_at_work else session.state:
             case SessionState.QUEUED:
                 status = session.queued or JobStatus("queued")
                 estimate = status.estimated_start and f"estimated start {status.estimated_start}"
@@ -164,7 +165,8 @@ class View:
             case SessionState.RECOVERING:
                 is_waiting = cell and not cell.recovery
                 reason = "waiting for ranks to finish" if is_waiting else "rebuilding the process group"
-                return reason, f"Recovering: {reason}", "warning"
+                failed = f"{ranks_do(cell.failed, 'has', 'have')} failed; " if cell and cell.failed else ""
+                return reason, f"Recovering: {failed}{reason}", "warning"
             case SessionState.RUNNING if cell:
                 text, level, snapshot.problem = verdict.running_verdict(roster, cell, self._findings_now(), unit, now)
                 return "", text, level

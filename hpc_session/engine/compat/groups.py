@@ -15,6 +15,7 @@ from hpc_session.engine.compat import require
 c10d: Any = dist.distributed_c10d
 _HASH_LENGTH = 40
 _DEVICES = {"gloo": torch.device("cpu"), "nccl": torch.device("cuda")}
+small_worlds: dict[str, int] = {}  # by a group's name: the size of its world, where that is not the session's
 around_waits: list[Callable[[], object]] = [bool, bool]  # a stopwatch's start, and its stop if it has started
 
 
@@ -91,7 +92,22 @@ def backends_of(group: Any) -> set[str]:
 
 
 def _named() -> list[tuple[Any, str]]:
-    return list(c10d._world.pg_names.items()) if switches.is_on("groups") else []
+    """Without those of a world of one, which never wait, and need no abort."""
+    found = list(c10d._world.pg_names.items()) if switches.is_on("groups") else []
+    return [(group, name) for group, name in found if small_worlds.get(name) != 1]
+
+
+def world_of(group: Any) -> int | None:
+    """The size of the world that it was made in. None is the session's."""
+    return small_worlds.get(group.group_name)
+
+
+def swap_default(group: Any, next_number: int) -> tuple[Any, int]:
+    """Makes it the default group, with the number that names the next new one. Returns the two that it replaces."""
+    before = dist.group.WORLD, c10d._world.group_count
+    c10d._update_default_pg(group)
+    c10d._world.group_count = next_number
+    return before
 
 
 def _sides() -> list[tuple[str, tuple[int, ...], str, Any]]:
@@ -115,12 +131,12 @@ def communicators() -> list[Any]:
     return [backend for _, _, kind, backend in _sides() if kind == "nccl"]
 
 
-def count_calls() -> int:
+def count_calls(outside_world: int = 0) -> int:
     """Grows with each collective, but not with those on the gloo side of an NCCL group. Quick enough for each step."""
     total = 0
-    for group, _ in _named():
+    for group, name in _named():
         with contextlib.suppress(RuntimeError):  # another backend, which doesn't count
-            total += group._get_sequence_number_for_group()
+            total += group._get_sequence_number_for_group() if small_worlds.get(name) != outside_world else 0
     return total
 
 
@@ -143,7 +159,7 @@ def members_of(group: Any) -> tuple[int, ...]:
 
 
 def has_subgroups() -> bool:
-    return len(_named()) > 1
+    return sum(name not in small_worlds for _, name in _named()) > 1
 
 
 def note_creations() -> list[Recipe]:
@@ -167,3 +183,7 @@ def prove() -> None:
     require(named(recipes[0].name) is group, "a new group has another name")
     counts = [side.sequence for side in known() if side.name == recipes[0].name]
     require(counts == [1] and count_calls() == before + 1, "a collective was not counted")
+    before_swap = swap_default(None, 90)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    other, _ = swap_default(*before_swap)
+    require(other.group_name == "90" and dist.group.WORLD is before_swap[0], "the default group was not swapped")

@@ -83,30 +83,32 @@ class Trainers:
         count_from: Callable[[Any, int], None],
         announce: Callable[[int, bool], None],
         is_paused: Callable[[], bool],
+        world: Callable[[], int | None],
     ) -> None:
         """`announce(step, goes_on)` is called when a restored model trains, and `count_from(optimizer, steps)` then."""
         self._waiting = WeakIdKeyDictionary()  # each model's `TrainerProgress`
         self._restored = WeakIdKeyDictionary()  # the trainers that the save has brought back
         self._count_from, self._announce, self._is_paused = count_from, announce, is_paused
+        self._world = world
         self._running: list[Any] = []  # trainers and their models
         self.stopped: Remark | None = None  # how the one that this cell has left can go on
         self.reset_random_states: Callable[[], None] = lambda: None  # to those of the latest restore
 
     def adapters(self) -> dict[str, Callable[[Any], None]]:
         def hugging_face(module: Any) -> None:
-            _record_calls(module.Trainer)
+            _record_calls(module.Trainer, self._world)
             patches.wrap(module.Trainer, "train", self._train)
             patches.wrap(module.Trainer, "evaluate", self._evaluate_unnoticed)
 
         def lightning(module: Any) -> None:
-            _record_calls(module.Trainer)
+            _record_calls(module.Trainer, self._world)
             patches.wrap(module.Trainer, "fit", self._fit)
             for name in ("validate", "test", "predict"):
                 patches.wrap(module.Trainer, name, self._evaluate)
 
         return {
             "transformers.trainer": hugging_face,
-            "accelerate.accelerator": lambda module: _record_calls(module.Accelerator),
+            "accelerate.accelerator": lambda module: _record_calls(module.Accelerator, self._world),
             **dict.fromkeys(_LIGHTNING, lightning),
         }
 
@@ -299,14 +301,19 @@ def _lightning_progress(trainer: Any) -> TrainerProgress | None:
 # Making them again
 
 
-def _record_calls(kind: type) -> None:
+def _record_calls(kind: type, world: Callable[[], int | None]) -> None:
     def construct(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         before = set(vars(self))
         original(self, *args, **kwargs)
         arguments = dict(list(inspect.signature(original).bind(self, *args, **kwargs).arguments.items())[1:])
-        vars(self)[_CALL] = kind, arguments, sorted(vars(self).keys() - before)
+        vars(self)[_CALL] = kind, arguments, sorted(vars(self).keys() - before), world()
 
     patches.wrap(kind, "__init__", construct)
+
+
+def world_of(value: Any) -> int | None:
+    """The size of the world that it was made in. None is the session's."""
+    return call[3] if (call := vars(value).get(_CALL)) else None
 
 
 def construction(value: Any, attributes: dict[str, Any]) -> tuple[type, dict[str, Any], dict[str, Any]] | None:
@@ -316,7 +323,7 @@ def construction(value: Any, attributes: dict[str, Any]) -> tuple[type, dict[str
     """
     if not (call := attributes.get(_CALL)):
         return None
-    kind, arguments, own = call
+    kind, arguments, own, _ = call
     attributes = {name: each for name, each in vars(value).items() if name not in own and name != _CALL}
     if is_hugging_face(value):
         current = inspect.signature(kind.__init__).parameters.keys() & vars(value).keys() - {"model_init"}

@@ -32,7 +32,7 @@ _PILED_UP = (
 
 class Underway(NamedTuple):
     members: tuple[int, ...] | None  # None: the default group
-    private_name: str | None  # set where only the members make the call
+    private_name: str | None  # set where not all ranks make the call
     since: float
 
 
@@ -44,6 +44,7 @@ class Creation:
         self.made_privately: set[str] = set()
         self.sockets: set[Descriptor] = set()  # gloo's sockets
         self._journal: dict[str, Recipe] = {}  # of the subgroups that this rank is a member of
+        self.world: int | None = None  # the size of the one that groups are made in, unless it is the session's
         self.on_made: Callable[[Any], None] = lambda _: None
         self.memory = group_memory.CommunicatorMemory(device)
         switches.install("groups", lambda: groups.on_creation(self._create))
@@ -72,13 +73,18 @@ class Creation:
         return group
 
     def _create(self, recipe: Recipe) -> Any:
-        if recipe.is_private:
+        if self.world:
+            groups.small_worlds[recipe.name] = self.world
+        if self.world == 1:
+            return self._make(recipe)
+        if is_private := recipe.is_private or bool(self.world):
             self.made_privately = self.made_privately | {recipe.name}
         else:
             self.made += 1
         if recipe.members and self._rank not in recipe.members:
             return recipe.create(recipe.backend, recipe.store)
-        self.underway = Underway(recipe.members or None, recipe.name if recipe.is_private else None, time.monotonic())
+        members = recipe.members or tuple(range(self.world or 0))
+        self.underway = Underway(members or None, recipe.name if is_private else None, time.monotonic())
         try:
             if self._uses_nccl(recipe):
                 if recipe.members and recipe.size > 1:
@@ -90,20 +96,27 @@ class Creation:
             made = self._connect(recipe)
         finally:
             self.underway = None
-        if recipe.members and made[0].group_name == recipe.name:  # a tag may have found a group that exists
+        is_new = made[0].group_name == recipe.name  # a tag may have found a group that exists
+        if recipe.members and is_new and not self.world:
             self._journal[recipe.name] = recipe
         return made
 
     def _uses_nccl(self, recipe: Recipe) -> bool:
         return self._device.type == "cuda" and ("nccl" in recipe.backend or recipe.backend == "undefined")
 
-    def _connect(self, recipe: Recipe) -> Any:
+    def _backend(self, recipe: Recipe) -> str:
         may_extend = self._uses_nccl(recipe) and switches.is_on("cpu_side") and not recipe.is_compilers
-        backend = backends.extended(recipe.backend, recipe.size) if may_extend else recipe.backend
-        before = gloo_sockets.open_sockets()
-        group, store = made = recipe.create(backend, recipe.store)
+        return backends.extended(recipe.backend, recipe.size) if may_extend else recipe.backend
+
+    def _make(self, recipe: Recipe) -> Any:
+        made = recipe.create(backend := self._backend(recipe), recipe.store)
         if backend != recipe.backend:
-            cpu_side.rename_backend(group, recipe.backend)
+            cpu_side.rename_backend(made[0], recipe.backend)
+        return made
+
+    def _connect(self, recipe: Recipe) -> Any:
+        before, backend = gloo_sockets.open_sockets(), self._backend(recipe)
+        group, store = made = self._make(recipe)
         if group.group_name == recipe.name:
             self.on_made(group)
         is_checked = dist.get_debug_level() == dist.DebugLevel.DETAIL  # through a gloo group of its own

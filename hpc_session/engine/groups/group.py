@@ -166,15 +166,12 @@ class Group:
         self.store = dist.PrefixStore("session", store)
         if self.world is None:
             _require_same_capabilities(self.store)
-        self._init(
-            backend,
-            store=store,
-            rank=spec.rank,
-            world_size=spec.world_size,
-            timeout=PATIENCE,
-            device_id=self.device if "nccl" in backend else None,
-        )
+        self.make_default(backend, store, spec.rank, spec.world_size)
         self.worlds.add(dist.group.WORLD)
+
+    def make_default(self, backend: str, store: Any, rank: int, size: int) -> None:
+        device = self.device if "nccl" in backend else None
+        self._init(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE, device_id=device)
 
     def _init_by_user(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Code written for torchrun gets the session's group, or one like it with the backend that it asks for."""
@@ -184,13 +181,16 @@ class Group:
                 "already: call its function directly in the cell, without starting others."
             )
         asked = inspect.signature(original).bind(*args, **kwargs).arguments
-        for name in ("rank", "world_size"):
-            if asked.get(name, -1) not in (-1, getattr(self.spec, name)):
+        size = self.creation.world or self.spec.world_size
+        for name, own in (("rank", self.spec.rank if size > 1 else 0), ("world_size", size)):
+            if asked.get(name, -1) not in (-1, own):
                 raise ValueError(
-                    f"init_process_group was given {name}={asked[name]}, but here it is {getattr(self.spec, name)}. "
+                    f"init_process_group was given {name}={asked[name]}, but here it is {own}. "
                     "Leave it out, or read it from the RANK and WORLD_SIZE variables."
                 )
         backend = backends.understand(asked.get("backend"), self.spec.backend)
+        if self.creation.world:
+            return
         if not self.on_gpu:
             if backend == "nccl":
                 print(backends.NOT_ON_CPU, file=sys.stderr)
@@ -204,6 +204,8 @@ class Group:
             self.after_replacing()
 
     def _destroy_by_user(self, original: Any, group: Any = None) -> None:
+        if self.creation.world and group in (None, dist.group.WORLD):  # torch would end the session's groups too
+            return
         self.before_destroying()
         # torch would wait for unfinished work and for graphs while it holds a lock that an abort needs.
         if self.on_gpu and group != dist.GroupMember.NON_GROUP_MEMBER and dist.is_initialized():

@@ -35,7 +35,10 @@ _UPDATERS = {  # and in these, their state half updated
 }
 _LONGEST_UPDATE = 3.0
 # Our functions that may be interrupted like a cell.
-_WORK = ("run_call", "run_awaiting", "run_with_threads", "run_script", "run_restore", "post_mortem", "follow_notebook")
+_WORK = (
+    "run_call", "run_awaiting", "run_with_threads", "run_script", "run_restore", "run_item", "post_mortem",
+    "follow_notebook",
+)  # fmt: skip
 
 
 class Children:

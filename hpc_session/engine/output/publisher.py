@@ -71,12 +71,6 @@ class Publisher:
     def is_own_process(self) -> bool:
         return os.getpid() == self._pid
 
-    def admits_bar(self) -> bool:
-        """As with widgets, one rank's are enough."""
-        if not self._shows_widgets and not self._output.muted:
-            self.publish(cell_link.HiddenWidget())
-        return self._shows_widgets
-
     def forget_widgets(self, names: Iterable[str]) -> None:
         self._shown.difference_update(names)
 

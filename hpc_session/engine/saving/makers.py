@@ -5,7 +5,8 @@ import inspect
 import linecache
 import math
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import MAGIC_NUMBER
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 from hpc_session.engine import frames
-from hpc_session.engine.compat import rebuilding, trainers
+from hpc_session.engine.compat import groups, rebuilding, trainers
 from hpc_session.engine.saving import object_states, recipes
 from hpc_session.engine.saving.tensor_files import TensorReader, copy_bytes
 from hpc_session.protocol.save_format import Contents, GroupSpec, MeshSpec, SavedVariable, StoredTensor
@@ -34,6 +35,7 @@ class World:
     ) -> None:
         self.has_graphs = has_graphs  # CUDA graphs, which go on using the memory that they were captured with
         self.device, self.rank, self.size, self.is_offline = device, rank, size, is_offline
+        self.alone: Callable[[], AbstractContextManager[None]] = nullcontext  # puts this rank in a world of one
         self.groups: dict[GroupSpec, Any] = {}
         self.meshes: dict[MeshSpec, Any] = {}
 
@@ -206,6 +208,10 @@ class Makers:
             raise ValueError("it holds a subgroup, which this number of ranks doesn't have")
         return self._world.groups[GroupSpec(*fields)] if fields else dist.group.WORLD
 
+    def group_of_one(self) -> Any:
+        with self._world.alone():
+            return None if self._world.is_offline else dist.group.WORLD
+
     def mesh(self, fields: tuple[Any, ...], names: tuple[str, ...] | None) -> Any:
         if self._world.is_offline:
             return None
@@ -235,9 +241,9 @@ class Makers:
         if "init_sync" in inspect.signature(DistributedDataParallel.__init__).parameters:  # each rank keeps its buffers
             options = options | {"init_sync": False}
         device_ids = [self._world.device.index] if has_device_ids and self._world.device.type == "cuda" else None
-        DistributedDataParallel.__init__(
-            wrapper := self.empty(kind), module, device_ids, process_group=group, **options
-        )
+        wrapper = self.empty(kind)
+        with self._world.alone() if groups.world_of(group) else nullcontext():
+            DistributedDataParallel.__init__(wrapper, module, device_ids, process_group=group, **options)
         return wrapper
 
     def set_ddp(self, wrapper: Any, state: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
@@ -264,6 +270,10 @@ class Makers:
         vars(value).update(attributes)  # a subclass may have set some before, and the others after
         kind.__init__(value, **arguments)
         vars(value).update(attributes)
+
+    def construct_alone(self, value: Any, construction: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
+        with self._world.alone():
+            self.construct(value, construction)
 
     def shared_state(self, kind: type) -> Any:
         return trainers.with_shared_state(kind)

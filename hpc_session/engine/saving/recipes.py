@@ -26,11 +26,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hpc_session.engine import frames
-from hpc_session.engine.compat import rebuilding, trainers, zero
+from hpc_session.engine.compat import groups, rebuilding, trainers, zero
 from hpc_session.engine.saving.constructions import Constructions
 from hpc_session.engine.saving.tensor_files import bytes_of
 from hpc_session.engine.training.objects.variables import attributes_of
 from hpc_session.protocol.save_format import GroupSpec, MeshSpec
+from hpc_session.util.wording import name_world
 
 Recipe = tuple[Any, ...]
 _LOCKS = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
@@ -101,14 +102,24 @@ class Recipes:
     def _group(self, group: Any) -> Recipe:
         if group is dist.group.WORLD:
             return by("group", None)
+        if size := groups.world_of(group):
+            _require_one_rank(size)
+            return by("group_of_one")
         spec = GroupSpec(group.group_name, tuple(dist.get_process_group_ranks(group)), str(dist.get_backend(group)))
         self.groups.add(spec)
         return by("group", astuple(spec))
 
     def _mesh(self, mesh: Any) -> Recipe:
         root = rebuilding.root_of(mesh)
+        if groups.small_worlds and mesh.get_coordinate() and groups.world_of(mesh.get_group(0)):
+            raise TypeError("it holds a device mesh from a cell that had a world of its own")
         self.meshes.add(spec := spec_of(root))
         return by("mesh", astuple(spec), None if mesh == root else tuple(mesh.mesh_dim_names))
+
+
+def _require_one_rank(size: int) -> None:
+    if size > 1:
+        raise TypeError(f"it was made {name_world(size)}")
 
 
 def spec_of(mesh: Any) -> MeshSpec:
@@ -155,7 +166,8 @@ def _of_a_framework(value: Any) -> Recipe | None:
     if issubclass(kind, type | types.FunctionType | types.MethodType | types.ModuleType):
         return None
     if construction := trainers.construction(value, attributes_of(value)):
-        return filled(kind, "construct", construction)
+        _require_one_rank(size := trainers.world_of(value) or 0)
+        return filled(kind, "construct_alone" if size else "construct", construction)
     if fields := trainers.training_arguments(value):
         return by("called", kind, fields)
     if trainers.has_shared_state(value):

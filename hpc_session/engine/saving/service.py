@@ -80,7 +80,9 @@ class SaveService:
         self._constructions, self._remote = Constructions(), RemoteFiles(channel.send)
         self._sampler = VariableSampler(self._variables, group.device, group.spec.world_size)
         self.watch = TrainingWatch(group, observer, self._sampler, cell, channel.send)
-        self._trainers = Trainers(self._count_from, self._announce_trainer, lambda: bool(frames.paused))
+        self._trainers = Trainers(
+            self._count_from, self._announce_trainer, lambda: bool(frames.paused), observer.worlds.for_frameworks
+        )
         self.around_save: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._job: _Job | None = None
         self._offered = ""  # the token of the save that a step is offered for
@@ -188,12 +190,13 @@ class SaveService:
     def _at_boundary(self) -> None:
         """On the main thread, between two iterations."""
         if job := self._job:
-            self._start(job)
-            try:
-                while not job.is_over.wait(0.05) and not job.is_cancelled:
-                    pass
-            finally:
-                job.is_cancelled = True  # before the training changes what it reads
+            with self._observer.worlds.set_aside():
+                self._start(job)
+                try:
+                    while not job.is_over.wait(0.05) and not job.is_cancelled:
+                        pass
+                finally:
+                    job.is_cancelled = True  # before the training changes what it reads
 
     def _start(self, job: _Job) -> None:
         def run() -> None:
@@ -307,6 +310,7 @@ class SaveService:
             World(group.device, spec.rank, spec.world_size, has_graphs=group.graphs.were_captured),
             Hooks(self._count_from, self._trainers.restore),
         )
+        world.alone = lambda: self._observer.worlds.entered(1)
         restorer = Restorer(folders, self._observer.variables.namespace, world, hooks)
         restorer.verify()
         group.reduce(0, 0)  # no rank changes anything, unless all can

@@ -221,7 +221,7 @@ class VariableCapture:
             state, saved.steps, saved.is_replica = (
                 object_states.of_trainer(progress, collector),
                 progress.step if progress else 0,
-                True,
+                not trainers.world_of(value),
             )
             equal = (saved.steps,)  # the rest holds each rank's own times
         saved.state = VariablePickler(collector, self._meet).store(state)

@@ -34,8 +34,8 @@ class Calls:
                 return os.path.exists(path), []
             case cell_link.PutChunk():
                 self._incoming += buffers[0]
-            case cell_link.Unpack(sizes, path, broadcast):
-                self._unpack(sizes, os.fsdecode(path or ""), broadcast, buffers)
+            case cell_link.Unpack():
+                self._unpack(call, buffers)
             case cell_link.Assign():
                 self._assign()
             case cell_link.Discard():
@@ -59,13 +59,14 @@ class Calls:
                 inspection.sync(names, source, self._observer.variables, self._observer.steps, self.group)
         return None, []
 
-    def _unpack(self, sizes: list[int], path: str, broadcast: bool, buffers: list[Any]) -> None:
+    def _unpack(self, call: cell_link.Unpack, buffers: list[Any]) -> None:
+        sizes, path, broadcast = call.sizes, os.fsdecode(call.path or ""), call.broadcast
         data, self._incoming = self._incoming, bytearray()
         if buffers:
             data = bytearray(buffers[0])
         elif broadcast and self.group.spec.rank:
             data = bytearray(serialization.total(sizes))
-        elif path and not broadcast:
+        elif call.is_local:
             self._unpacked = serialization.unpack(serialization.map_file(path), sizes)
             return
         elif path:
@@ -89,13 +90,14 @@ class Calls:
 
     def _pack(self, call: cell_link.Pack) -> tuple[list[int], list[bytes]]:
         keeps = call.gathers_for is None or self.group.spec.rank in call.gathers_for
-        values, gather = serialization.look_up(call.names, self.namespace, "on the ranks"), None
+        serialization.look_up([name.partition(".")[0] for name in call.names], self.namespace, "on the ranks")
+        values, gather = {name: self._observer.variables.look_up(name) for name in call.names}, None
         if call.gathers_for is not None:
             from hpc_session.engine.compat import gathering
 
             gathering.require_same_order(values)
             gather = gathering.Gatherer(keeps).reduce
-        packed = serialization.pack(values, gather=gather)
+        packed = serialization.pack(values, gather=gather, names_parts=not gather)
         if not keeps:
             return [], []
         if serialization.total(packed.sizes) <= call.inline:

@@ -7,7 +7,7 @@ import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -23,17 +23,20 @@ from hpc_session.engine.shell.calls import Calls
 from hpc_session.engine.shell.env_updater import EnvUpdater
 from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.shell.ipython_shell import Shell
+from hpc_session.engine.shell.map_worker import MapWorker
 from hpc_session.engine.shell.progress_bars import Bars
 from hpc_session.engine.shell.reloader import Reloader
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, environment, messages, rank_link, save_link
-from hpc_session.transport.stream import Stream
+from hpc_session.protocol import cell_link, environment, map_link, messages, rank_link, save_link
+from hpc_session.transport.stream import HEARTBEAT, Stream
+from hpc_session.values.parcels import Turn
 
 RunCode = Callable[[cell_link.Code], BaseException | None]
+_OF_THE_USER = cell_link.Code | cell_link.Script | cell_link.Map
 _BEFORE_QUIET_END = 0.1
-_POLL_IN_A_PAUSE = 20  # milliseconds
-CellStream = Stream[tuple[cell_link.CellEnd, list[Any]], cell_link.Run]
-_decode = msgspec.json.Decoder(messages.Packet[cell_link.Run]).decode
+_POLL_IN_A_CELL = 20  # milliseconds
+CellStream = Stream[tuple[cell_link.CellEnd, Sequence[Any]], cell_link.ToRank]
+_decode = msgspec.json.Decoder(messages.Packet[cell_link.ToRank]).decode
 
 
 class CellHandler:
@@ -41,7 +44,7 @@ class CellHandler:
         self.executor = executor
         self.loop = asyncio.get_running_loop()
         self.publisher = Publisher(kernel, executor.output, executor.channel)
-        self.bars = Bars(kernel.shell, self.publisher)
+        self.bars = Bars(kernel.shell, self.publisher, executor.group.spec.world_size)
         framework_adapters.after_import(self.bars.adapters())
         self.shell = Shell(kernel.shell, executor.group)
         self.env_updater, self.reloader = EnvUpdater(followed), Reloader(kernel.shell)
@@ -51,6 +54,7 @@ class CellHandler:
         executor.keyboard.publish = self._publish_prompt
         self._notebook, self._stream = "", CellStream()  # the Jupyter session at its other end
         self._result: tuple[cell_link.Result, list[Any]] | None = None
+        self._answer: Turn | None = None  # the notebook's, in a map
         self._kernel = kernel
         self._context = contextvars.copy_context()  # one for all cells, or numpy's and decimal's settings would be lost
         # An Output widget captures only under a request. The notebook puts in the real one.
@@ -83,12 +87,31 @@ class CellHandler:
     def _serve(self) -> None:
         """In place of the engine's own loop, which is further up the stack, under the paused cell."""
         try:
-            if (stream := self._kernel.shell_stream).socket.poll(_POLL_IN_A_PAUSE):
-                self._dispatch(self._to_kernel_now, stream.socket.recv_multipart(copy=False))
-                stream.flush(zmq.POLLOUT)
+            self._receive()
             self._do_tasks()
         except BaseException:  # also from a signal's handler, as between any cells
             faults.log(traceback.format_exc())
+
+    def _receive(self) -> None:
+        if (stream := self._kernel.shell_stream).socket.poll(_POLL_IN_A_CELL):
+            self._dispatch(self._to_kernel_now, stream.socket.recv_multipart(copy=False))
+            stream.flush(zmq.POLLOUT)
+
+    def _ask_notebook(self, turn: Turn) -> Turn:
+        """In a map."""
+        executor, self._answer, asked = self.executor, None, time.monotonic()
+        self._send(map_link.MapTurn(executor.number, turn[0]), turn[1])
+        while not self._answer:
+            if executor.interrupts.was_requested:
+                executor.interrupts.raise_here(KeyboardInterrupt)
+            if executor.map_without_notebook == executor.number:
+                raise HpcSessionError("The map has ended, since the notebook that had its items is gone.", "unfinished")
+            if time.monotonic() - asked > HEARTBEAT:
+                asked = time.monotonic()
+                self.publisher.publish(cell_link.StillWaiting())
+            self._receive()
+        answer, self._answer = self._answer, None
+        return answer
 
     def _to_kernel_now(self, parts: list[zmq.Frame]) -> None:
         """For completions and widgets. Unlike code, they never await anything."""
@@ -122,7 +145,10 @@ class CellHandler:
         request, replies = self._stream.answer(_decode(content), time.monotonic())
         for reply in replies:
             self._transmit(reply)
-        if request:
+        if isinstance(request, map_link.MapTurn):
+            is_awaited = self.executor.busy and request.cell == self.executor.number
+            self._answer = (request.move, [frame.buffer for frame in buffers]) if is_awaited else None
+        elif request:
             self._in_context(self._run, request, [frame.buffer for frame in buffers])
         return None
 
@@ -130,7 +156,7 @@ class CellHandler:
         message, buffers = packet.message or (None, [])
         self.publisher.publish_packet(replace(packet, message=message), self._notebook, buffers)
 
-    def _send(self, message: cell_link.CellEnd, buffers: list[Any]) -> None:
+    def _send(self, message: cell_link.CellEnd, buffers: Sequence[Any]) -> None:
         self._transmit(self._stream.send((message, buffers)))
 
     def _publish_prompt(self, prompt: rank_link.Prompt) -> None:
@@ -167,15 +193,15 @@ class CellHandler:
     def _run(self, request: cell_link.Run, buffers: list[Any], run_code: RunCode | None = None) -> None:
         def work() -> BaseException | None:
             self._begin(request)
+            worlds = self.executor.observer.worlds
             try:
-                if isinstance(request.work, cell_link.Code):
-                    if request.work.profile != "off":
-                        self.executor.profiler.begin_whole_cell(request.cell, request.work.profile == "with trace")
-                    return (run_code or self.shell.run)(request.work)
-                self._result = cell_link.Result(request.cell, None), []  # for a script that leaves by sys.exit
-                self._call(request.work, buffers)
-                return None
+                worlds.is_lone_rank = request.is_lone_rank
+                with worlds.entered(request.world):
+                    if (error := self._do(request, buffers, run_code or self.shell.run)) is None:
+                        worlds.require_apart()
+                    return error
             finally:
+                worlds.is_lone_rank = False
                 self.debugging.end_cell()
                 self.bars.flush()
 
@@ -196,6 +222,15 @@ class CellHandler:
             self._send(end, [])
         self._result = None
 
+    def _do(self, request: cell_link.Run, buffers: list[Any], run_code: RunCode) -> BaseException | None:
+        if isinstance(request.work, cell_link.Code):
+            if request.work.profile != "off":
+                self.executor.profiler.begin_whole_cell(request.cell, request.work.profile == "with trace")
+            return run_code(request.work)
+        self._result = cell_link.Result(request.cell, None), []  # for a script that leaves by sys.exit
+        self._call(request.work, buffers)
+        return None
+
     def _is_quiet(self, cell: int) -> bool:
         return self.publisher.cell == cell and not self.publisher.sent and not self._result
 
@@ -203,7 +238,7 @@ class CellHandler:
         self.executor.output.begin(request.budget)
         self.publisher.begin_cell(request.cell, request.shows_widgets)
         self.executor.keyboard.begin_cell(request.cell, request.has_keyboard)
-        self.publisher.is_recorded = is_users = isinstance(request.work, cell_link.Code | cell_link.Script)
+        self.publisher.is_recorded = is_users = isinstance(request.work, _OF_THE_USER)
         code = request.work if isinstance(request.work, cell_link.Code) else cell_link.Code("", "", 1)
         self.executor.saves.begin_cell(code.name, code.source, request.on_all_ranks)
         if is_users:
@@ -215,7 +250,7 @@ class CellHandler:
     def follow_notebook(self, env_update: environment.EnvUpdate, work: cell_link.Code | cell_link.AnyCall) -> None:
         notes = self.env_updater.follow(env_update)
         if isinstance(
-            work, cell_link.Code | cell_link.Unpack | cell_link.Pack
+            work, cell_link.Code | cell_link.Unpack | cell_link.Pack | cell_link.Map
         ):  # a script imports the user's modules afresh
             notes += self.reloader.check(env_update.now.autoreload)
         os.write(2, messages.printable("".join(f"{note}\n" for note in notes)).encode())
@@ -225,6 +260,8 @@ class CellHandler:
             return self.debugging.post_mortem(self.executor.saved_traceback.to_debug)
         if isinstance(call, cell_link.Script):
             return self.scripts.run_script(call, self.env_updater.cwd)
+        if isinstance(call, cell_link.Map):
+            return MapWorker(call, self.executor).serve(self._ask_notebook)
         value, parts = self.calls.run_call(call, buffers)
         if len(messages.encode(value)) > messages.MAX_MESSAGE // 2:  # it would close the connection, again and again
             raise HpcSessionError("The answer is too large to send. Name fewer or smaller variables.", "limit")

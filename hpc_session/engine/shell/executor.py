@@ -65,6 +65,7 @@ class Executor:
         self.highest = 0  # that was started or skipped. A cell that goes on after a pause has a lower number
         self.busy = True
         self.has_begun_before_end = False
+        self.map_without_notebook = 0  # its cell
         self._has_used_cpu_side = False
         self.tracer = FailSafeTracer(group, cache := group_memory.Cache(group.device))
         self._queries = QueryThread(group.use_device)
@@ -87,7 +88,8 @@ class Executor:
         state = PausedState(self.observer, group.device, rates)
         self.saves.around_save = state.as_in_the_loop
         self.pauser = Pauser(self.observer, state, channel.send, self._trace_at_pause)
-        self.pauser.contexts += [self.observer.boundary.set_aside, self._set_aside, self.saved_traceback.set_aside]
+        self.pauser.contexts += [self.observer.worlds.set_aside, self.observer.boundary.set_aside]
+        self.pauser.contexts += [self._set_aside, self.saved_traceback.set_aside]
         self._recoverer = Recoverer(group, self.observer, channel)
         self._latest: rank_link.Finished | None = None
         self._lock = threading.Lock()

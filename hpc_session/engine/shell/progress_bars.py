@@ -20,7 +20,8 @@ _NOTHING = {"text/plain": ""}
 
 
 class Bars:
-    def __init__(self, shell: Any, relay: Publisher) -> None:
+    def __init__(self, shell: Any, relay: Publisher, world_size: int) -> None:
+        self._every = _EVERY * max(1, world_size / 16)  # all ranks send theirs, and the notebook shows the slowest
         self._publisher, self._relay = shell.display_pub, relay
         self._lock = threading.RLock()
         self._pending: dict[str, dict[str, Any]] = {}
@@ -29,12 +30,10 @@ class Bars:
     def adapters(self) -> dict[str, Adapter]:
         return {"tqdm.notebook": self._adapt_tqdm, "rich.live": self._adapt_rich}
 
-    def show(self, data: dict[str, Any]) -> str:
-        """Returns the display's id, or nothing where this rank's bars aren't shown."""
-        if not self._relay.admits_bar():
-            return ""
+    def show(self, data: dict[str, Any], kind: str) -> str:
+        """Returns the display's id."""
         name = f"hpc-bar-{secrets.token_hex(8)}"
-        self._publisher.publish(data, {cell_link.BAR: True}, transient={"display_id": name})
+        self._publisher.publish(data, {cell_link.BAR: kind}, transient={"display_id": name})
         return name
 
     def redraw(self, name: str, data: dict[str, Any]) -> None:
@@ -42,7 +41,7 @@ class Bars:
             return
         with self._lock:
             is_due, self._pending[name] = bool(self._pending), data
-            if (wait := self._drawn + _EVERY - time.monotonic()) <= 0:
+            if (wait := self._drawn + self._every - time.monotonic()) <= 0:
                 self.flush()
             elif not is_due:
                 timer = threading.Timer(wait, self.flush)
@@ -57,7 +56,7 @@ class Bars:
 
     def _adapt_tqdm(self, module: Any) -> None:
         def show(box: Any) -> None:
-            box.hpc_display = self.show(_of_tqdm(box))
+            box.hpc_display = self.show(_of_tqdm(box), "tqdm")
             self._relay.forget_widgets(part.model_id for part in (box, *box.children))
 
         def redraw(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
@@ -106,7 +105,7 @@ class _RichFrame:
         self._publisher.unregister_hook(self._take)
         frames, self._frames = self._frames, []
         if frames and self._name is None:
-            self._name = self._bars.show(frames[-1])
+            self._name = self._bars.show(frames[-1], "rich")
         elif frames:
             self._bars.redraw(self._name or "", frames[-1])
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hpc_session.engine import faults
-from hpc_session.engine.compat import ddp
+from hpc_session.engine.compat import ddp, groups
 from hpc_session.engine.groups.group import Group
 from hpc_session.engine.training.objects.fingerprints import FingerprintSampler, PendingFingerprint
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
@@ -117,7 +117,8 @@ class DriftWatch(Listener):
         """Under Join a rank stops stepping early, and local SGD reduces only within subgroups."""
         is_silenced = any(not getattr(module, SWITCH, True) for module in (model, model.module))
         is_joining = ddp.latest_join(model) is not self._joins.get(model)
-        return not (is_silenced or is_joining or ddp.uses_local_sgd(model))
+        is_alone = 1 in (self._group.creation.world, groups.world_of(model.process_group))
+        return not (is_silenced or is_joining or is_alone or ddp.uses_local_sgd(model))
 
 
 def _guarded() -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Keeps an optimizer from stepping on gradients that were never reduced.
+"""Keeps an optimizer from stepping on gradients that were never reduced, or were reduced with another world's ranks.
 
 On NCCL `backward` returns once its collectives are enqueued, and the step would be queued behind them. If they are
 aborted, the GPU goes on to apply garbage to the weights. So the host waits here until they have completed.
@@ -12,6 +12,7 @@ import torch
 
 from hpc_session.engine.compat import gil, groups
 from hpc_session.engine.groups.group import Group
+from hpc_session.engine.groups.worlds import Worlds
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.steps import Listener, Steps
 
@@ -50,3 +51,11 @@ class StepGuard(Listener):
             self._waited_at = calls
         if self._group.is_aborted or self._group.is_tainted:
             self._give_up()
+
+
+class WorldGuard(Listener):
+    def __init__(self, worlds: Worlds) -> None:
+        self._worlds = worlds
+
+    def before_writing(self, optimizer: Any) -> None:
+        self._worlds.require_apart()

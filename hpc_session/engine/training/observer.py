@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 from hpc_session.engine import faults, switches
 from hpc_session.engine.compat import ddp
 from hpc_session.engine.groups.group import Group
+from hpc_session.engine.groups.worlds import Worlds
 from hpc_session.engine.training.counters import Counters
 from hpc_session.engine.training.drift import DriftWatch
-from hpc_session.engine.training.guard import StepGuard
+from hpc_session.engine.training.guard import StepGuard, WorldGuard
 from hpc_session.engine.training.iterations import Iterations
 from hpc_session.engine.training.loop_position import LoopPosition
 from hpc_session.engine.training.objects import object_registry
@@ -30,6 +31,7 @@ class Observer:
     ) -> None:
         """`interrupt` and `abort` raise in the main thread, to end its cell."""
         self.registry, self.steps, self.variables = ObjectRegistry(cell), Steps(), Variables()
+        self.worlds = Worlds(group, cell, lambda: self.variables.namespace)
         self._held: list[object] = []  # from a failure until its repair
         self.history = StepHistory(group, self.registry, self.steps)
         self.iterations = Iterations(self.registry, self.steps)
@@ -47,6 +49,7 @@ class Observer:
         self.steps.listeners = [
             self.boundary,
             *guards,
+            WorldGuard(self.worlds),
             self.position,
             self.counters,
             self.user_state,
@@ -116,8 +119,11 @@ class Observer:
                     parameter for parameter in object_registry.parameters_of(optimizer) if parameter.requires_grad
                 ]
                 is_whole = len(history.weights) == len(trained) and self.history.is_replicated(optimizer)
+                holds: traces.Holding = (
+                    "replica" if is_whole else "part" if self.history.is_shared(optimizer) else "own"
+                )
                 name = self.variables.name_of(optimizer) or "the optimizer"
-                found.append(traces.OptimizerStatus(name, total, is_whole, self.steps.tally(optimizer).is_half_updated))
+                found.append(traces.OptimizerStatus(name, total, holds, self.steps.tally(optimizer).is_half_updated))
         return found[-4:]
 
     def describe_ending(self, ending: rank_link.Finished | None) -> str | None:

@@ -33,6 +33,7 @@ class StepRecord:
     fingerprints: dict[int, PendingFingerprint] = field(default_factory=dict)  # after so many steps
     was_reduced: bool = False  # this and the next are about its latest step
     backwards: int = 0  # how many had begun before it
+    first_calls: int | None = None  # the rank's collectives, sends and receives, up to its first step
     epochs: deque[dict[int, int]] = field(default_factory=lambda: deque(maxlen=4))  # its schedulers', by their ids
     forwards: list[int] = field(default_factory=list)  # for each model
 
@@ -46,10 +47,16 @@ class StepHistory(Listener):
         self._group, self._registry, self._steps = group, known, steps
         self._histories = WeakIdKeyDictionary()
         self._communicating: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._calls = 0
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()  # the ranks communicated before its latest steps
+        self._calls = self._calls_at_begin = 0
 
     def begin_cell(self) -> None:
         self._histories.clear()
+        self._calls_at_begin = groups.count_calls() + self._group.peers.calls
+
+    def is_shared(self, optimizer: Any) -> bool:
+        """Otherwise this rank has trained with it alone, as in a sweep."""
+        return optimizer in self._shared
 
     def of(self, optimizer: Any) -> StepRecord:
         if optimizer not in self._histories:
@@ -87,12 +94,20 @@ class StepHistory(Listener):
             history = self.of(optimizer)
             forwards = [self._steps.forwards[id(model.reducer)] for model in history.live_models]
             history.was_reduced = all(now > before for now, before in zip(forwards, history.forwards, strict=False))
-            if groups.count_calls() != self._calls and user_threads.activity() != "communicating":
+            if (calls := groups.count_calls()) != self._calls and user_threads.activity() != "communicating":
                 self._communicating.add(optimizer)
+            self._note_sharing(optimizer, calls + self._group.peers.calls)
             history.forwards, history.backwards = forwards, self._steps.backwards
             schedulers = [item for item in self._registry.all(LRScheduler) if object_registry.drives(item, optimizer)]
             history.epochs.append({id(item): epoch_of(item) for item in schedulers})
             self.take_fingerprint(optimizer)
+
+    def _note_sharing(self, optimizer: Any, calls: int) -> None:
+        """Calls before its first step count only until there is a second, since they may have been the set-up's."""
+        history = self.of(optimizer)
+        is_shared = calls != (self._calls_at_begin if history.first_calls is None else history.first_calls)
+        history.first_calls = calls if history.first_calls is None else history.first_calls
+        (self._shared.add if is_shared else self._shared.discard)(optimizer)
 
     def lagging_schedulers(self, optimizer: Any) -> list[Any]:
         """Those that follow each of its steps, and not yet its last. One that follows epochs is never behind."""

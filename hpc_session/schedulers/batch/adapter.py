@@ -222,8 +222,9 @@ class BatchScheduler(Scheduler):
                 f"This notebook's own job ends in {format_duration(left)}, before --time is up, and takes the session "
                 "with it. Save your work before then, or start Jupyter with a longer limit."
             ]
-        if not own or not _suffices(own, request):
-            because = f" (this notebook's own has {count(sum(own.gpus.values()), 'GPU')})" if own else ""
+        if not own or not _suffices(own, request, len(draft.taken)):
+            used = f", of which its other sessions have {len(draft.taken)}" if draft.taken else ""
+            because = f" (this notebook's own has {count(sum(own.gpus.values()), 'GPU')}{used})" if own else ""
             if not own and (job_id := self.own_job(site)):
                 because = f" (it does not show this notebook's own job {job_id} as running)"
             draft.choice = f"Asking {self.title} for a new job{because}."
@@ -306,12 +307,14 @@ class BatchScheduler(Scheduler):
                 )
 
 
-def _suffices(allocation: EnclosingJob, request: Request) -> bool:
+def _suffices(allocation: EnclosingJob, request: Request, taken: int) -> bool:
     counts = sorted(allocation.gpus.values(), reverse=True)
     if (request.nodes or 1) > len(counts):
         return False
     if request.cpu_ranks:
         return True
+    if sum(counts) - taken < (request.gpus or 1):
+        return False
     if request.gpu_type and allocation.types and request.gpu_type not in allocation.types:
         return False
     if request.gpus_per_node:

@@ -46,6 +46,8 @@ def read(history: client_link.CellHistory, cwd: str, fixed: set[str]) -> Program
             seen, kernel = env_update.now, env_update.kernel
         if action.kind == "code" and entry.in_pause:
             program.leave_out_cell(action.name, "run in a pause", action.text, "")
+        elif action.kind == "code" and entry.world:
+            program.leave_out_world(action.name, action.text)
         elif action.kind == "code" and status == "ok":
             program.add_cell(action.name or "a cell", action.text, entry.ranks)
         elif action.kind == "code" and action.text.strip():
@@ -53,8 +55,8 @@ def read(history: client_link.CellHistory, cwd: str, fixed: set[str]) -> Program
             program.leave_out_cell(action.name, "failed" if status == "error" else "interrupted", action.text, remark)
         elif action.kind == "push" and status == "ok":
             program.leave_out_push(action.text.split())
-        elif action.kind in ("script", "sync"):
-            program.leave_out_command(f"%hpc_ddp {'run' if action.kind == 'script' else 'sync'} {action.text}")
+        elif action.kind in ("script", "sync", "map"):
+            program.leave_out_command(f"%hpc_ddp {'run' if action.kind == 'script' else action.kind} {action.text}")
     if history.has_before_end:
         program.leave_out_before_end()
     return program

@@ -38,6 +38,9 @@ class Program:
     def leave_out_cell(self, name: str, kind: str, code: str, remark: str = "") -> None:
         self.lost.append(describe(name, kind, code) + (f" ({remark})" if remark else ""))
 
+    def leave_out_world(self, name: str, code: str) -> None:
+        self.leave_out_cell(name, "--independent or --world", code, "under torchrun, all ranks would train one model")
+
     def leave_out_push(self, names: Iterable[str]) -> None:
         self.lost += [f"the pushed variable {name}; define or load it in the script" for name in names]
 

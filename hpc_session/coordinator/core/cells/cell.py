@@ -13,6 +13,9 @@ thread is probed for a trace of its collectives, and `deadlock` works out who wa
 - CHECKING. All ranks have finished without an error. Their last traces must agree, or the cell fails after all.
 - RECOVERING. See `cell_recovery`.
 
+Independent ranks need nothing from each other. So their cell stays RUNNING until the last has finished, whatever the
+others do, and they are neither aborted nor compared.
+
 While a rank waits for the user's keyboard, the others' waits are neither announced nor timed.
 
 Every path ends in `_end`, which makes the one outcome.
@@ -70,15 +73,17 @@ class Cell:
         self.resumed = float("-inf")  # after a suspension or a pause, which the ranks count as waiting
         self._roster, self._notebook = roster, notebook
         self._sender = notebook.peer
-        self._is_script = bool(begin.action and begin.action.kind == "script")
+        kind = begin.action and begin.action.kind
+        self._is_script, self.is_map, self.is_independent = kind == "script", kind == "map", begin.world == 1
         self.is_measured = not self._is_script  # a script gets no remark on the GPUs' use, and a pause spoils the mean
         self._machine = Machine(f"cell {number}", CellState.RUNNING, events)
         self._entered = self._probed = now  # its state, and the latest probe
         self.probe_due, self._has_news = now + PROBE_ALERT, False
         self._last_success = float("-inf")  # when a rank last finished without an error
+        self._failed_at: float | None = None  # and with one
         self._failure, self._aborts, self._gil_watch = FailureReport(), Aborts(number, roster), GilWatch(roster, now)
         self._stop: StopButton | None = None
-        self._is_guarded = is_guarded
+        self._is_guarded, self._has_lost_items = is_guarded, False
         self._said: set[Remark] = set()
         self._lost_before, self._peer_ops_before = set(roster.lost), count_peer_ops(roster)
         roster.begin_cell(number, self.targets)
@@ -98,6 +103,11 @@ class Cell:
     @property
     def running(self) -> Set[int]:
         return self._roster.within(RankState.RUNNING)
+
+    @property
+    def failed(self) -> set[int]:
+        """The ranks that have raised or died."""
+        return self._failure.failed & self.targets
 
     @property
     def pauses(self) -> dict[int, traces.Pause]:
@@ -142,7 +152,7 @@ class Cell:
                 if event.kind == "ok":
                     self._last_success = now
                 else:
-                    self._fire(Trigger.FAULT, now)
+                    self._on_rank_failed(now)
             case rank_link.StopOffer() if event.cell == self.number and self._stop:
                 self._stop.agreement.handle(rank, event)
             case rank_link.AbortPrepared() if (
@@ -153,23 +163,28 @@ class Cell:
                 self._notebook.tell(client_link.RankPrompt(rank, event))
             case rank_link.Died():
                 self._failure.deaths.append(self._roster[rank])
-                self._fire(Trigger.FAULT, now)
+                self._on_rank_failed(now)
             case rank_link.Answer(queries.OWN, str(stack)):
                 self._gil_watch.handle(rank, stack)
         if self.recovery:
             self.recovery.handle(rank, event)
 
+    def _on_rank_failed(self, now: float) -> None:
+        self._failed_at = now
+        if not self.is_independent or self.recovery:
+            self._fire(Trigger.FAULT, now)
+
     def interrupt(self, now: float, patience: float = 0) -> None:
         if self._stop:
             self._stop.press_again(self.running, now)
         elif not self.recovery and (self.running or self._is_draining(self._trace_view(now))):
-            on_step = not self.pauses  # with a rank at a breakpoint, no step can be finished
+            on_step = not (self.pauses or self.is_map)  # with a rank at a breakpoint, no step can be finished
             self._roster.order(self.running, rank_link.Interrupt(self.number, on_step=on_step, patience=patience))
             self.expect_stop(now)
 
     def expect_stop(self, now: float) -> None:
         """The ranks have their order."""
-        self._stop = StopButton(self.number, self._roster, self.running, now)
+        self._stop = StopButton(self.number, self._roster, self.running, self.is_independent, now)
         self._fire(Trigger.STOP, now)
 
     def exclude_pause(self, now: float) -> None:
@@ -195,7 +210,7 @@ class Cell:
         if self._stop:
             self._stop.tick(self.running, now)
         if not self.running:
-            self._fire(Trigger.DONE, now)
+            self._fire(Trigger.DONE if self._failed_at is None else Trigger.FAULT, now)
         if self.running or not self._settle(view, now):
             self._watch(view, now)
 
@@ -204,6 +219,9 @@ class Cell:
     def _watch(self, view: TraceView, now: float) -> None:
         self._probe(view, now)
         self._watch_delivery(view.without(self.number), now)
+        if self.is_map and not self._has_sender and not self._has_lost_items:
+            self._has_lost_items = True
+            self._roster.order(self.running, rank_link.EndMap(self.number))
         is_draining = self._is_draining(view)
         self.waits = self._find_waits(view, WAITING_AFTER, is_draining)
         # Once the cell is lost, ranks that have only just begun to wait count too.
@@ -295,6 +313,8 @@ class Cell:
 
     def _to_abort(self, view: TraceView, waits: list[Wait], all_wait: bool, is_draining: bool, now: float) -> set[int]:
         """The ranks that only an abort can free."""
+        if self.is_independent and not waits:
+            return set()
         blocked = {rank for wait in waits if wait.is_deadlock or self._failure.transport for rank in wait.ranks}
         blocked |= view.failures().keys()  # their work looks finished, but their GPUs spin on
         if self._stop and self._stop.is_patient(self.running, now):
@@ -346,21 +366,22 @@ class Cell:
         return False
 
     def _announce(self, is_draining: bool, now: float) -> None:
+        failed_at = self._entered if self.is_troubled else self._failed_at
+        is_due = failed_at is not None and now - failed_at >= ANNOUNCE_FAILURE and (self.running or is_draining)
+        if is_due and self._failure.has_root_cause:
+            text = f"{self._failure.root_cause()}\n{explain.still_running(self.running)}"
+            self._say(Remark("failure", text), urgent=True)
         if not self.is_troubled:
             slow = [wait for wait in self.waits if wait.seconds >= ANNOUNCE_WAIT and wait.absent]
             if slow and now - self.resumed >= ANNOUNCE_WAIT:
                 self._say(Remark("waiting", f"{deadlock.describe(slow)}."))
-        elif now - self._entered >= ANNOUNCE_FAILURE and (self.running or is_draining):
-            if self._failure.has_root_cause:
-                text = f"{self._failure.root_cause()}\n{explain.still_running(self.running)}"
-                self._say(Remark("failure", text), urgent=True)
-            if self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
-                if (step := self._stop.agreement.number) and self._stop.agreement.under_way(self.running):
-                    self._say(explain.finishing(step), urgent=True)
-                elif is_draining:
-                    self._say(explain.DRAINING, urgent=True)
-                elif cleaning := self._stop.cleaning_up(self.running):
-                    self._say(explain.cleaning_up(cleaning), urgent=True)
+        elif is_due and self._stop and now - self._stop.pressed_at >= ANNOUNCE_FAILURE:
+            if (step := self._stop.agreement.number) and self._stop.agreement.under_way(self.running):
+                self._say(explain.finishing(step), urgent=True)
+            elif is_draining:
+                self._say(explain.DRAINING, urgent=True)
+            elif cleaning := self._stop.cleaning_up(self.running):
+                self._say(explain.cleaning_up(cleaning), urgent=True)
 
     def _say(self, remark: Remark, urgent: bool = False) -> None:
         """Only so many: the monitor shows later waits, and the outcome has the last word."""
@@ -392,16 +413,20 @@ class Cell:
         found = self._failure
         step = stop_button.common_step(found.finished) if self._stop and not self._aborts else None
         has_failed = self.is_troubled and step is None
+        may_have_left = has_failed and not self.is_independent
         is_spoilt = self.is_troubled and (
-            after.difference or (has_failed and after.may_have_leftovers(self._peer_ops_before, found.finished))
+            after.difference or (may_have_left and after.may_have_leftovers(self._peer_ops_before, found.finished))
         )
         regroup = bool(is_spoilt or self._aborts or not after.is_intact)
         has_trained = any(end.training for end in found.finished.values())
-        is_on_all = len(self.targets) == len(self._roster)
+        is_on_all = len(self.targets) == len(self._roster) and not self.begin.world
         if regroup:
             self._aborts.look(view.traces)
-        if step is not None:
-            advice = [remark for end in found.finished.values() for remark in end.if_on_step]
+        advice = [remark for end in found.finished.values() for remark in end.if_on_step]
+        if self.is_independent:
+            if self._stop and (steps := stop_button.own_steps(found.finished)):
+                found.remark(explain.stopped_on_own_steps(steps), *advice)
+        elif step is not None:
             found.remark(explain.stopped_on_step(step, len(self.targets)), *advice)
         elif self._stop and (last := stop_button.last_step(found.finished)):
             found.remark(explain.stopped_midway(last))
@@ -413,7 +438,7 @@ class Cell:
             self.waits, self.stall, failed_cell = [], None, self.number if self.is_troubled else None
             self._fire(Trigger.RECOVER, now)
             may_copy = is_on_all and not self._aborts.has_mispaired
-            self.recovery = Recovery(self._roster, regroup, failed_cell, may_copy, now)
+            self.recovery = Recovery(self._roster, regroup, failed_cell, may_copy, now, self.begin.world)
         else:
             self._end(now)
 

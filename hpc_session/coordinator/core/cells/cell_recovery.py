@@ -29,14 +29,22 @@ def remarks_in(event: rank_link.RankEvent) -> list[Remark]:
 
 
 class Recovery:
-    def __init__(self, roster: Roster, regroup: bool, failed_cell: int | None, may_copy: bool, now: float) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        regroup: bool,
+        failed_cell: int | None,
+        may_copy: bool,
+        now: float,
+        world: int | None = None,
+    ) -> None:
         self.is_over = False
         self.breakage: causes.Breakage | None = None
         self._roster, self._began = roster, now
         self._success = (explain.REPLACED if failed_cell is None else explain.RENEWED) if regroup else None
         self._remarks: dict[Remark, None] = {}
         self._regrouping = set(range(len(roster)))
-        roster.order(None, rank_link.Recover(roster.begin_recovery(regroup), failed_cell, may_copy))
+        roster.order(None, rank_link.Recover(roster.begin_recovery(regroup), failed_cell, may_copy, world))
 
     @property
     def remarks(self) -> list[Remark]:

@@ -63,6 +63,11 @@ def stopped_on_step(step: int, ranks: int) -> Remark:
     )
 
 
+def stopped_on_own_steps(steps: Mapping[int, int]) -> Remark:
+    where = some(f"step {step} on rank {rank}" for rank, step in steps.items())
+    return Remark("stopped_on_step", f"Training stopped after {where}.")
+
+
 def stopped_midway(step: int) -> Remark:
     return Remark(
         "stopped_midway",
@@ -104,7 +109,8 @@ def diagnosis(cause: causes.Diagnosis) -> str:
             return (
                 f"{ranks_do(wait.ranks, 'waits', 'wait')} in {wait.where}, which needs {name_ranks(wait.finished)} "
                 f"too. But `--ranks {span(targets)}` runs this cell on {name_ranks(targets)} only. Run it on all "
-                "ranks, or leave the collective out: for a DDP model, call `model.module` instead of `model`."
+                "ranks, or leave the collective out: for a DDP model, call `model.module` instead of `model`. With "
+                "`--independent`, each rank is a world of its own, and `--world N` makes one of the first N."
             )
         case causes.OutOfStep(difference):
             return f"{difference}. Results of these collectives may be wrong. {_EVERY_RANK}"
@@ -263,11 +269,11 @@ def survivors(ranks: Roster, is_guarded: bool) -> Remark:
 def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
     """What the survivors' training state is worth."""
     by_name: dict[str, dict[tuple[int, bool], list[int]]] = defaultdict(lambda: defaultdict(list))
-    partial = set()
+    holdings: dict[str, set[traces.Holding]] = defaultdict(set)
     for rank in alive:
         for held in rank.optimizers:
             by_name[held.name][held.steps, held.is_half_updated].append(rank.rank)
-            partial |= set() if held.is_whole else {held.name}
+            holdings[held.name].add(held.holds)
     texts = []
     for name, positions in by_name.items():
         where = "; ".join(
@@ -276,11 +282,13 @@ def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
             else f"{name_ranks(those)} finished step {steps}"
             for (steps, is_half_updated), those in list(positions.items())[:4]
         )
-        if name in partial:
+        if "part" in holdings[name]:
             texts.append(
                 f"Of {name} and its weights, each rank holds only its own part ({where}). What the lost ranks held "
                 "is gone, so that comes from the latest save, if there is one."
             )
+        elif "own" in holdings[name]:
+            texts.append(f"Each rank has trained with its own {name}, and the survivors have theirs whole: {where}.")
         else:
             texts.append(f"Of {name} and its weights, each holds a whole replica: {where}.")
     return texts

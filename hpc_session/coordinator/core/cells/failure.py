@@ -30,6 +30,10 @@ class FailureReport:
         return {rank: end for rank, end in self.finished.items() if end.kind in ("error", "fatal")}
 
     @property
+    def failed(self) -> set[int]:
+        return {*self._errors, *(rank.rank for rank in self.deaths)}
+
+    @property
     def has_root_cause(self) -> bool:
         return bool(self.deaths or self.transport or self.diagnosis or self._errors)
 

@@ -77,6 +77,10 @@ class PauseAgreement:
         if len(steps) == len(self.cell.targets):
             lookahead = stop_button.lookahead(max(offer.period for offer in self._offers.values()))
             self._is_aimed = True
-            self._roster.order(self.cell.targets, pause_link.PauseAtStep(max(steps), lookahead))
+            if self.cell.is_independent:
+                for rank, offer in self._offers.items():
+                    self._roster.order([rank], pause_link.PauseAtStep(offer.step, lookahead))
+            else:
+                self._roster.order(self.cell.targets, pause_link.PauseAtStep(max(steps), lookahead))
         elif len(steps) < len(self._offers) or now - self._asked > _TO_OFFER + self._roster.slack:
             self.withdraw()

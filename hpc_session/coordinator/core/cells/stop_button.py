@@ -20,10 +20,10 @@ _MOST_LOOKAHEAD, _TO_LOOK_AHEAD = 16, 4.0  # steps, and seconds
 
 
 class StopAgreement:
-    """Each rank offers the earliest step that it can end on, and gets the latest of all offers."""
+    """Each rank offers the earliest step that it can end on. It gets the latest offer, or its own if it is alone."""
 
-    def __init__(self, cell: int, roster: Roster, running: Set[int], now: float) -> None:
-        self._cell, self._roster, self._began = cell, roster, now
+    def __init__(self, cell: int, roster: Roster, running: Set[int], is_independent: bool, now: float) -> None:
+        self._cell, self._roster, self._is_independent, self._began = cell, roster, is_independent, now
         self._unheard = set(running)
         self._offers: dict[int, rank_link.StopOffer] = {}
         self._target: int | None = None
@@ -36,13 +36,15 @@ class StopAgreement:
             self._offers.pop(rank, None)
             return
         self._offers[rank] = answer
-        if self._target is not None:
+        if self._is_independent:
+            self._roster.order([rank], rank_link.StopAtStep(self._cell, answer.step, lookahead(answer.period)))
+        elif self._target is not None:
             self._roster.order(
                 [rank], rank_link.StopAtStep(self._cell, max(self._target, answer.step), self._lookahead)
             )
 
     def tick(self, running: Set[int], now: float) -> None:
-        if self._target is not None or not self._offers or self.is_asking(running, now):
+        if self._is_independent or self._target is not None or not self._offers or self.is_asking(running, now):
             return
         latest = max(self._offers.values(), key=lambda offer: offer.step or 0)
         self._target, self.number = latest.step or 0, latest.number
@@ -84,12 +86,18 @@ def common_step(finished: Mapping[int, rank_link.Finished]) -> int | None:
     return last_step(finished) if all(each.has_stopped_on_step and not each.is_midway for each in trainings) else None
 
 
+def own_steps(finished: Mapping[int, rank_link.Finished]) -> dict[int, int]:
+    """The step that each rank has stopped on, where it has."""
+    trainings = {rank: end.training for rank, end in sorted(finished.items()) if end.training}
+    return {rank: each.number for rank, each in trainings.items() if each.has_stopped_on_step and not each.is_midway}
+
+
 class StopButton:
-    def __init__(self, cell: int, ranks: Roster, running: Set[int], now: float) -> None:
+    def __init__(self, cell: int, ranks: Roster, running: Set[int], is_independent: bool, now: float) -> None:
         self._cell, self._ranks = cell, ranks
         self.pressed_at = self._since = now
         self.is_insistent = False
-        self.agreement = StopAgreement(cell, ranks, running, now)
+        self.agreement = StopAgreement(cell, ranks, running, is_independent, now)
 
     def press_again(self, running: Set[int], now: float) -> None:
         if self.agreement.under_way(running):

@@ -96,7 +96,7 @@ class Layout:
         self._packed = plan.submits and len(reports) < (request.nodes or 1)
         if self._packed:  # Torque may put several of the "nodes" on one host
             request = replace(request, nodes=None, gpus_per_node=None)
-        self.placements = placement.assign(reports.values(), request, lambda node: self._grant(node).gpus)
+        self.placements = placement.assign(reports.values(), request, lambda node: self._grant(node).gpus, plan.taken)
         agents = {id(report): agent for agent, report in reports.items()}
         self.agents = [agents[id(place.node)] for place in self.placements]
         nodes = [place.node for place in self.placements]
@@ -165,6 +165,12 @@ class Layout:
         """Once all ranks are ready. Raises unless each has its GPU, and returns notes for the user."""
         placement.require_distinct(((rank.uuid, rank.host) for rank in roster), self.plan.request.ranks_per_gpu)
         placement.require_chosen([rank.uuid for rank in roster], self.placements)
+        if shared := [rank for rank in roster if rank.uuid in self.plan.taken]:  # where only CUDA knows the UUIDs
+            raise HpcSessionError(
+                f"{shared[0].label} got a GPU of session {self.plan.taken[shared[0].uuid or '']}. Choose others with "
+                "`%env CUDA_VISIBLE_DEVICES=...` before the start.",
+                "devices",
+            )
         node_cpus = {rank: place.node.cpus for place in self.placements for rank in place.ranks}
         if not (bound := [rank for rank in roster if rank.cpus and rank.cpus < node_cpus[rank.rank]]):
             return []

@@ -15,8 +15,8 @@ ACTIVE_FOR = 3.0  # NVML's samples are short, so one high reading counts for thi
 IDLE_AFTER = 5.0
 SHOW_AFTER, HIDE_AFTER = 2.0, 3.0
 CAUSES = ("cpu", "input", "straggler", "communication", "growth")
-_AT_ONCE = ("idle", "waiting", "stalled", "lost", "stale")  # these have a delay of their own, and end when they end
-_OF_A_CELL = (*CAUSES, "idle", "waiting", "stalled")
+_AT_ONCE = ("idle", "waiting", "stalled", "failed", "lost", "stale")  # they need no delay, and end when they end
+_OF_A_CELL = (*CAUSES, "idle", "waiting", "stalled", "failed")
 _LEAST_WINDOW = 3.0
 
 
@@ -30,11 +30,11 @@ def is_active(rank: Rank, waiting: set[int], now: float) -> bool:
 
 def idle_ranks(ranks: Roster, cell: Cell, now: float) -> dict[int, float]:
     """For how long each idle rank of the running cell has been so."""
-    waiting = waiting_ranks(cell)
+    waiting, due = waiting_ranks(cell), cell.running if cell.is_independent else cell.targets - cell.failed
     spans = {
         rank.rank: now - max(rank.active_at, rank.compiled_at, cell.began, cell.resumed)
         for rank in ranks
-        if rank.rank in cell.targets and rank.rank not in waiting and rank.load(now) is not None
+        if rank.rank in due and rank.rank not in waiting and rank.load(now) is not None
     }
     return {rank: seconds for rank, seconds in spans.items() if seconds >= IDLE_AFTER}
 
@@ -58,6 +58,11 @@ def _of_the_cell(ranks: Roster, cell: Cell, now: float) -> list[Finding]:
         found = [_waiting(ranks, cell, now)] if cell.waits else []
         found += [] if cell.waits or compiling_ranks(ranks, cell.running, now) else _slowness(ranks, cell)
     found += _growth(ranks, cell)
+    if failed := sorted(cell.failed):
+        text = f"{who(ranks, failed)}: {'died' if all(ranks[rank].is_dead for rank in failed) else 'failed'}"
+        found.append(
+            Finding("failed", failed, _sentence(text), "The error is under the cell, which the others finish.")
+        )
     is_explained = any(finding.kind in CAUSES for finding in found if finding.kind != "growth")
     if (idle := idle_ranks(ranks, cell, now)) and not is_explained:
         text = f"{who(ranks, sorted(idle))}: idle for {format_duration(min(idle.values()))}"
@@ -100,11 +105,17 @@ def _slowness(ranks: Roster, cell: Cell) -> list[Finding]:
         if (shares := rank.metrics.shares()) and shares.seconds >= _LEAST_WINDOW and rank.metrics.latest:
             load = rank.mean_load if rank.has_gpu else None
             runners[rank.rank] = slowness.Runner(
-                shares.data, shares.wait, rank.metrics.latest, rank.mean_cpu, rank.cpu_share, load
+                shares.data,
+                0 if cell.is_independent else shares.wait,
+                rank.metrics.latest,
+                rank.mean_cpu,
+                rank.cpu_share,
+                load,
             )
-    if found := slowness.find(runners, len(ranks)) if len(runners) == len(cell.targets) else []:
+    is_complete = len(runners) == len(cell.running if cell.is_independent else cell.targets)
+    if found := slowness.find(runners, len(ranks)) if is_complete else []:
         return found
-    if len(cell.running) < len(ranks) or any(each.wait > 0.1 for each in runners.values()):
+    if cell.is_independent or len(cell.running) < len(ranks) or any(each.wait > 0.1 for each in runners.values()):
         return []
     # Waits that aren't timed, as in compiled code: the slow rank is seldom found inside a collective.
     usual = (median if len(ranks) > 2 else max)([rank.mean_pending or 0 for rank in ranks])

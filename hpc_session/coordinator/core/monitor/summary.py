@@ -24,13 +24,14 @@ class SummaryBuilder:
     def __init__(self, roster: Roster, cell: Cell) -> None:
         self._roster, self._cell = roster, cell
         self._looks = 0
-        self._active, self._shown = Counter[int](), Counter[str]()
+        self._active, self._due, self._shown = Counter[int](), Counter[int](), Counter[str]()
         self._findings: dict[str, Finding] = {}
 
     def observe(self, found: Sequence[Finding], now: float) -> None:
         if self._cell.pauses or now - self._cell.began < 1:  # readings of the cell before may linger
             return
         self._looks += 1
+        self._due.update(self._cell.running if self._cell.is_independent else self._cell.targets)
         waiting = findings.waiting_ranks(self._cell)
         self._active.update(
             r.rank for r in self._roster.pick(self._cell.running) if findings.is_active(r, waiting, now)
@@ -43,7 +44,7 @@ class SummaryBuilder:
             return None
         ranks, lasting = self._roster.pick(self._cell.targets), self._lasting()
         means = {rank.rank: rank.cell_loads[0] / rank.cell_loads[1] for rank in ranks if rank.cell_loads[1]}
-        worked = {number for number in means if self._active[number] > self._looks / 2}
+        worked = {number for number in means if self._active[number] > self._due[number] / 2}
         unit = "GPU" if any(rank.has_gpu for rank in ranks) else "CPU rank"
         verdict = f"{_ENDINGS[status]} {format_duration(seconds)}"
         if means:
@@ -68,7 +69,7 @@ class SummaryBuilder:
         kept = [
             each
             for kind, each in self._findings.items()
-            if self._shown[kind] + _UNSEEN.get(kind, 10) >= self._looks / 5
+            if kind != "failed" and self._shown[kind] + _UNSEEN.get(kind, 10) >= self._looks / 5
         ]
         # Stacks and profiles are of a running cell.
         return [replace(each, command="") for each in kept]

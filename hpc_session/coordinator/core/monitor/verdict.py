@@ -38,6 +38,15 @@ def running_verdict(ranks: Roster, cell: Cell, found: Sequence[Finding], unit: s
     )
 
 
+def _tally(cell: Cell) -> Headline:
+    """Of independent ranks, some of which have left the cell."""
+    finished = len(cell.targets - cell.running - cell.failed)
+    text = f"{finished} of {len(cell.targets)} {'has' if finished == 1 else 'have'} finished"
+    if cell.failed:
+        return Headline(f"{text}, and {ranks_do(cell.failed, 'has', 'have')} failed", "warning")
+    return Headline(text, "good")
+
+
 def _by_activity(ranks: Roster, cell: Cell, unit: str, now: float) -> Headline:
     if cell.waits:
         wait = max(cell.waits, key=lambda wait: len(wait.ranks))
@@ -46,6 +55,8 @@ def _by_activity(ranks: Roster, cell: Cell, unit: str, now: float) -> Headline:
         text = f"{subject}{whom} in {wait.op.name}{f', {wait.place}' if wait.place else ''}"
         return Headline(f"Stalled: {text}", "bad") if cell.stall else Headline(text, "warning")
     total = len(cell.targets)
+    if cell.is_independent and len(cell.running) < total:
+        return _tally(cell)
     active = [number for number in cell.targets if is_active(ranks[number], set(), now)]
     unknown = [number for number in cell.targets if ranks[number].load(now) is None]
     idle = idle_ranks(ranks, cell, now)

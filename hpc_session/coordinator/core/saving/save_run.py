@@ -2,9 +2,12 @@
 
 Between cells, the ranks that are sound save at once. In a cell that trains, they first agree on a step. If the cell
 doesn't train, or ends before that step, the save waits and tries again. So does one that a rank has died in.
+Independent ranks each take their own next step, and those that have finished need none.
 """
 
 from typing import Literal, Protocol
+
+from msgspec.structs import replace
 
 from hpc_session.coordinator.core.cells.cell import Cell
 from hpc_session.coordinator.core.membership.roster import NODE_GONE, Roster
@@ -40,6 +43,7 @@ class SaveRun:
         self.replaces: save_link.Replaced = "nothing"
         self._orders = orders
         self._cell: Cell | None = None  # in which it is made
+        self._training: set[int] = set()  # the ranks that save on a step of it
         self._offers: dict[int, int | None] | None = None
         self._asked = self._moved = float("-inf")
         self._progress: dict[int, save_link.SaveProgress] = {}
@@ -102,7 +106,8 @@ class SaveRun:
             self._cell = cell
             self.order = self._orders.order_for(self, list(range(len(self._roster))), False)
             self._offers, self._asked = {}, now
-            self._roster.order(None, save_link.AskSaveOffer(self.order.manifest.token, cell.number))
+            self._training = set(cell.running)
+            self._roster.order(self._training, save_link.AskSaveOffer(self.order.manifest.token, cell.number))
 
     def _begin(self, is_broken: bool, now: float) -> None:
         if not (ranks := participants(self._roster)):
@@ -118,7 +123,7 @@ class SaveRun:
             cell
             and cell is self._cell
             and not cell.is_troubled
-            and (has_all_begun or _trains_on_all(cell, self._roster))
+            and (has_all_begun or (_trains_on_all(cell, self._roster) and self._training <= cell.running))
         )
         has_death = any(rank.is_dead for rank in self._roster.pick(order.ranks))
         if has_death and self.replaces != "nothing":  # the others' save would lack what only that rank had
@@ -138,15 +143,22 @@ class SaveRun:
 
     def _agree(self, order: save_link.Save, offers: dict[int, int | None], now: float) -> None:
         steps = [step for step in offers.values() if step is not None]
-        if len(steps) == len(order.ranks):
-            order.at_step, self._offers, self.has_tried = max(steps), None, True
-            self._roster.order(None, order)
+        if len(steps) == len(self._training):
+            self._offers, self.has_tried = None, True
+            if self._cell and self._cell.is_independent:
+                for rank in order.ranks:
+                    self._roster.order([rank], replace(order, at_step=offers.get(rank)))
+            else:
+                order.at_step = max(steps)
+                self._roster.order(None, order)
         elif len(steps) < len(offers) or now - self._asked > _TO_OFFER + self._roster.slack:
             self._withdraw()
 
 
 def _trains_on_all(cell: Cell, roster: Roster) -> bool:
-    return cell.state is CellState.RUNNING and len(cell.running) == len(roster) and not cell.pauses
+    ready = cell.running | roster.within(RankState.IDLE) - roster.lost if cell.is_independent else cell.running
+    is_training = cell.state is CellState.RUNNING and bool(cell.running) and not (cell.pauses or cell.is_map)
+    return is_training and len(ready) == len(roster)
 
 
 def participants(roster: Roster) -> list[int]:

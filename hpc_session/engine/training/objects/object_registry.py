@@ -134,4 +134,5 @@ def members(model: Any) -> tuple[int, ...]:
 
 
 def is_on_all_ranks(model: Any) -> bool:
-    return dist.is_initialized() and len(members(model)) == dist.get_world_size()
+    is_of_session = not groups.world_of(model.process_group)
+    return is_of_session and dist.is_initialized() and len(members(model)) == dist.get_world_size()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from hpc_session.engine.compat import ddp, groups, recovery
 from hpc_session.engine.groups import handles
 from hpc_session.engine.groups.exchange import Exchange
 from hpc_session.engine.groups.group import Group
+from hpc_session.engine.groups.worlds import Worlds
 from hpc_session.engine.training.objects.object_registry import ObjectRegistry
 from hpc_session.engine.training.observer import Observer
 from hpc_session.engine.training.repair.repairer import Repair
@@ -27,9 +28,10 @@ _OLDER_FSDP = Remark(
 
 
 class Regrouper:
-    def __init__(self, group: Group, known: ObjectRegistry, exchange: Exchange) -> None:
+    def __init__(self, group: Group, worlds: Worlds, known: ObjectRegistry, exchange: Exchange) -> None:
         self._group, self._registry, self._exchange = group, known, exchange
         group.after_replacing = lambda: self._hand_over(weakref.WeakKeyDictionary())
+        worlds.hand_over = lambda old, new: self._replace(dict.fromkeys(old, new))
         switches.install("ddp", ddp.expose_hook_states)
 
     def regroup(self, generation: int, on_formed: Callable[[], None]) -> list[Remark]:
@@ -54,13 +56,18 @@ class Regrouper:
         return self._group.creation.subgroups() if switches.is_on("recovery") else []
 
     def _hand_over(self, successors: weakref.WeakKeyDictionary[Any, Any]) -> None:
-        world = dist.group.WORLD
+        world: Any = dist.group.WORLD
         successors.update(dict.fromkeys([old for old in self._group.worlds if old is not world], world))
+        for model in self._registry.all(DistributedDataParallel):
+            is_orphan = model.process_group not in successors and not groups.world_of(model.process_group)
+            if is_orphan and model.process_group.size() == world.size():  # the user has destroyed its subgroup
+                ddp.rebind(model, world)
+        self._replace(successors)
+
+    def _replace(self, successors: Mapping[Any, Any]) -> None:
         for model in self._registry.all(DistributedDataParallel):
             if model.process_group in successors:
                 ddp.rebind(model, successors[model.process_group])
-            elif model.process_group.size() == dist.get_world_size():  # on a subgroup that the user has destroyed
-                ddp.rebind(model, world)
         # Most sessions have no other holder. Their old groups are gone by now, and nothing needs to be searched.
         pairs = list(successors.items())
         handles.replace_everywhere(pairs)
@@ -76,7 +83,7 @@ class Recoverer:
     def __init__(self, group: Group, observer: Observer, channel: Channel) -> None:
         self._group, self._observer, self._channel = group, observer, channel
         self._exchange = Exchange(group)
-        self._regrouper = Regrouper(group, observer.registry, self._exchange)
+        self._regrouper = Regrouper(group, observer.worlds, observer.registry, self._exchange)
 
     def recover(
         self, order: rank_link.Recover, latest: rank_link.Finished | None, has_aborted_work: bool

@@ -51,6 +51,9 @@ _UNCHECKED = Remark(
     "The training is not watched, so nothing has checked that the ranks finished the same step. If this cell trained, "
     "`%hpc_ddp compare` shows what differs.",
 )
+_SMALL_WORLD = Remark(
+    "unchecked", "What trained in this cell was not repaired, and may differ among its ranks. Make it again."
+)
 _DROPPED = Remark(
     "step_dropped",
     "Any step that was under way is lost, also if an earlier cell began it. Begin it again with zero_grad().",
@@ -81,6 +84,8 @@ class Repair:
         if found.is_broken_off or was_aborted:
             costs = [each.after_failure for name, each in CAPABILITIES.items() if not switches.is_on(name)]
             self._notes += [Remark("unchecked", cost) for cost in costs if cost]
+        if self._order.world:  # the ranks were not meant to be equal
+            return self._notes + [_SMALL_WORLD] * (self._order.world > 1 and found.is_uneven and any(found.passes))
         if not found.is_watched:
             return self._notes + [_DROPPED] * found.is_broken_off + [_UNCHECKED]
         known = self._registry.keyed(Optimizer)
