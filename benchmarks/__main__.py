@@ -5,7 +5,19 @@ import os
 import platform
 from importlib.metadata import version
 
-from benchmarks import causes, cluster, controller, coordinator, costs, peers, saves, soak, throughput, workloads
+from benchmarks import (
+    causes,
+    cluster,
+    controller,
+    coordinator,
+    costs,
+    mapping,
+    peers,
+    saves,
+    soak,
+    throughput,
+    workloads,
+)
 
 BENCHMARKS = {
     "peers": peers.main,
@@ -16,6 +28,7 @@ BENCHMARKS = {
     "causes": causes.main,
     "timing": causes.cost,
     "volume": costs.volume,
+    "map": mapping.main,
     "soak": soak.main,
     "saves": saves.cost,
     "saves-unshared": saves.unshared,

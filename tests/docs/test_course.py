@@ -38,6 +38,7 @@ SHOWN = {
         "Delete a directory. -> system",
     ],
     "06": ["all_reduce within", "I hold 50%", "Run it with: bash train-", "Saved the variables", "back after step"],
+    "07": ["in a world of 1", "Item 3, -1", "7 trials have a result", "of 297 are right", "agrees", "for 200 steps"],
 }
 SHOWN_ON_GPUS = {"01": ["on cuda:1", *SHOWN["01"][1:]], "02": ["with cuda:3", *SHOWN["02"][1:]]}
 WAIT = "while not __import__('hpc_session').current().{}: __import__('time').sleep(0.1)".format
@@ -57,6 +58,7 @@ SMALLER = {
         r"range\(30\)": "range(2)",
         r"time.sleep\(3\)": WAIT("peek('len(losses) > 3')"),
     },
+    "07": {"steps=300": "steps=5"},
 }
 TYPED = {"%debug": ["p batch", "q"], "breakpoint()": ["p total", "rank 3", "p total", "n", "n", "p total", "c"]}
 
@@ -86,7 +88,7 @@ def run_notebook(kernel, path, changes):
 
 def on_both(number):
     """06 asks for two nodes, so on GPUs it needs the cluster."""
-    needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2}.get(number)
+    needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2, "07": 3}.get(number)
     repeats = pytest.mark.repeats("gloo" if number in ("01", "04", "06") else "nccl")
     return pytest.param(number, marks=[pytest.mark.both(needs=needs) if needs else needs_fsdp2, repeats])
 
