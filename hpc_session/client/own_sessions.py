@@ -26,6 +26,7 @@ class OwnSessions:
         self.held: dict[str, Held] = {}
         self.auto: str | None = None  # the slot that plain cells go to
         self.latest = FIRST  # that of the latest rank cell
+        self.sole: str | None = None  # a further session that this kernel has started as if it were the only one
 
     def adopt(self, attachment: Attachment) -> Session:
         if before := self.get(attachment.slot):
@@ -44,18 +45,24 @@ class OwnSessions:
         return list(filter(None, map(self.live, self.held)))
 
     def slot_of(self, name: str | None) -> str:
-        """Without a name it is the first, or the only one of a notebook that has no first."""
+        """Without a name it is the first. Another session takes that place only where no first can be meant."""
         first = self.get(FIRST)
         if name is not None:
             return FIRST if first and first.record.name == name else name
-        is_only = not first and len(self.held) == 1 and not left_running(FIRST)
-        return next(iter(self.held)) if is_only else FIRST
+        if first or len(self.held) != 1:
+            return FIRST
+        (slot,) = self.held
+        return slot if slot == self.sole or not (of_this_notebook(FIRST) or _news_of_saves(FIRST)) else FIRST
 
     def slot_for_start(self, name: str | None) -> str:
         """A name that has once been a further session's stays so, since its saves go by that."""
-        if not name or ((first := self.live(FIRST)) and first.record.name == name):
+        firsts = [first.record] if (first := self.live(FIRST)) else left_running(FIRST) if name else []
+        if not name or any(record.name == name for record in firsts):
             return FIRST
-        return name if first or name in self.held or of_this_notebook(name) else FIRST
+        is_known = name in self.held or bool(of_this_notebook(name))
+        if not self.held and not (is_known and firsts):
+            self.sole = name
+        return name if firsts or is_known else FIRST
 
     def require(self, slot: str) -> Held:
         if slot not in self.held:
@@ -76,7 +83,7 @@ class OwnSessions:
             hint = nearest(slot, names) or (f" It has {join(names)}." if names else "")
             return f"This notebook has no session named {slot:.100}.{hint} `%hpc_ddp start --name NAME` starts one."
         if extra := [each.slot for each in self.all_live()]:
-            return f"This notebook has several sessions. Choose one, as with `--on {extra[0]}`."
+            return f"This notebook's first session isn't running. Choose another, as with `--on {extra[0]}`."
         others = any(map(records.is_live, registry.unfinished()[0]))
         return "This notebook has no session. Start one with `%hpc_ddp start --gpus N`" + (
             ", or get a running one back with `%hpc_ddp attach`." if others else ", or `--cpu-ranks N`."

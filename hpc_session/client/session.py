@@ -91,13 +91,14 @@ class Session:
         """
         if isinstance(function, str):
             _require_names([function], may_be_dotted=True)
-        self._results = []
-        mapping.run(self._attachment, function, items, ranks, show, self._results)
-        return self._results
+        results = self._results = list[Any]()
+        mapping.run(self._attachment, function, items, ranks, show, results)
+        self._results = []  # or the caller could never free them
+        return results
 
     @property
     def results(self) -> list[Any]:
-        """Of the latest `map`, however it has ended."""
+        """Of the latest `map`, if that has raised or was interrupted."""
         return self._results
 
     def before_end(self, code: str, *, ranks: Ranks = None, show: Ranks = None) -> None:

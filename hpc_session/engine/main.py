@@ -16,7 +16,7 @@ import numpy
 import torch
 
 from hpc_session.engine import faults, framework_adapters, switches
-from hpc_session.engine.compat import accelerate, compiler
+from hpc_session.engine.compat import accelerate, compiler, lightning
 from hpc_session.engine.control_thread import ControlThread
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
@@ -114,11 +114,11 @@ def _run(request: forkserver_link.Fork, descriptors: list[int]) -> None:
 
 
 def _adapt_frameworks(executor: Executor) -> None:
-    worlds, rank = executor.observer.worlds, executor.group.spec.rank
-    adapters = step_adapters.for_modules(executor.observer)
-    adapters["transformers.trainer"] = functools.partial(
-        accelerate.keep_checkpoints_apart, rank, lambda: worlds.size == 1, worlds.claim
-    )
+    worlds, adapters = executor.observer.worlds, step_adapters.for_modules(executor.observer)
+    adapters["transformers.trainer"] = functools.partial(accelerate.keep_checkpoints_apart, worlds.own_folder)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        name = f"{package}.callbacks.model_checkpoint"
+        adapters[name] = functools.partial(lightning.keep_checkpoints_apart, worlds.own_folder)
     framework_adapters.install(lambda: executor.is_on_all_ranks() or bool(worlds.size), worlds.for_frameworks, adapters)
 
 

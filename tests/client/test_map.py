@@ -65,13 +65,18 @@ def test_the_function_is_the_notebooks_or_the_ranks_and_never_a_stale_one(nb):
 def test_an_error_or_a_death_costs_only_its_item(nb):
     nb.ok("""%%ddp
 import os, threading
+own_groups = [dist.new_group([each]) for each in range(world_size)]
 def risky(item):
     if item == 'dies': os.kill(os.getpid(), 9)
     if item == 'exits': exit(3)
+    if item == 'gives up': raise KeyboardInterrupt
+    if item == 'mixes': return dist.all_reduce(torch.ones(1, device=device), group=own_groups[rank])
     return threading.Lock() if item == 'locks' else 6 // item""")
     result = nb.ok("import threading\nresults = %hpc_ddp map risky [1, 0, 'exits', 'locks', threading.Lock(), 2]")
     assert nb.value(KINDS) == [6, "exception", "exception", "cannot_copy", "cannot_copy", 3]
     assert nb.value("[results[1].index, results[1].item]") == [1, 0] and "6 // item" in result.text
+    nb.ok("results = %hpc_ddp map risky ['gives up', 'mixes', 'mixes', 1]")
+    assert nb.value(KINDS) == ["exception", "other_world", "other_world", 6]
     nb.fails("%hpc_ddp map risky [0, 0]", kind="exception")
     result = nb.ok("results = %hpc_ddp map risky [1, 2, 3, 'dies'] + [6] * 20")
     assert nb.value(KINDS) == [6, 3, 2, "died"] + [1] * 20

@@ -48,7 +48,20 @@ def test_a_second_session_evaluates_a_paused_training_and_keeps_its_own_saves(pl
     nb.ok("%hpc_ddp stop")
     assert names(place) == {"eval"}
     nb.fails("%%ddp\npass", kind="ended")
-    nb.ok("%hpc_ddp stop --on eval")
+
+    nb.restart()
+    nb.ok("%hpc_ddp attach")
+    nb.fails("%%ddp\npass", kind="no_session")
+    nb.ok("%%ddp --on eval\nwho = 'newer'\n%hpc_ddp restore --on eval\nwho = 'newest'")
+    nb.ok("%hpc_ddp restore")
+    assert nb.each("step > 0") == [True, True]
+    nb.ok("%%ddp --on eval\nassert who == 'newest'")
+
+    nb.restart()
+    nb.ok(f"{backend.start(1)} --name renamed\n%hpc_ddp pull world_size")
+    nb.ok("assert world_size == 1\n%hpc_ddp attach\n%hpc_ddp pull world_size\nassert world_size == 2")
+    assert len(names(place)) == 3
+    nb.ok("%hpc_ddp stop --all")
     assert not names(place)
 
 

@@ -342,7 +342,13 @@ vectors = torch.cat([embed(each) for each in {sentences}]).flatten().tolist()"""
     ):
         nb.run(f"%%ddp {options}\n({name}).predict(rows)")
         assert nb.result.status == "error" and "other ranks" in nb.result.error
-    nb.ok("%%ddp --independent\nown = transformers.Trainer(Net(0), shared.args); assert own.args.world_size == 1")
+    nb.ok("""%%ddp --independent
+(own := transformers.Trainer(Net(0.01), shared.args, train_dataset=rows)).train(); assert own.args.world_size == 1
+fitter = lightning.Trainer(logger=False, max_steps=1, default_root_dir='bare')
+fitter.fit(Net(rank), torch.utils.data.DataLoader(rows, 8))
+piped = transformers.pipeline('feature-extraction', tokenizer.name_or_path, device=device)
+assert piped.model.device == piped.device == device and piped('a sentence')""")
+    assert len(set(nb.each("fitter.checkpoint_callback.dirpath"))) == 2
     nb.ok("%%ddp\nshared.train(); model = shared.model")
     assert_in_step(nb, "shared.args.process_index", "shared.args.world_size")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from harness import until
-from training import MODEL, PATIENT_STOP, assert_quiet, assert_trains, recovered, repeats_nccl
+from training import MODEL, PATIENT_STOP, assert_quiet, assert_trains, recovered, repeats_gloo, repeats_nccl
 
 pytestmark = pytest.mark.both(needs=3)
 RANKS = 3
@@ -176,3 +176,30 @@ def test_an_export_names_such_cells_and_leaves_them_out(nb, shared_place):
         assert "swept = 1" in said
     assert not any("swept" in (shared_place.folder / name).read_text() for name in ("live.py", "saved.py"))
     assert "kept = 1" in (shared_place.folder / "saved.py").read_text()
+
+
+def test_a_save_in_the_background_ends_in_the_world_that_it_began_in(nb):
+    nb.ok("""%%ddp --independent
+import torch.distributed.checkpoint as dcp
+class Slow(dcp.FileSystemWriter):
+    def prepare_local_plan(self, plan): time.sleep(0.3); return super().prepare_local_plan(plan)
+saving = dcp.async_save({'w': torch.full([9], rank)}, storage_writer=Slow(f'trial{rank}'),
+                        process_group=dist.new_group(backend='gloo') if device.type == 'cuda' else None)""")
+    nb.ok("%%ddp --independent\ndcp.load(back := {'w': torch.full([9], -1)}, checkpoint_id=f'trial{rank}')")
+    assert nb.each("back['w'].sum().item()") == [0, 9, 18]
+
+
+@pytest.mark.packages("deepspeed")
+@repeats_gloo
+@repeats_nccl
+def test_deepspeed_follows_the_cells_world(nb):
+    nb.ok("""%%ddp
+import deepspeed; deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False
+def replicas():
+    net, adam = make(0, device)
+    config = {'train_micro_batch_size_per_gpu': 4, 'zero_optimization': {'stage': 1}}
+    engine = deepspeed.initialize(model=net, optimizer=adam, config=config)[0]
+    engine.backward(engine(torch.ones(4, 4, device=device)).sum()); engine.step()
+    return engine.dp_world_size""")
+    for options, size in (("--independent", 1), ("", RANKS), ("--independent", 1)):
+        nb.ok(f"%%ddp {options}\nassert replicas() == {size}")

@@ -5,9 +5,8 @@ made in. A rank that is alone gets the state of a plain kernel, with its own GPU
 """
 
 import copy
+import functools
 import inspect
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +47,7 @@ class AccelerateAdapter:
             "accelerate.state": self._state,
             "accelerate.accelerator": self._accelerator,
             "transformers.training_args": self._arguments,
+            "transformers.pipelines.base": self._pipelines,
             "transformers.trainer": lambda module: patches.wrap(module.Trainer, "__init__", _with_own_arguments),
         }
 
@@ -77,7 +77,23 @@ class AccelerateAdapter:
                 if arguments.distributed_state:
                     self._leave_the_group(arguments.distributed_state)
 
-        patches.wrap(module.TrainingArguments._setup_devices, "func", find_device)
+        if isinstance(cached := module.TrainingArguments._setup_devices, property):  # up to transformers 4.56
+            assert cached.fget
+            getter = functools.update_wrapper(functools.partial(find_device, cached.fget), cached.fget)
+            patches.replace(module.TrainingArguments, "_setup_devices", type(cached)(getter))
+        else:
+            patches.wrap(cached, "func", find_device)
+
+    def _pipelines(self, module: Any) -> None:
+        # Beside any process group it leaves the model where it is, whatever device it is given.
+        def construct(original: Any, pipeline: Any, *args: Any, **kwargs: Any) -> None:
+            original(pipeline, *args, **kwargs)
+            asked, model = kwargs.get("device"), pipeline.model
+            is_placed = model.device.type != "cpu" or getattr(model, "hf_device_map", None)
+            if self._world() == 1 and not (self._on_cpu or is_placed or asked == -1):
+                pipeline.device = model.to("cuda" if asked is None else asked).device
+
+        patches.wrap(module.Pipeline, "__init__", construct)
 
     def _accelerator(self, module: Any) -> None:
         def call(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,30 +116,21 @@ def _with_own_arguments(original: Any, *args: Any, **kwargs: Any) -> None:
     state = getattr(given := call.arguments.get("args"), "distributed_state", None)
     if state is not None and vars(state) is not type(state)._shared_state:
         call.arguments["args"] = own = copy.copy(given)
-        vars(own).pop("_setup_devices", None)
+        for name in ("_setup_devices", "__cached__setup_devices"):
+            vars(own).pop(name, None)
+        own.device  # type: ignore[union-attr]  # noqa: B018  # later, it would reset the Trainer's Accelerator
     original(*call.args, **call.kwargs)
 
 
-def keep_checkpoints_apart(
-    rank: int, is_independent: Callable[[], bool], claim: Callable[[str], bool], module: Any
-) -> None:
-    """Trials that share a folder would overwrite each other's checkpoints, and load them as their own best."""
-
-    def choose_folder(arguments: Any) -> None:
-        shared, own = arguments.output_dir, os.path.join(arguments.output_dir, f"rank-{rank}")
-        if is_independent() and (os.path.isdir(own) or not claim(shared)):  # the first: as in an earlier cell
-            os.makedirs(own, exist_ok=True)
-            arguments.output_dir = own
-            print(f"Another rank's Trainer writes into {shared}, so this one writes into {own}.", file=sys.stderr)
-
+def keep_checkpoints_apart(own_folder: Callable[[str], str], module: Any) -> None:
     def train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.args.save_strategy != "no":
-            choose_folder(trainer.args)
+            trainer.args.output_dir = own_folder(trainer.args.output_dir)
         return original(trainer, *args, **kwargs)
 
     def save_model(original: Any, trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         if output_dir is None:
-            choose_folder(trainer.args)
+            trainer.args.output_dir = own_folder(trainer.args.output_dir)
         return original(trainer, output_dir, *args, **kwargs)
 
     patches.wrap(module.Trainer, "train", train)

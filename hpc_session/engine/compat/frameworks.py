@@ -1,8 +1,19 @@
 """The state inside pipelines, DeepSpeed, Accelerate and OmegaConf. Each is checked when its library is used."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
+
+_DEEPSPEED_GROUPS = re.compile(r"_[A-Z_]+_GROUP\w*|mpu|mesh_device")
+
+
+def swap_deepspeed_groups(others: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed keeps its groups for the process. Returns those that it had; without `others` it makes new ones."""
+    variables = vars(module) if (module := sys.modules.get("deepspeed.utils.groups")) else {}
+    taken = {name: value for name, value in variables.items() if _DEEPSPEED_GROUPS.fullmatch(name)}
+    variables.update({name: others.get(name, {} if isinstance(value, dict) else None) for name, value in taken.items()})
+    return taken
 
 
 def set_accelerate_aside() -> Callable[[], None]:

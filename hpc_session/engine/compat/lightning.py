@@ -110,6 +110,14 @@ def _logger(world: Callable[[], int | None], module: Any) -> None:
     patches.wrap(kind, "_get_next_version", take_version)
 
 
+def keep_checkpoints_apart(own_folder: Callable[[str], str], module: Any) -> None:
+    def set_up(original: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
+        original(callback, *args, **kwargs)
+        callback.dirpath = own_folder(os.fspath(callback.dirpath))
+
+    patches.wrap(module.ModelCheckpoint, "setup", set_up)
+
+
 def _signals(module: Any) -> None:
     # Its SIGTERM handler broadcasts from wherever the signal finds each rank, which pairs up the wrong collectives.
     def register(original: Any, connector: Any) -> None:

@@ -7,6 +7,8 @@ is kept for later cells, until a recovery ends all groups.
 
 import contextlib
 import os
+import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine import patches, switches, user_threads
-from hpc_session.engine.compat import groups, lightning
+from hpc_session.engine.compat import frameworks, groups, lightning
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
 from hpc_session.errors import HpcSessionError
@@ -38,6 +40,7 @@ class _SmallWorld:
     next_number: int
     group: Any = None
     nodes: int = 1
+    of_deepspeed: dict[str, Any] = field(default_factory=dict)
     earlier: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # its groups that recoveries have ended
 
 
@@ -67,10 +70,19 @@ class Worlds:
             )
         before = self.size
         try:
+            self.await_threads()
             self._switch(size)
             yield
         finally:
-            self._switch(before)
+            try:
+                self.await_threads()
+            finally:
+                self._switch(before)
+
+    def await_threads(self) -> None:
+        """One like `async_save`'s looks the default group up when it needs it, and must not find the session's."""
+        while self.size and user_threads.activity() == "communicating":
+            time.sleep(0.02)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -99,13 +111,15 @@ class Worlds:
         creation, world = self._group.creation, self._worlds.setdefault(size, _SmallWorld(size * _NAMES))
         if world.group and not groups.members_of(world.group):
             world.earlier.add(world.group)
-            world.group, world.next_number = None, size * _NAMES
+            world.group, world.next_number, world.of_deepspeed = None, size * _NAMES, {}
         of_session = groups.swap_default(world.group, world.next_number)
+        of_deepspeed = frameworks.swap_deepspeed_groups(world.of_deepspeed)
         creation.world = size
 
         def leave() -> None:
             creation.world = None
             world.group, world.next_number = groups.swap_default(*of_session)
+            world.of_deepspeed = frameworks.swap_deepspeed_groups(of_deepspeed)
 
         self._leave.callback(leave)
         if not world.group:
@@ -118,7 +132,7 @@ class Worlds:
         if size > 1 and "world_size" in (namespace := self._namespace()):
             self._leave.callback(namespace.update, world_size=namespace["world_size"])
             namespace["world_size"] = size
-        self._calls_outside = groups.count_calls(outside_world=size)
+        self.count_anew()
 
     def _form(self, world: _SmallWorld, size: int) -> None:
         group, rank = self._group, self._group.spec.rank if size > 1 else 0
@@ -133,16 +147,29 @@ class Worlds:
             raise
         self.hand_over(list(world.earlier), dist.group.WORLD)
 
+    def count_anew(self) -> int:
+        """Returns how many calls have gone through another world's groups since the last count."""
+        before, self._calls_outside = self._calls_outside, groups.count_calls(outside_world=self.size or 0)
+        return self._calls_outside - before
+
     def require_apart(self) -> None:
-        """Raises if the cell has communicated through another world's group."""
-        if self.size and groups.count_calls(outside_world=self.size) != self._calls_outside:
+        if self.size and self.count_anew():
             raise HpcSessionError(_USED_ANOTHER_WORLD, "other_world")
 
-    def claim(self, path: str) -> bool:
-        """Whether no other rank has claimed this path in the running cell."""
+    def own_folder(self, shared: str) -> str:
+        """Trials that share a folder would overwrite each other's checkpoints, and load them as their own best."""
+        own = os.path.join(shared, f"rank-{self._group.spec.rank}")
+        if self.size != 1 or "://" in shared or not (os.path.isdir(own) or self._is_anothers(shared)):
+            return shared
+        os.makedirs(own, exist_ok=True)  # and so the rank keeps it in later cells
+        print(f"Another rank's Trainer writes into {shared}, so this one writes into {own}.", file=sys.stderr)
+        return own
+
+    def _is_anothers(self, path: str) -> bool:
+        """The first rank that asks in a cell gets it."""
         spec = self._group.spec
         key = f"{spec.prefix}/claims/{self._cell()}/{os.path.realpath(path)!r}"
-        return int(rendezvous.connect(spec.store, _TO_CLAIM).compare_set(key, "", str(spec.rank))) == spec.rank
+        return int(rendezvous.connect(spec.store, _TO_CLAIM).compare_set(key, "", str(spec.rank))) != spec.rank
 
     def _forward(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if groups.world_of(model.process_group) == self.size:

@@ -37,7 +37,7 @@ _LONGEST_UPDATE = 3.0
 # Our functions that may be interrupted like a cell.
 _WORK = (
     "run_call", "run_awaiting", "run_with_threads", "run_script", "run_restore", "run_item", "post_mortem",
-    "follow_notebook",
+    "follow_notebook", "await_threads",
 )  # fmt: skip
 
 

@@ -7,7 +7,6 @@ import logging
 import multiprocessing
 import os
 import random
-import re
 import signal
 import sys
 import warnings
@@ -22,7 +21,7 @@ from hpc_session.engine.compat import frameworks, scripts
 from hpc_session.engine.compat.frameworks import set_accelerate_aside
 
 _PART, _CONSEQUENCE = "reset around a script", "One run may affect the next: use `%hpc_ddp run --fresh`."
-_DEEPSPEED_GROUPS = re.compile(r"_[A-Z_]+_GROUP\w*|mpu|mesh_device")
+
 _ATTENTIONS = ("flash", "mem_efficient", "math", "cudnn")
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
@@ -188,19 +187,8 @@ def _set_loggers_aside() -> Callable[[], None]:
     return restore
 
 
-def _set_deepspeed_aside() -> Callable[[], None]:
-    def take() -> dict[str, Any]:
-        variables = vars(module) if (module := sys.modules.get("deepspeed.utils.groups")) else {}
-        taken = {name: value for name, value in variables.items() if _DEEPSPEED_GROUPS.fullmatch(name)}
-        variables.update({name: {} if isinstance(value, dict) else None for name, value in taken.items()})
-        return taken
-
-    def restore() -> None:
-        if take():
-            vars(sys.modules["deepspeed.utils.groups"]).update(before)
-
-    before = take()
-    return restore
+def _set_deepspeed_aside() -> Callable[[], object]:
+    return functools.partial(frameworks.swap_deepspeed_groups, frameworks.swap_deepspeed_groups({}))
 
 
 def _forget_compiled() -> None:

@@ -48,14 +48,17 @@ class MapWorker:
             began, data = time.monotonic(), (yield from parcels.receive(move, buffers, self._folder))
             try:
                 result, failure = self.run_item(function, data, move.sizes), None
-            except (Exception, SystemExit) as error:
-                self._require_sound(error)
+                self._executor.observer.worlds.require_apart()
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                if self._executor.interrupts.raised or self._executor.interrupts.was_requested:
+                    raise
                 result, failure = None, self._describe(error)
                 if failure.is_last:
                     yield failure, []
                     raise
             del data
-            self._require_sound(None)
+            if self._executor.interrupts.raised:  # a function that has caught the stop returns a part of its result
+                raise KeyboardInterrupt
             if result:
                 file = parcels.store(result, self._folder if self._sees_folder else None, secrets.token_hex(8))
                 move, buffers = yield from parcels.send(result, file)
@@ -70,13 +73,8 @@ class MapWorker:
         """All that the stop button may interrupt."""
         values, needs = serialization.unpack(data, sizes)
         functions.supply(needs, {})
+        self._executor.observer.worlds.count_anew()
         return serialization.pack({"its result": function(values.pop("the item"))})
-
-    def _require_sound(self, error: BaseException | None) -> None:
-        """A function that has caught the stop returns only a part of its result."""
-        if self._executor.interrupts.raised:
-            raise error or KeyboardInterrupt
-        self._executor.observer.worlds.require_apart()
 
     def _describe(self, error: BaseException) -> map_link.ItemFailure:
         if isinstance(error, HpcSessionError):
