@@ -7,6 +7,7 @@ import sys
 import time
 from functools import cache
 
+import pods
 import pytest
 from backend import Backend
 from fake_gpus import FakeGpus, build_nvml
@@ -30,6 +31,7 @@ FIRST_ON_GPUS = [
 # The longest lots begin first, so that no worker is left alone with one at the end.
 LONGEST = [
     "lab",
+    "test_kubernetes",
     "test_oracle",
     "test_saves",
     "test_autosave",
@@ -84,6 +86,8 @@ def missing(need):
     if need == "cluster":
         is_up = os.geteuid() == 0 and "UP" in lab("scontrol", "ping")
         return "" if is_up else "needs the Slurm lab: as root, run `tests/lab/slurm-lab up`"
+    if need == "kubernetes":
+        return "" if os.geteuid() == 0 and pods.is_up() else "needs the Kubernetes lab: as root, `tests/lab/k8s-lab up`"
     if need == "apptainer":
         return "" if shutil.which("apptainer") else "needs apptainer on PATH, as from conda-forge"
     if need == "browser":
@@ -111,7 +115,7 @@ def belongs(item, backend):
         return False
     if not backend.on_gpu:
         return not item.get_closest_marker("gpu")
-    needs_pretence = item.get_closest_marker("pretend") or item.get_closest_marker("cluster")
+    needs_pretence = any(map(item.get_closest_marker, ("pretend", "cluster", "kubernetes")))
     return gpus_needed(item) is not None and not (backend.gpus == "real" and needs_pretence)
 
 
@@ -126,7 +130,7 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: [*LONGEST, lot(item)].index(lot(item)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(lot(item)))
-        if not {"place", "shared_place", "users_place"} & set(item.fixturenames):
+        if not {"place", "shared_place", "users_place", "hub"} & set(item.fixturenames):
             item.add_marker(pytest.mark.fast)
         if backend.on_gpu and gpus_needed(item) > backend.size:
             item.add_marker(pytest.mark.skip(f"needs {gpus_needed(item)} GPUs"))
@@ -135,7 +139,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if (minutes := item.config.getoption("minutes")) and time.monotonic() - BEGAN > 60 * minutes:
         pytest.skip("the time given by --minutes is up")
-    for need in ("cluster", "browser", "hub", "apptainer"):
+    for need in ("cluster", "kubernetes", "browser", "hub", "apptainer"):
         if item.get_closest_marker(need) and (reason := missing(need)):
             (pytest.fail if is_required(need) else pytest.skip)(reason)
     for mark in item.iter_markers("torch"):

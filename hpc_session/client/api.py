@@ -96,6 +96,7 @@ def restore(folder: saving.PathLike | None = None, *, trust: bool = False, on: s
             name = request.name if request.slot == slot else slot or None
             _start_new(replace(request, name=name, is_extra=bool(slot)), no_wait=False)
         attachment, session = own.require(slot)
+        attachment.send_sources()
         saving.restore(attachment.record, chosen)
     return session
 

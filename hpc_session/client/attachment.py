@@ -19,6 +19,7 @@ from hpc_session.client.env_watcher import EnvWatcher
 from hpc_session.client.link import Ended, Link, Refusal
 from hpc_session.client.output.cell_output import CellOutput
 from hpc_session.client.output.live_line import LiveLine
+from hpc_session.client.source_sync import SourceSync
 from hpc_session.client.stdin import keyboard
 from hpc_session.client.stdin.prompts import Prompts
 from hpc_session.errors import CellError, HpcSessionError, Interrupted
@@ -39,6 +40,7 @@ _DEBUGGER = "`%debug` opens the frames that failed. They are kept until the next
 _PASSING = ("busy", "not_started", "ending", "suspended", "restarted")  # a cell waits these refusals out
 _INSISTENT = 5  # so many interrupts leave a cell to itself
 TO_START = 5.0
+_MAY_IMPORT = cell_link.Code | cell_link.Script | cell_link.Map | cell_link.Unpack
 
 _TO_COMPLETE = 20.0  # Jedi's first look at torch takes seconds
 
@@ -72,7 +74,7 @@ class Attachment:
     def __init__(self, record: records.Record, slot: str, is_fresh: bool = False) -> None:
         self.record, self.slot = record, slot
         self.connection = Connection(record, client_link.Attach(is_fresh, owner.this_notebook()), slot)
-        self._env_watcher = EnvWatcher(record)
+        self._env_watcher, self._sources = EnvWatcher(record), SourceSync(record)
         self.submitted: Submitted | None = None  # the latest background cell; it ends after all earlier ones
         self._engines: client_link.EngineList | None = None
         self.transfer_lock = threading.RLock()
@@ -141,6 +143,10 @@ class Attachment:
             except Refusal:
                 self.announce(self.wait_until_started())
         return self._engines
+
+    def send_sources(self, cwd: bytes | None = None) -> None:
+        """To the nodes that can't see the notebook's folder."""
+        self._sources.update(cwd or self._env_watcher.look().cwd, self.engines(), self.tell_notes)
 
     def select(self, ranks: Ranks, option: str = "--ranks") -> list[int] | None:
         if ranks is None:
@@ -252,6 +258,8 @@ class Attachment:
             if order.before_sending:
                 order.before_sending(run, output)
             try:
+                if isinstance(order.work, _MAY_IMPORT):
+                    self.send_sources(order.env_update.now.cwd if order.env_update else None)
                 return self._follow(run, output, engines)
             except LoopPaused:
                 self._follow_in_background(run, shown, labelled)

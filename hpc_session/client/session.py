@@ -16,6 +16,7 @@ from hpc_session.client.commands import (
     check,
     compare,
     ending,
+    fetching,
     mapping,
     pausing,
     peek,
@@ -181,6 +182,8 @@ class Session:
         rank = rank if rank is not None else "all" if concat else 0
         ranks = self._attachment.select(rank, "--rank") or [0]
         pulled = dict(zip(ranks, transfer.pull(self._attachment, list(names), ranks, gather), strict=True))
+        if concat:
+            transfer.require_same_run(self._attachment, names, ranks)
         single = str(rank).strip().isdecimal()
         for name, found in compare.compare(self._attachment, names).items() if gather and single else ():
             if found.is_equal is False:
@@ -193,6 +196,10 @@ class Session:
 
         values = tuple(value_of(name) for name in names)
         return values[0] if len(names) == 1 else values
+
+    def fetch(self, path: str | os.PathLike[str], *, rank: int | str | None = None) -> list[Path]:
+        """Copies a file or a folder from the nodes, or from one rank's, into the notebook's. Returns the files."""
+        return fetching.fetch(self._attachment.record, os.fspath(path), rank)
 
     def compare(self, *names: str) -> dict[str, bool | None]:
         """Shows whether variables are equal on all ranks, and where not; by default models, optimizers and counters.
@@ -248,7 +255,9 @@ class Session:
 
     def restore(self, folder: str | os.PathLike[str] | None = None, *, trust: bool = False) -> None:
         """Brings a save's variables back, by default this notebook's latest. Another user's needs `trust`."""
-        saving.restore(self._attachment.record, saving.choose(folder, trust, self._attachment.record.request.slot))
+        chosen = saving.choose(folder, trust, self._attachment.record.request.slot)
+        self._attachment.send_sources()
+        saving.restore(self._attachment.record, chosen)
 
     def restart(self, *, keep: bool = False) -> None:
         """Replaces the ranks by fresh ones, in the same allocation. With `keep`, they get the old ones' variables."""
@@ -270,7 +279,7 @@ def _to_push(sources: Sequence[str | Mapping[str, Any]], values: dict[str, Any])
     for source in sources:
         values |= serialization.look_up([source], here, "here") if isinstance(source, str) else dict(source)
     _require_names(list(values))
-    if own := [name for name in ("rank", "local_rank", "world_size", "device") if name in values]:
+    if own := [name for name in functions.OF_EACH_RANK if name in values]:
         raise HpcSessionError(f"Each rank has its own {own[0]}. Push the value under another name.", "usage")
     return values
 

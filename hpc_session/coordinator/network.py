@@ -31,7 +31,9 @@ class Network:
 
         self._plan, self._key, self._port = plan, key, coordinator_port
         self.gateway = None if plan.here else Gateway(coordinator_port)
-        self.dialer = reverse_tunnel.ReverseDialer(self.gateway, key, first_host) if self.gateway else None
+        self.dialer = self.gateway and reverse_tunnel.ReverseDialer(
+            self.gateway, key, first_host, allocation.network_advice
+        )
         if self.gateway:
             listener = addresses.reserve("0.0.0.0", plan.request.port_range)
             self._port = listener.getsockname()[1]
@@ -52,6 +54,7 @@ class Network:
             ranks_per_node=request.world_size if plan.here else None,
             port_range=request.port_range,
             is_relayed=not plan.here,
+            ephemeral=[*map(os.fsencode, plan.ephemeral)] if plan.is_in_a_job else None,
         )
 
     def open_to(self, controller: dict[str, int]) -> None:

@@ -28,7 +28,16 @@ from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership.launcher import Launcher
 from hpc_session.coordinator.core.view import SampleHistory
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import agent_link, client_link, environment, outcomes, rank_link, save_format, save_link
+from hpc_session.protocol import (
+    agent_link,
+    client_link,
+    environment,
+    file_link,
+    outcomes,
+    rank_link,
+    save_format,
+    save_link,
+)
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers import plan
 from hpc_session.schedulers.status import JobStatus, NodeLog
@@ -38,10 +47,12 @@ _EVENT_COST = 400
 _LEFT_OUT = "(left out)"
 # What no decision depends on, and may be private.
 _REPLACED: dict[type, dict[str, object]] = {
-    Request: {"env": (), "setup": (), "extra": (), "directives": (), "launch": None},
+    Request: {"env": (), "setup": (), "extra": (), "directives": (), "launch": None, "pod_template": ()},
     plan.Commands: {"by_host": {}, "agent": ""},
     plan.OwnJob: {"script": "", "agent_script": ""},
     plan.NewJob: {"script": "", "agent_script": "", "submit": []},
+    plan.NewPods: {"job": {}, "agent_script": ""},
+    file_link.Source: {"data": b""},
     environment.Variable: {"value": b"", "at_launch": ""},
     client_link.UserAction: {"text": _LEFT_OUT},
     rank_link.BeforeEnd: {"source": _LEFT_OUT},
@@ -62,7 +73,7 @@ _REPLACED: dict[type, dict[str, object]] = {
     client_link.Refused: {"reason": _LEFT_OUT},
     causes.RestartFailed: {"problem": _LEFT_OUT},
     Ending: {"reason": _LEFT_OUT, "logs": ""},
-    JobStatus: {"reason": _LEFT_OUT},
+    JobStatus: {"reason": _LEFT_OUT, "advice": _LEFT_OUT},
     outcomes.Transcript: {"title": ""},
     cell_history.TranscriptBuffer: {"_entries": {}},
     NodeLog: {"text": ""},

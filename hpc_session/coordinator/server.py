@@ -22,6 +22,7 @@ import msgspec
 import zmq
 
 from hpc_session import __version__
+from hpc_session.coordinator import file_rescue
 from hpc_session.coordinator.core import events, exit_reasons
 from hpc_session.coordinator.core.coordinator import Coordinator
 from hpc_session.coordinator.core.exit_reasons import Ending
@@ -58,6 +59,7 @@ class Server:
         self._requests: RequestStreams[messages.Message, client_link.FromClient] = RequestStreams()
         self.files = FileWriter(record, plan.cwd, self.post)
         self._saves = SaveWorker(record, plan.saves, self.post)
+        self._rescue = file_rescue.FileRescue(plan.cwd, self.post)
         self.controller: subprocess.Popen[bytes] | None = None
         self._posted: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
@@ -162,6 +164,10 @@ class Server:
         effects = deque(self._decide(event, size))
         while effects:
             match effect := effects.popleft():
+                case events.Send(file_rescue.PEER, reply):
+                    self._rescue.replies.put(reply)
+                case events.CopyFiles():
+                    self._in_thread(functools.partial(self._rescue.run, effect))
                 case events.Send() if not self._send(effect):
                     effects += self._decide(events.Unreachable(effect.peer))
                 case events.WriteLog(rank, text):

@@ -20,7 +20,7 @@ from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import messages, probe_link, signals
 from hpc_session.protocol.probe_link import Line, NodeFindings
 from hpc_session.schedulers.choice import open_allocation
-from hpc_session.schedulers.plan import Plan
+from hpc_session.schedulers.plan import NewPods, Plan
 from hpc_session.schedulers.status import JobStatus
 from hpc_session.transport.tunnel import relay, reverse_tunnel
 from hpc_session.util import processes
@@ -42,14 +42,11 @@ class SiteProbe:
         ending = yield from self._await_nodes()
         found, opened = self._findings(), {endpoint.host: endpoint for endpoint in endpoints(self.job.logs())}
         if found:
-            missing = [node.host for node in found if not node.has_cwd]
-            remedy = "Relative paths differ there. Keep the notebook on a file system that the nodes share."
-            yield (
-                "notebook's folder",
-                f"missing on {some(missing)}" if missing else "the nodes see it",
-                remedy if missing else "",
-            )
-        if self._plan.is_in_a_job:
+            is_ephemeral = any(map(Path(self._plan.cwd).is_relative_to, self._plan.ephemeral))
+            missing = [node.host for node in found if is_ephemeral or not node.has_cwd]
+            copied = f"{some(missing)} can't see it, so its source files will be copied, but not its data"
+            yield "notebook's folder", copied if missing else "the nodes see it", ""
+        if self._plan.is_in_a_job and not isinstance(self._plan.launch, NewPods):
             yield self._shared_folder()
         granted = {} if self._plan.request.whole_nodes else self.job.status(thorough=True).gpus
         grants = {short_host(host): gpus for host, gpus in granted.items() if gpus}
@@ -78,6 +75,8 @@ class SiteProbe:
                 due = now + pause
                 if status.state == "running":
                     self._ran = status
+                elif status.advice and status.state != "queued":
+                    return f"{status.cause.value if status.cause else status.reason}. {status.advice}".rstrip(".")
                 elif status.state in ("ended", "never"):
                     return (
                         status.cause.value
@@ -121,12 +120,13 @@ class SiteProbe:
             return
         ways = {"to the notebook's host": (some(node.reached), node.tried)}
         for name, kind in (("from the notebook's host", dialer.directly), ("by ssh", dialer.by_ssh)):
-            way, tried = self.network.gateway.background.start(reverse_tunnel.first_open(kind(endpoint))).result()
-            ways[name] = way or "", tried
+            if dials := kind(endpoint):
+                way, tried = self.network.gateway.background.start(reverse_tunnel.first_open(dials)).result()
+                ways[name] = way or "", tried
         remedy = (
             ""
             if any(way for way, _ in ways.values())
-            else "One of these three must be open. Ask the site, or run Jupyter inside a job."
+            else dialer.advice or "One of these three must be open. Ask the site, or run Jupyter inside a job."
         )
         for name, (way, tried) in ways.items():
             yield f"{node.host}: network {name}", f"open ({way})" if way else f"closed: {', '.join(tried)}", remedy

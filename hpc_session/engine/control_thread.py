@@ -82,6 +82,8 @@ class ControlThread(threading.Thread):
         match question:
             case rank_link.GetStack():
                 return frames.stack_text() if self.executor.busy or frames.place() else "  (idle)"
+            case rank_link.GetOrigins(names):
+                return self.executor.saves.origins(names)
             case rank_link.HasVariable(name):
                 return name in self.executor.observer.variables.namespace
             case rank_link.GetSavedTraceback():

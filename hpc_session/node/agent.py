@@ -13,8 +13,10 @@ import zmq
 from hpc_session import __version__
 from hpc_session.errors import HpcSessionError
 from hpc_session.node import host
+from hpc_session.node.file_thread import FileThread
 from hpc_session.node.forkserver_handle import ForkserverHandle
 from hpc_session.node.gpus import open_driver
+from hpc_session.node.node_files import NodeFiles
 from hpc_session.node.rank_handle import RankHandle, RankShutdown, await_all
 from hpc_session.node.sampler import PERIOD, Sampler, Subject
 from hpc_session.node.signal_relay import SignalRelay
@@ -40,7 +42,9 @@ _decode = msgspec.json.Decoder(messages.Packet[agent_link.ToAgent]).decode
 class Agent:
     def __init__(self, ticket: agent_link.Ticket) -> None:
         self.ticket = ticket
-        self.has_cwd = _settle_in(ticket)
+        self.files = NodeFiles(ticket)
+        self.file_thread = FileThread(self.files)
+        _settle_in(ticket, self.files)
         self.driver = open_driver()
         self.gpus = self.driver.visible()
         host.allow_locked_memory()
@@ -64,12 +68,14 @@ class Agent:
         self.uplink = Uplink(ticket)
 
     def run(self) -> None:
-        processes.handle_signals(
-            signals.ALL, lambda number, _: self.signals.catch(signal.Signals(number).name, time.monotonic())
-        )
+        def catch(number: int, _: object) -> None:
+            self.signals.catch(signal.Signals(number).name, time.monotonic())
+
+        processes.handle_signals(signals.WARNINGS, catch)
         signal.signal(signal.Signals[signals.TIME_IS_UP], lambda *_: self.signals.catch("SIGTERM", time.monotonic()))
         try:
-            self._connect()
+            self._connect()  # until then there is nothing to save, so SIGTERM may end it
+            processes.handle_signals(signals.ENDINGS, catch)
             self._serve()
         finally:
             self._kill_ranks()
@@ -100,9 +106,10 @@ class Agent:
         return not self.socket.closed
 
     def _serve(self) -> None:
-        for source in (self.socket, self.closures, self.forkserver.channel.fileno()):
+        for source in (self.socket, self.closures, self.forkserver.channel.fileno(), self.file_thread.wake.fileno()):
             self.poller.register(source, zmq.POLLIN)
         self.sampler.start()
+        self.file_thread.start()
         now = time.monotonic()
         deadline = now + SILENCE
         while self.running:
@@ -119,6 +126,8 @@ class Agent:
                     self._on_rank(rank, is_readable, now)
             if self.forkserver.channel.fileno() in ready:
                 self._on_forkserver()
+            if self.file_thread.wake.fileno() in ready:
+                self._send(self.file_thread.take())
             while self.socket in ready and sockets.has_message(self.socket):
                 deadline = now + SILENCE
                 self._on_coordinator(self.socket.recv_multipart(), now)
@@ -210,6 +219,8 @@ class Agent:
                 self._pass_on(targets, order, now)
             case agent_link.IfAlone():
                 self.if_alone = message
+            case agent_link.FileQuery():
+                self.file_thread.queries.put(message)
             case agent_link.Exit():
                 self.running = False
 
@@ -240,7 +251,7 @@ class Agent:
             self.running = False  # not as a failure, for which a launcher would kill the nodes that still save
             return _log_here("The coordinator is gone, so this agent gives the node back.\n")
         self._send_events()
-        self._send(agent_link.RanksEnded(self.shutdown.unfinished))
+        self._send(agent_link.RanksEnded(self.shutdown.unfinished, bool(self.files.ephemeral)))
         spawn, self.shutdown, self.next_spawn = self.next_spawn, None, None
         if spawn and spawn.specs and spawn.epoch > 1:
             self.refreshing = spawn
@@ -336,7 +347,6 @@ class Agent:
             gpu_build=imported.gpu_build,
             shm_bytes=host.shm_bytes(),
             lockable_bytes=host.lockable_bytes(),
-            has_cwd=self.has_cwd,
             activated_python=host.activated_python(),
         )
 
@@ -372,13 +382,12 @@ def _log_here(text: str) -> None:
         print(text, end="", flush=True)
 
 
-def _settle_in(ticket: agent_link.Ticket) -> bool:
-    """Takes the notebook's variables and folder. Returns whether that folder exists here."""
+def _settle_in(ticket: agent_link.Ticket, files: NodeFiles) -> None:
+    """Takes the notebook's variables and folder."""
     inherited = {name: os.fsdecode(value) for name, value in ticket.inherited.items()}
     # Schedulers and nvidia-smi number GPUs by bus; CUDA's own default is the fastest first.
     os.environ.update({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | inherited | dict(os.environ) | ticket.env)
     try:
-        os.chdir(ticket.cwd)
-    except OSError:
-        return False
-    return True
+        os.chdir(files.make(ticket.cwd))
+    except OSError as error:  # the first cell says so
+        _log_here(f"The notebook's folder can't be used here: {error}\n")

@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from hpc_session.protocol.environment import Variable
+from hpc_session.protocol.file_link import FileQuestion
 from hpc_session.protocol.messages import Message
-from hpc_session.protocol.rank_link import BeforeEnd, Fault, Order, RankEvent
+from hpc_session.protocol.rank_link import Answer, BeforeEnd, Fault, Order, RankEvent
 from hpc_session.protocol.save_link import Save
 from hpc_session.snapshot import GpuStatus
 from hpc_session.util.devices import Gpu
@@ -22,6 +23,7 @@ class Ticket(Struct):
     ranks_per_node: int | None = None  # a guess, for sizing thread pools before the ranks are known
     port_range: tuple[int, int] | None = None
     is_relayed: bool = False  # the port is a gateway's, and the only one
+    ephemeral: list[bytes] | None = None  # the folders that go with the node. None outside a job, where all stay
 
 
 class Interface(Struct, frozen=True):
@@ -47,7 +49,6 @@ class NodeReport(Message, kw_only=True):
     gpu_build: bool = False  # whether its torch has CUDA or ROCm, and NCCL
     shm_bytes: int | None = None
     lockable_bytes: int | None = None  # where it has InfiniBand, and a limit on locked memory
-    has_cwd: bool = True
     activated_python: str = ""  # one that --setup has put on PATH, and that the ranks don't use
 
 
@@ -93,6 +94,18 @@ class RanksEnded(Message):
     """The ranks that a `Spawn` has found are gone."""
 
     killed: list[int] = []  # those that didn't finish exiting in time
+    may_have_files: bool = False  # that would go with the node
+
+
+class FileAnswer(Message):
+    node: int
+    answer: Answer
+
+
+class FilesWritten(Message):
+    """The first time that the ranks have files which would go with the node."""
+
+    names: list[str]
 
 
 class EngineSpec(Struct, kw_only=True):
@@ -139,9 +152,17 @@ class IfAlone(Message):
     seconds: float = 0  # that each may take
 
 
+class FileQuery(Message):
+    number: int
+    node: int  # what the answer calls this one
+    question: FileQuestion
+
+
 class Exit(Message):
     """Kills any ranks that are left."""
 
 
-FromAgent = Hello | NodeReport | Readings | StoreOpen | Events | Fault | HelperDied | Signalled | Reloading | RanksEnded
-ToAgent = OpenStore | Spawn | Orders | IfAlone | Exit
+OfFiles = FileAnswer | FilesWritten
+OfProcesses = HelperDied | Signalled | Reloading | RanksEnded
+FromAgent = Hello | NodeReport | Readings | StoreOpen | Events | Fault | OfProcesses | OfFiles
+ToAgent = OpenStore | Spawn | Orders | IfAlone | FileQuery | Exit

@@ -7,6 +7,7 @@ from msgspec import Struct
 from hpc_session.errors import ErrorKind
 from hpc_session.protocol.endings import StopKind
 from hpc_session.protocol.environment import EnvUpdate, Variable
+from hpc_session.protocol.file_link import FileQuestion
 from hpc_session.protocol.messages import Message
 from hpc_session.protocol.outcomes import Outcome, Remark, Transcript
 from hpc_session.protocol.rank_link import BeforeEnd, InputReply, Prompt, Question
@@ -37,6 +38,14 @@ class Ask(Message):
     question: Question
     ranks: list[int] | None = None
     seconds: float = 2.5
+
+
+class AskNodes(Message):
+    """Answered by `Answers`, by the nodes' numbers."""
+
+    question: FileQuestion
+    nodes: list[int]
+    seconds: float = 120
 
 
 class GetSamples(Message):
@@ -169,6 +178,9 @@ class EngineList(Message):
     epoch: int
     identities: list[str | None]  # None: dead
     controller: dict[str, object]
+    hosts: list[str] = []  # by the node's number
+    nodes: list[int] = []  # by rank
+    has_other_hosts: bool = False  # than the notebook's
 
 
 class Answers(Message):
@@ -219,7 +231,7 @@ FromNotebook = BeginCell | InterruptCell | InputReply
 ToNotebook = CellAccepted | Refused | RankPrompt | Notice | Outcome
 
 # Any client may make a request, and gets one reply. Each such pair has a stream of its own.
-Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | GetSaveStatus | Ask
+Get = GetSnapshot | GetEngines | GetCellHistory | GetSamples | GetTranscript | GetSaveStatus | Ask | AskNodes
 Saving = StartSave | StartRestore | StartBeforeEnd
 Pausing = PauseLoop | ResumeLoop
 FromClient = Get | Attach | BeforeEnd | SetTimeouts | InterruptCell | Restart | Stop | Saving | Pausing

@@ -12,6 +12,7 @@ EndKind = StopKind | Literal[
     "idle", "no_notebook", "time_limit", "signal",
     # By the scheduler
     "never_starts", "cancelled", "removed", "withdrawn", "preempted", "node_lost", "out_of_memory", "job_ended",
+    "evicted",
     # By a failure
     "no_gpus", "start_failed", "start_timeout", "agent_exited", "agent_lost", "launcher_exited", "helper_died",
     "controller_died", "coordinator_lost", "other_version", "internal_error", "unknown",

@@ -18,6 +18,7 @@ class Parcel(Message):
 
     sizes: list[int]
     file: str = ""
+    index: int = 0  # of an item
 
 
 class WantChunk(Message):

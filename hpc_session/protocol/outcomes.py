@@ -35,6 +35,8 @@ RemarkKind = Literal[
     "save_failed", "not_saved", "save_may_not_fit", "state_in_doubt",
     "not_restored", "from_earlier_save", "other_world", "renamed", "replaced", "trainer_resumes", "unwrapped",
     "saved_in_a_cell",
+    # Files on nodes that share no folder
+    "files_written", "files_fetched", "files_lost",
 ]  # fmt: skip
 
 

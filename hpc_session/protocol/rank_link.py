@@ -42,6 +42,12 @@ class TracebackStatus(Struct):
     what: Literal["nothing", "error", "interrupted", "out of memory"]
 
 
+class GetOrigins(Message):
+    """Answered by the cell that has last bound each of these variables."""
+
+    names: list[str]
+
+
 class HasVariable(Message):
     """Has the rank a variable of this name? The answer is a bool."""
 
@@ -82,7 +88,7 @@ class CompareClocks(Message):
 
 
 ProfileQuestion = BeginProfile | EndProfile | ReadTrace | CompareClocks
-Question = GetStack | Peek | GetSavedTraceback | HasVariable | ProfileQuestion
+Question = GetStack | Peek | GetSavedTraceback | GetOrigins | HasVariable | ProfileQuestion
 
 
 # From a rank, or from its agent on its behalf

@@ -76,6 +76,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     job_wide: bool = False
     parallel_environment: str | None = None
     gpu_resource: str | None = None
+    namespace: str | None = None
+    pod_template: tuple[str, ...] = ()  # YAML, weakest first
     port_range: tuple[int, int] | None = None
     advertise_address: str | None = None
     report_to: str | None = None
@@ -99,7 +101,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return "gloo" if self.cpu_ranks or self.device == "cpu" else "nccl"
 
 
-PRIVATE_OPTIONS = ("env", "setup", "extra", "directives", "launch")  # they may hold a secret, or a command
+PRIVATE_OPTIONS = ("env", "setup", "extra", "directives", "launch", "pod_template")  # they may hold secrets
 
 
 def flag(key: str) -> str:

@@ -14,6 +14,7 @@ class Allocation(ABC):
     job_name = ""
     has_job = False  # whether a scheduler knows of it, and so may know why it has ended
     if_no_logs = ""  # what to tell the user where a failure has left none
+    network_advice = ""  # for nodes that can't be reached, where ssh is no way to them
 
     @abstractmethod
     def start(self, ticket: bytes) -> None:

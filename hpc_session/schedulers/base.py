@@ -27,6 +27,7 @@ class Scheduler(ABC):
     name: ClassVar[str]  # what follows --scheduler
     title: ClassVar[str]  # what messages call it
     submit_command: ClassVar[str] = "bash"  # what a user types before an exported job's file
+    job_suffix: ClassVar[str] = ".sh"  # of that file
 
     @abstractmethod
     def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:

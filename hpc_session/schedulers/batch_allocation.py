@@ -14,7 +14,7 @@ from hpc_session.schedulers.allocation import LOG_LINES, Allocation
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.batch.end_cause import EndCause
 from hpc_session.schedulers.command_allocation import CommandAllocation, Launched, terminate
-from hpc_session.schedulers.plan import Commands, NewJob, Plan
+from hpc_session.schedulers.plan import Commands, NewJob, NewPods, Plan
 from hpc_session.schedulers.status import JobContext, JobEnd, JobStatus, NodeLog, NodeSurvey
 from hpc_session.storage import records
 from hpc_session.util import commands, processes, terminal_text
@@ -32,7 +32,7 @@ class BatchAllocation(Allocation):
     has_job = True
 
     def __init__(self, scheduler: BatchScheduler, plan: Plan, folder: Path) -> None:
-        assert plan.launch
+        assert plan.launch and not isinstance(plan.launch, NewPods)
         self._scheduler, self._plan, self._launch, self._folder = scheduler, plan, plan.launch, folder
         self.job_name = plan.launch.name if isinstance(plan.launch, NewJob) else ""
         if not plan.here:

@@ -14,9 +14,9 @@ from hpc_session.schedulers.allocation import Allocation
 from hpc_session.schedulers.base import Scheduler
 from hpc_session.schedulers.batch.adapter import BatchScheduler
 from hpc_session.schedulers.batch_allocation import BatchAllocation
-from hpc_session.schedulers.catalog import BATCH_SCHEDULERS, FALLBACK, SCHEDULERS
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS, FALLBACK, FOR_PODS, SCHEDULERS
 from hpc_session.schedulers.command_allocation import CommandAllocation
-from hpc_session.schedulers.plan import Commands, NewJob, Plan
+from hpc_session.schedulers.plan import Commands, NewJob, NewPods, Plan
 from hpc_session.schedulers.site import Site
 from hpc_session.util.devices import VISIBILITY_VARIABLES
 
@@ -35,6 +35,8 @@ def open_allocation(plan: Plan, folder: Path) -> Allocation:
     """`folder` is the session's, on this host. Nothing is started yet."""
     if isinstance(plan.launch, Commands) and not plan.job_id:
         return CommandAllocation(plan.launch, folder)
+    if plan.scheduler == FOR_PODS.name:
+        return FOR_PODS.open(plan, folder)
     return BatchAllocation(BATCH_SCHEDULERS[plan.scheduler], plan, folder)
 
 
@@ -58,7 +60,7 @@ def make_plan(
 ) -> Plan:
     """`module` is what runs on each node."""
     site.require_open_files(request.world_size or 1)
-    scheduler = choose(request, site, must_answer=not dry_run)
+    scheduler = choose(request, site, must_answer=not dry_run, taken=len(taken or ()))
     request = containers.resolve(scheduler.resolve_tools(request, site), cwd)
     draft = Plan(request=request, scheduler=scheduler.name, cwd=cwd, module=module, seconds_left=request.time)
     draft.taken = taken or {}
@@ -68,11 +70,14 @@ def make_plan(
     return plan
 
 
-def choose(request: Request, site: Site, must_answer: bool) -> Scheduler:
-    return _detect(request, site) if request.scheduler == "auto" else _named(request.scheduler, site, must_answer)
+def choose(request: Request, site: Site, must_answer: bool, taken: int = 0) -> Scheduler:
+    """`taken` of the GPUs here are the notebook's other sessions'."""
+    return _detect(request, site, taken) if request.scheduler == "auto" else _named(request, site, must_answer)
 
 
-def _named(name: str, site: Site, must_answer: bool) -> Scheduler:
+def _named(request: Request, site: Site, must_answer: bool) -> Scheduler:
+    if (name := request.scheduler) == FOR_PODS.name and must_answer and (obstacle := FOR_PODS.obstacle(request)):
+        raise HpcSessionError(f"No pods can be made. {obstacle}", "scheduler")
     if (batch := BATCH_SCHEDULERS.get(name)) and must_answer and not batch.answers(site):
         said = site.silent.get(batch.title, "Its commands are missing, or are another scheduler's.")
         raise HpcSessionError(
@@ -82,7 +87,7 @@ def _named(name: str, site: Site, must_answer: bool) -> Scheduler:
     return SCHEDULERS[name]
 
 
-def _detect(request: Request, site: Site) -> Scheduler:
+def _detect(request: Request, site: Site, taken: int) -> Scheduler:
     if request.cpu_ranks and not request.nodes:
         return FALLBACK
     candidates = answering(site)
@@ -102,6 +107,9 @@ def _detect(request: Request, site: Site) -> Scheduler:
                     "the visible GPUs may be other jobs'. Load its module, or give your own number with --gpus N.",
                     "scheduler",
                 )
+    if not found and FOR_PODS.is_needed(request, site, taken):
+        site.why_no_pods = FOR_PODS.obstacle(request)
+        return FALLBACK if site.why_no_pods else FOR_PODS
     return found[0] if found else FALLBACK
 
 
@@ -111,6 +119,9 @@ def describe(plan: Plan, folder: Path) -> str:
     if isinstance(launch := plan.launch, Commands):
         parts.append("--- commands\n" + "\n".join(map(shlex.join, launch.by_host.values())))
         parts.append(f"--- their standard input, followed by the session's key\n{launch.agent}")
+    elif isinstance(launch, NewPods):
+        parts.append(f"--- the Job\n{FOR_PODS.as_text(launch.job)}")
+        parts.append(f"--- agent.sh, which a Secret holds together with the session's key\n{launch.agent_script}")
     elif launch:
         command = launch.submit if isinstance(launch, NewJob) else ["bash", "job.sh"]
         parts.append(f"--- {folder}/job.sh\n{launch.script}")

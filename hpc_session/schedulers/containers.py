@@ -19,13 +19,13 @@ def uses_pyxis(request: Request) -> bool:
 
 
 def uses_apptainer(request: Request) -> bool:
-    return bool(request.container) and not uses_pyxis(request)
+    return bool(request.container) and request.container_runtime not in ("pyxis", "kubernetes")
 
 
 def resolve(request: Request, cwd: str) -> Request:
     """Makes an image's file absolute, and refuses one that is missing. Plain hosts have their own files."""
     name = request.container
-    if not name or request.hosts or "://" in name:
+    if not name or request.hosts or "://" in name or request.container_runtime == "kubernetes":
         return request
     path = Path(cwd, os.path.expanduser(name))
     if not os.path.exists(path):

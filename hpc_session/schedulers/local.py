@@ -17,16 +17,18 @@ class Local(Scheduler):
 
     def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:
         request = draft.request
+        no_pods = site.why_no_pods and f"This pod has too few GPUs, and no others can be made. {site.why_no_pods}"
         if (request.nodes or 1) > 1:
             raise HpcSessionError(
                 f"{request.nodes} nodes were asked for, but there is only this machine. Name others with "
-                "--hosts a,b, or drop --nodes and --gpus-per-node.",
+                f"--hosts a,b, or drop --nodes and --gpus-per-node. {no_pods}".rstrip(),
                 "usage",
             )
         node_script.run_here(draft)
         detected = request.scheduler == "auto" and not request.cpu_ranks
         draft.choice = "Running on this machine" + (", since no scheduler answers." if detected else ".")
         draft.notes = [f"{title} is installed, but does not answer: {reply}" for title, reply in site.silent.items()]
+        draft.notes += [no_pods] if no_pods else []
         if request.rehearse:
             draft.notes = [f"REHEARSAL: {count(request.cpu_ranks or 0, 'CPU rank')} stand in for GPUs. No GPU is used."]
         return draft

@@ -1,5 +1,7 @@
 """A session's plan: all that the coordinator will execute, decided before anything starts. Pure."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from hpc_session.protocol.request import Request
@@ -31,13 +33,20 @@ class NewJob(Struct):
     carries_variables: bool = False  # its scripts read the notebook's from a file
 
 
+class NewPods(Struct):
+    """A Kubernetes Job, which is deleted at the end."""
+
+    job: dict[str, Any]
+    agent_script: str  # what each pod runs
+
+
 class Plan(Struct, kw_only=True):
     request: Request
     scheduler: str
     choice: str = ""  # one sentence that says where it runs
     cwd: str
     module: str = "hpc_session.node"  # what runs on each node
-    launch: Commands | OwnJob | NewJob | None = None  # None only in a draft
+    launch: Commands | OwnJob | NewJob | NewPods | None = None  # None only in a draft
     python: str = ""  # the notebook's version
     rank_aliases: dict[str, str] = {}  # more variables for each rank, each with torchrun's name for it
     hosts: list[str] = []  # where known in advance
@@ -46,6 +55,7 @@ class Plan(Struct, kw_only=True):
     awaits_grant: bool = False  # a new job's agents may see GPUs that aren't the job's
     seconds_left: int | None = None
     grace: int = 30  # seconds between the scheduler's signal and its kill
+    ephemeral: list[str] = []  # the folders whose files go with a node
     notes: list[str] = []
     inherited: list[str] = []  # the variables that the notebook's cells have set
     job_id: str | None = None  # of the notebook's own job, which is never cancelled
@@ -54,7 +64,7 @@ class Plan(Struct, kw_only=True):
 
     @property
     def submits(self) -> bool:
-        return isinstance(self.launch, NewJob)
+        return isinstance(self.launch, NewJob | NewPods)
 
     @property
     def is_in_a_job(self) -> bool:

@@ -37,6 +37,7 @@ class Site:
     command_env: Mapping[str, str] | None = None  # for a scheduler's commands: without the enclosing job's variables
     silent: dict[str, str] = field(default_factory=dict)  # installed but not answering, with the reply
     gpu_problem: str = ""  # why the GPUs could not be listed
+    why_no_pods: str = ""  # where this is a pod with too few GPUs
     _surveys: dict[str, NodeSurvey] = field(default_factory=dict)
 
     @cached_property

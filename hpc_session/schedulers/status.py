@@ -17,6 +17,7 @@ class JobEnd(enum.Enum):
         "of a shared folder"
     )
     PREEMPTED = "the job was preempted"
+    EVICTED = "a pod was evicted from its node"
     NODE_LOST = "a node was lost"
     OUT_OF_MEMORY = "the job ran out of memory (ask for more with --mem)"
 
@@ -40,6 +41,7 @@ class JobStatus:
     grants: Mapping[str, Grant] = field(default_factory=dict)  # by host, where the scheduler may not enforce them
     gpus: Mapping[str, int] = field(default_factory=dict)  # by host; only a thorough look counts them
     has_vanished: bool = False  # the scheduler doesn't know the job, which one reply may say by mistake
+    advice: str = ""  # where the reason explains the end, and has a next step of its own
 
 
 VANISHED = JobStatus("ended", "the scheduler no longer knows the job", has_vanished=True)

@@ -123,7 +123,7 @@ def layered(options: Mapping[str, Any], files: Sequence[File]) -> dict[str, tupl
         for key in displaced(layer):
             sources.pop(key, None)
         for key, value in layer.items():
-            earlier = sources[key][0] if key == "env" and key in sources else None
+            earlier = sources[key][0] if key in ("env", "pod_template") and key in sources else None
             sources[key] = (earlier + value if earlier else value, source)
     return sources
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -129,6 +130,13 @@ def _each(convert: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
     return convert_all
 
 
+def _template(value: Any) -> tuple[str]:
+    text = json.dumps(value, default=str) if isinstance(value, Mapping) else value  # JSON is YAML too
+    if not isinstance(text, str) or not 0 < len(text) <= MAX_TEXT:
+        raise ValueError(f"expected a table, or YAML of at most {MAX_TEXT} characters")
+    return (text,)
+
+
 _gpu_type = _matching(r"\w[\w.+-]*", "a GPU type such as a100")
 _word = _matching(r"[\w.@/][\w.,@:/+=-]*", "a name without spaces or quotes")
 _variable = _matching(r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
@@ -205,6 +213,8 @@ OPTIONS = {
     "job_wide": Option(_boolean, "on|off", "ask for the whole job's resources, and not for chunks", "file only"),
     "parallel_environment": Option(_word, "NAME", "Grid Engine's parallel environment", "file only"),
     "gpu_resource": Option(_word, "NAME", "the site's name for the resource that counts GPUs", "file only"),
+    "namespace": Option(_matching(r"[a-z0-9-]{1,63}", "a namespace"), "NAME", "where pods are made", "file only"),
+    "pod_template": Option(_template, "YAML", "a patch for the workers' pods", "file only"),
     "port_range": Option(_ports, "LOW-HIGH", "the ports to listen on", "file only"),
     "advertise_address": Option(_word, "ADDRESS", "where nodes reach the notebook's host", "file only"),
     "report_to": Option(_text, "DIR", "the folder that `hpc-ddp class` reads", "file only"),

@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from hpc_session import __version__
 from hpc_session.client.commands import doctor_probe
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import capabilities
 from hpc_session.protocol.probe_link import Line
-from hpc_session.protocol.request import Request
+from hpc_session.protocol.request import PRIVATE_OPTIONS, Request
 from hpc_session.schedulers import job_variables
 from hpc_session.schedulers.batch.adapter import BatchScheduler
-from hpc_session.schedulers.catalog import BATCH_SCHEDULERS
-from hpc_session.schedulers.choice import answering, this_site
+from hpc_session.schedulers.catalog import BATCH_SCHEDULERS, FOR_PODS
+from hpc_session.schedulers.choice import answering, make_plan, this_site
 from hpc_session.schedulers.site import Site
 from hpc_session.settings import config
 from hpc_session.storage import records
@@ -109,15 +110,16 @@ def _machine(profile: str | None) -> Iterator[Line]:
     site = this_site()
     schedulers = answering(site)
     yield _versions()
-    yield from _schedulers(site, schedulers)
+    pods = [] if schedulers else list(_kubernetes(site, profile))
+    yield from pods or _schedulers(site, schedulers)
     if misleading := sorted(filter(job_variables.is_misleading, os.environ)):
         found = some(f"{name}={os.environ[name][:30]}" for name in misleading)
         yield "variables", found, "Ranks get their own values. Code that reads these in the notebook itself is misled."
-    yield from _devices(site, bool(schedulers))
+    yield from _devices(site, bool(schedulers or pods))
     if os.path.isdir("/dev/shm"):
         size = shutil.disk_usage("/dev/shm").total
         remedy = "Mount an emptyDir with medium: Memory there, or use Docker's --shm-size=8g."
-        yield "/dev/shm", format_bytes(size), remedy if size < 1 << 30 else ""
+        yield "/dev/shm", format_bytes(size), remedy if size < 1 << 30 and (site.gpus or not pods) else ""
     found = some(f"{item.name} {item.address}" for item in addresses.interfaces())
     outward = any(not item.address.startswith("127.") for item in addresses.interfaces())
     remedy = "Other nodes cannot reach this host. Start the notebook on a login or compute node."
@@ -144,6 +146,27 @@ def _schedulers(site: Site, schedulers: list[BatchScheduler]) -> Iterator[Line]:
                 found,
                 "Sessions end with this job; start a longer one." * (left is not None and left < 900),
             )
+
+
+def _kubernetes(site: Site, profile: str | None) -> Iterator[Line]:
+    try:
+        request = config.resolve({"profile": profile, "gpus": 1}, config.read_files()).request
+    except HpcSessionError:  # a later line says so
+        request = Request(gpus=1)
+    if not FOR_PODS.is_around(site) and request.scheduler != FOR_PODS.name:
+        return
+    if obstacle := FOR_PODS.obstacle(request):
+        remedy = "Only this pod's own GPUs can be used." if site.gpus else "Until then, use --cpu-ranks N."
+        yield "scheduler", "Kubernetes, where no pods can be made", f"{obstacle} {remedy}"
+        return
+    yield "scheduler", "Kubernetes, with all the rights that are needed. `doctor --probe` tries the network", ""
+    try:
+        plan = make_plan(replace(request, scheduler=FOR_PODS.name), site, Path(), os.getcwd(), "name", dry_run=True)
+    except HpcSessionError as error:
+        yield "workers", "their pods can't be described", str(error)
+        return
+    for note in [*plan.notes, *(f"{folder} is each pod's own, and goes with it" for folder in plan.ephemeral)]:
+        yield "workers", note, ""
 
 
 def _devices(site: Site, has_scheduler: bool) -> Iterator[Line]:
@@ -215,7 +238,7 @@ def _configuration(profile: str | None) -> Iterator[Line]:
         if profiles := sorted({name for file in files for name in file.profiles}):
             yield "profiles", ", ".join(profiles), ""
         for key, (value, source) in config.layered({"profile": profile}, files).items():
-            shown = _without_values(value) if key in ("env", "setup", "extra", "directives", "launch") else value
+            shown = _without_values(value) if key in PRIVATE_OPTIONS else value
             yield "setting", f"{key} = {'off' if value is None and key != 'gpus' else shown!r}, from {source}", ""
     except HpcSessionError as error:
         yield "configuration", str(error), "Correct the file; until then no session starts."

@@ -85,10 +85,10 @@ class Router:
             self.first_line, self._is_wrapped = 1 + (head[0].count("\n") if head else 0), bool(head and head[1])
         self.is_auto_cell = not head and runs_on_ranks(info.raw_cell)
 
-    def assigns(self, line: str) -> bool:
-        """Whether the running cell has this `%hpc_ddp` line only after an equals sign. IPython doesn't say."""
-        found = re.findall(rf"(?m)^[^#\n]*?(=\s*)?%hpc_ddp\s+{re.escape(line.strip())}\s*$", self._cell)
-        return bool(found) and all(found)
+    def target(self, line: str) -> str:
+        """What the running cell assigns this `%hpc_ddp` line to, if it always does. IPython doesn't say."""
+        found = re.findall(rf"(?m)^[ \t]*(?:([^#\n]+?)\s*=\s*)?%hpc_ddp\s+{re.escape(line.strip())}\s*$", self._cell)
+        return "" if not found or not all(found) else found[0] if len(set(found)) == 1 else "several names"
 
     def note_rank_cell(self) -> None:
         self.error_before_ranks = id(getattr(sys, "last_value", None))

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from IPython.core.magic import no_var_expand
+from IPython.core.magic import needs_local_scope, no_var_expand
 from IPython.display import display
 
 from hpc_session.client import api, frontend, own_sessions
 from hpc_session.client.attachment import Attachment, CellRequest
 from hpc_session.client.cells import missing_names
 from hpc_session.client.commands import ending, profiling, saving, wait
+from hpc_session.client.commands.mapping import KEPT
 from hpc_session.client.own_sessions import FIRST, Held, own
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol.request import flag
@@ -30,13 +31,10 @@ class Magics:
         self.shell = shell
         self.router = editing.Router(shell)
         self._slot: str | None = None  # of the session that the running command or rank cell is for
-        self._stopped_map: Interrupted | None = None
 
     @contextlib.contextmanager
     def _choosing(self, name: str | None) -> Iterator[str]:
         """A command inside a rank cell means that cell's session."""
-        if self._stopped_map:
-            raise self._stopped_map
         outer = self._slot
         self._slot = slot = own.slot_of(name) if name is not None or outer is None else outer
         try:
@@ -48,9 +46,10 @@ class Magics:
     def _own(self) -> Held:
         return own.require(self._slot or FIRST)
 
-    def hpc_ddp(self, line: str) -> Any:
-        call = parser.parse_magic(line, self.shell.user_ns)
-        call.is_assigned = self.router.assigns(line)
+    def hpc_ddp(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
+        near = None if local_ns is self.shell.user_ns else local_ns
+        call = parser.parse_magic(line, self.shell.user_ns | near if near else self.shell.user_ns)
+        call.target, call.variables = self.router.target(line), near
         name = call.options.pop("on", None)
         if parser.COMMANDS.get(call.name, parser.CELL).usage.startswith("[NAME") and call.name not in _NOT_BY_NAME:
             if name and call.first not in (None, name):
@@ -65,12 +64,6 @@ class Magics:
         with self._choosing(call.options.get("on", (own.auto or None) if self.router.is_auto_cell else None)) as slot:
             own.latest = slot
             self._run_cell(call, cell)
-
-    def after_cell(self, result: Any) -> None:
-        """A map that was stopped has returned its results. Its cell fails only now, so that Run All stops."""
-        if result is not None and self._stopped_map and result.error_in_exec is None:
-            result.error_in_exec = self._stopped_map
-        self._stopped_map = None
 
     def _run_cell(self, call: Invocation, cell: str) -> None:
         segments = list(editing.segments(cell, self.router.first_line, is_auto := self.router.is_auto_cell))
@@ -107,8 +100,7 @@ class Magics:
     def _run_here(self, line: str) -> None:
         if not line.startswith("%"):  # an assignment, or a shell command
             return exec(self.shell.transform_cell(line), self.shell.user_ns)
-        magic, *rest = line.split(maxsplit=1)
-        if (value := self.shell.run_line_magic(magic[1:], "".join(rest))) is not None:
+        if (value := eval(self.shell.transform_cell(line), self.shell.user_ns)) is not None:
             display(value)
 
     def _prepare(self, call: Invocation, code: str, first_line: int) -> tuple[Attachment, CellRequest]:
@@ -164,18 +156,20 @@ class Magics:
     def _map(self, call: Invocation) -> list[Any]:
         session, (function, expression) = self._own().session, call.arguments
         try:
-            items = eval(expression, self.shell.user_ns)
+            items = eval(expression, self.shell.user_ns | (call.variables or {}))
         except (NameError, SyntaxError) as error:
             hint = missing_names.hint_for_notebook(self._own().attachment.record, getattr(error, "name", None) or "")
             raise HpcSessionError(f"map takes its items from the notebook: {error}. {hint}".strip(), "usage") from None
         try:
-            return session.map(function, items, **call.options)
+            is_local = function.partition(".")[0] in (call.variables or {})
+            return session.map(eval(function, {}, call.variables) if is_local else function, items, **call.options)
         except Interrupted as stop:
-            if not session.results:
+            if not (session.results and call.target.isidentifier() and call.variables is None):
                 raise
-            frontend.say(f"{stop}\nThe results that had finished are kept.", "stderr")
-            self._stopped_map = stop
-            return session.results
+            self.shell.user_ns[call.target] = session.results
+            raise Interrupted(
+                f"{str(stop).removesuffix(KEPT)}{call.target} has the results that had finished."
+            ) from None
 
     def _peek(self, call: Invocation) -> Any:
         return self._own().session.peek(call.arguments[0], rank=call.options.get("rank", 0))
@@ -213,19 +207,25 @@ class Magics:
         )
 
     def _push(self, call: Invocation) -> None:
-        session = self._own().session
-        (session.split if "split" in call.options else session.push)(*_names(call))
+        session, near = self._own().session, call.variables or {}
+        (session.split if "split" in call.options else session.push)(
+            *({name: near[name]} if name in near else name for name in _names(call))
+        )
 
     def _pull(self, call: Invocation) -> Any:
         """A dotted name has no variable to go into, so it is returned."""
         names = _names(call)
         values = self._own().session.pull(*names, **call.options)
-        if call.is_assigned:
+        if call.target:
             return values
         pairs = list(zip(names, values if len(names) > 1 else [values], strict=True))
         self.shell.user_ns.update(pair for pair in pairs if "." not in pair[0])
         dotted = tuple(value for name, value in pairs if "." in name)
         return dotted[0] if len(dotted) == 1 else dotted or None
+
+    def _fetch(self, call: Invocation) -> Any:
+        files = self._own().session.fetch(call.arguments[0], **call.options)
+        return files if call.target else None
 
     def _compare(self, call: Invocation) -> None:
         self._own().session.compare(*_names(call))
@@ -304,6 +304,7 @@ def load(shell: Any) -> None:
         "\n--profile shows where its time goes, and --trace also writes a trace for Perfetto."
         "\nRanks begin with torch, dist, DDP, rank, local_rank, world_size and device."
     )
+    needs_local_scope(Magics.hpc_ddp)
     for function, kind in ((Magics.hpc_ddp, "line"), (Magics.ddp, "cell"), (Magics.local, "cell")):
         no_var_expand(function)
         shell.register_magic_function(getattr(magics, function.__name__), kind, function.__name__)
@@ -312,7 +313,6 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", lambda _: functions.forget_replaced())
     shell.events.register("post_run_cell", lambda _: _tell_kept_news())
     shell.events.register("post_run_cell", _explain_missing_name)
-    shell.events.register("post_run_cell", magics.after_cell)
     editing.install_completion(shell)
     editing.install_debugger(shell, magics.router)
     if not own.held and (news := own_sessions.news_of_all()):

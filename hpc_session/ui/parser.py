@@ -61,6 +61,9 @@ COMMANDS = {
         {"rank": True, "gather": False, "concat": False},
         (1, MAX_LINE),
     ),
+    "fetch": Command(
+        "PATH [--rank N]", "copy files from nodes that can't see this folder", "magic", {"rank": True}, (1, 1)
+    ),
     "map": Command(
         "FUNCTION ITEMS [--ranks N] [--show N]",
         "call a function with each item, on the next free rank",
@@ -146,7 +149,8 @@ class Invocation:
     name: str
     arguments: list[str] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
-    is_assigned: bool = False  # as in `x = %hpc_ddp pull y`
+    target: str = ""  # the x of `x = %hpc_ddp pull y`
+    variables: dict[str, Any] | None = None  # of the function that the line stands in
 
     @property
     def first(self) -> str | None:

@@ -12,6 +12,8 @@ from typing import Any
 
 _supplied: dict[str, Any] = {}  # names that only came along, which a later copy may replace
 _arriving: dict[str, Any] = {}
+_unused: list[dict[str, Any]] = []
+OF_EACH_RANK = ("rank", "local_rank", "world_size", "device")
 
 
 def namespace() -> dict[str, Any]:
@@ -46,6 +48,18 @@ def offer(needs: dict[str, Any]) -> None:
     for name, value in needs.items():
         if not is_own(name):
             namespace()[name] = _arriving[name] = value
+        elif _unused and name not in _arriving:
+            _unused[-1][name] = value
+
+
+@contextlib.contextmanager
+def noting_unused() -> Iterator[dict[str, Any]]:
+    """Collects the globals that arrive, but that this side has its own of."""
+    _unused.append({})
+    try:
+        yield _unused[-1]
+    finally:
+        _unused.pop()
 
 
 def _set_state(original: Callable[..., None], function: Any, state: tuple[Any, dict[str, Any]]) -> None:

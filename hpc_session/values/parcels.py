@@ -32,10 +32,10 @@ def store(packed: serialization.Serialized, folder: Path | None, name: str) -> s
     return name
 
 
-def send(packed: serialization.Serialized, file: str) -> Dialogue[Turn]:
+def send(packed: serialization.Serialized, file: str, index: int = 0) -> Dialogue[Turn]:
     """Returns the other end's next turn."""
     chunks = iter(()) if file else packed.chunks()
-    answer = yield map_link.Parcel(packed.sizes, file), [] if file else [next(chunks)]
+    answer = yield map_link.Parcel(packed.sizes, file, index), [] if file else [next(chunks)]
     while isinstance(answer[0], map_link.WantChunk):
         answer = yield map_link.Chunk(), [next(chunks)]
     return answer

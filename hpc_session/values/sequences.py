@@ -110,9 +110,9 @@ def _concatenate_mappings(name: str, parts: Mapping[int, Mapping[Any, Any]]) -> 
     merged = {key: value for part in parts.values() for key, value in part.items()}
     if len(merged) == sum(map(len, parts.values())):
         return merged
-    if any(part.keys() != merged.keys() for part in parts.values()):
+    if any(part.keys() != merged.keys() for part in parts.values()) or not all(isinstance(key, str) for key in merged):
         raise HpcSessionError(
-            f"Cannot join {name}: the ranks share some of its keys, but not all. `--rank all` brings each rank's.",
+            f"Cannot join {name}: the ranks share keys that are no columns' names. `--rank all` brings each rank's.",
             "cannot_copy",
         )
     return {key: concatenate(f"{name}[{key!r}]", {rank: part[key] for rank, part in parts.items()}) for key in merged}

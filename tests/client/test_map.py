@@ -86,7 +86,7 @@ def risky(item):
 @repeats_nccl
 def test_the_stop_button_keeps_what_has_finished(nb, shared_place):
     nb.ok(SLOW + "held = 2, 4")
-    nb.send("results = %hpc_ddp map work range(7)")
+    nb.send("results = %hpc_ddp map work range(7)\nresults = 'the rest of the cell'")
     until((shared_place.folder / "begun4").exists)
     shared_place.shell("pause", status=1)
     nb.interrupt()
@@ -181,3 +181,49 @@ def test_without_its_notebook_a_map_ends_after_the_items_that_have_begun(nb, sha
     until(lambda: shared_place.status()["state"] == "ready")
     nb.ok("%hpc_ddp attach")
     nb.assert_sums()
+
+
+@repeats_nccl
+def test_it_takes_what_plain_python_would_or_asks(nb):
+    nb.ok("""items, k = [-9], 1
+def inside(items):
+    def twice(item): return 2 * item
+    %hpc_ddp push items
+    found = %hpc_ddp map twice items
+    return found
+def scaled(item): return item * k
+%hpc_ddp push k""")
+    assert (nb.value("inside([1, 2])"), nb.each("items")[0]) == ([2, 4], [1, 2])
+    nb.fails("k = 7\n%hpc_ddp map scaled [1]")
+    nb.ok("%hpc_ddp push k\nresults = %hpc_ddp map scaled [1]")
+    assert nb.value("results") == [7]
+
+
+@repeats_nccl
+def test_parts_of_different_runs_are_not_joined(nb):
+    nb.ok("%%ddp --independent\npart = ['old']")
+    nb.fails("%%ddp --independent\npart = ['new' * (1 // rank)]")
+    nb.fails("%hpc_ddp pull part --concat", kind="cannot_copy")
+    nb.ok("%%ddp --ranks 0\npart = ['mended']")
+    nb.ok("%hpc_ddp pull part --concat")
+    assert nb.value("part") == ["mended", "new"]
+
+
+@repeats_nccl
+@pytest.mark.packages("tqdm")
+@pytest.mark.parametrize("module", ["std", "notebook"])
+def test_the_bar_that_is_shown_is_the_slowest_ranks(nb, shared_place, module):
+    nb.send(f"""%%ddp --independent
+import os, time, tqdm.{module}
+with tqdm.{module}.tqdm(total=10, mininterval=0) as bar:
+    bar.update([9, 2][rank])
+    while not os.path.exists('{module}'): time.sleep(0.05); bar.refresh()
+    bar.update(10 - bar.n)""")
+
+    def drawn(result):
+        shown = [each["data"].get("text/plain", "") for each in result.of("display_data", "update_display_data")]
+        return "".join([each for each in [*result.raw.split("\r"), *shown] if "/10" in each][-1:])
+
+    nb.wait(lambda result: "2/10" in drawn(result))
+    (shared_place.folder / module).touch()
+    assert "10/10" in drawn(nb.wait())

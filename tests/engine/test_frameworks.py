@@ -328,6 +328,7 @@ vectors = torch.cat([embed(each) for each in {sentences}]).flatten().tolist()"""
     assert written == [2, 2]
     nb.ok(f"weights = %hpc_ddp map trial {rates}")
     assert nb.value("weights") == expected
+    assert len(list((shared_place.folder / "sweep").glob("item-*/*/optimizer.pt"))) == 2
 
     nb.ok(
         "%%ddp --ranks 1\n(alone := trainer_for(0.01, 'alone')).train(); assert alone.model.layer.bias.device == device"
@@ -360,6 +361,23 @@ assert piped.model.device == piped.device == device and piped('a sentence')""")
         assert nb.value(f"{vectors}.flatten().tolist()") == pytest.approx(plain.value("vectors"), abs=1e-5)
     assert "stray" not in [each["kind"] for each in nb.status()["findings"]]
     plain.close()
+
+
+@pytest.mark.packages("accelerate")
+@repeats_gloo
+@repeats_nccl
+def test_an_accelerator_of_one_rank_goes_on_after_a_restart(place, backend):
+    nb = place.kernel()
+    nb.ok(backend.start(2))
+    nb.ok("""%%ddp --independent
+import accelerate
+own, net = accelerate.Accelerator(), torch.nn.Linear(1, 1, bias=False); net.weight.data.fill_(0)
+net, sgd = own.prepare(net, torch.optim.SGD(net.parameters(), rank + 1))
+def step(): sgd.zero_grad(); own.backward(net(torch.ones(1, device=own.device)).sum()); sgd.step()
+step()""")
+    nb.ok("%hpc_ddp restart --keep")
+    nb.ok("%%ddp --independent\nstep()")
+    assert nb.each("net.weight.item()") == [-2, -4]
 
 
 @pytest.mark.timeout(400)

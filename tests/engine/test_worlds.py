@@ -203,3 +203,21 @@ def replicas():
     return engine.dp_world_size""")
     for options, size in (("--independent", 1), ("", RANKS), ("--independent", 1)):
         nb.ok(f"%%ddp {options}\nassert replicas() == {size}")
+
+
+@repeats_nccl
+def test_only_the_dead_ranks_trial_goes_back_to_an_earlier_save(nb):
+    nb.ok("""%%ddp --independent
+net, adam = make(rank, device, DDP); done = 0
+schedule = torch.optim.lr_scheduler.StepLR(adam, 99)
+def go_on(steps, dies_at=None):
+    global done
+    while done < steps:
+        if done == dies_at: os.kill(os.getpid(), 9)
+        learn(net, adam, done, device); schedule.step(); done += 1
+import os; go_on(3)
+%hpc_ddp save""")
+    nb.fails("%%ddp --independent\ngo_on([20, 20, 9][rank], 17 if rank == 1 else None)", kind="died")
+    nb.ok("%hpc_ddp restart --keep")
+    assert nb.each("[done, schedule.last_epoch]") == [[20, 20], [3, 3], [9, 9]]
+    assert nb.each("flat(net)") == [pytest.approx(each) for each in nb.value("[*map(alone, range(3), (20, 3, 9))]")]

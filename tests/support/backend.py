@@ -37,12 +37,16 @@ class Backend:
         if self.on_gpu:  # transformers would download compiled kernels, which need a real GPU and a network
             place.env["USE_HUB_KERNELS"] = "NO"
         if self.gpus == "pretend":
-            place.gpus = FakeGpus(self._library, place.folder)
-            for host in (None, "gpu01", "gpu02"):
-                place.gpus.set(*[{"used": 0, "total": PRETEND_MIB}] * 4, host=host)
+            place.gpus = self.pretend_gpus(place.folder)
             place.env |= place.gpus.env
             place.env.pop("CUDA_VISIBLE_DEVICES", None)
         return place
+
+    def pretend_gpus(self, folder):
+        gpus = FakeGpus(self._library, folder) if self.gpus == "pretend" else None
+        for host in (None, "gpu01", "gpu02") if gpus else ():
+            gpus.set(*[{"used": 0, "total": PRETEND_MIB}] * 4, host=host)
+        return gpus
 
     def start(self, ranks=None):
         """The magic that starts so many ranks on this machine, or as many as fit."""

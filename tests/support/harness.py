@@ -125,7 +125,7 @@ class Result:
 
 class Kernel:
     def __init__(self, place, prefix, env, module="ipykernel_launcher"):
-        self._sockets = tempfile.TemporaryDirectory()  # socket files reach into the lab's namespaces
+        self._sockets = tempfile.TemporaryDirectory(dir=place.sockets)  # socket files reach into the lab's namespaces
         self.manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/k")
         self.manager.connection_file = f"{self._sockets.name}/kernel.json"
         if place.become:
@@ -273,18 +273,23 @@ class Place:
     def __init__(self, folder):
         self.folder, self.kernels, self.hosts = folder, [], set()
         self.home = folder / "home"
+        self.sockets = None  # where kernels have theirs, if not in the usual place
         self.become = []  # a command that runs another as an ordinary user
         (folder / "slurm.conf").touch()  # outside the lab, no real scheduler must answer
-        dropped = ("SLURM", "PBS", "LSB", "SGE", "FLUX", "HPC_DDP", "JPY", "NCCL_", "GLOO")
+        dropped = ("SLURM", "PBS", "LSB", "SGE", "FLUX", "HPC_DDP", "JPY", "NCCL_", "GLOO", "KUBE")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
             "HPC_DDP_HOME": str(self.home),
             "XDG_CONFIG_HOME": str(folder / "config"),
             "IPYTHONDIR": str(folder / "ipython"),
             "SLURM_CONF": str(folder / "slurm.conf"),
+            "KUBECONFIG": str(folder / "no-kubeconfig"),
             "PATH": f"{BIN}:{os.environ['PATH']}",
         }
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a session's processes compiles the package anew
         self.env |= {"SLURM_LAB": os.environ["SLURM_LAB"]} if "SLURM_LAB" in os.environ else {}
+
+    def enter(self, host):
+        return on(host)
 
     def kernel(self, host=None, inside=(), **env):
         self.hosts.add(host)
@@ -293,7 +298,7 @@ class Place:
         return self.kernels[-1]
 
     def shell(self, *words, host=None, status=0, **env):
-        argv = [*on(host), str(BIN / "hpc-ddp"), *words]
+        argv = [*self.enter(host), str(BIN / "hpc-ddp"), *words]
         done = subprocess.run(argv, cwd=self.folder, env=self.env | env, capture_output=True, text=True, timeout=120)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr

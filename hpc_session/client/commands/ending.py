@@ -56,7 +56,7 @@ def describe_timeouts(values: Mapping[str, int | None]) -> str:
 
 def register(session: Attachment, order: CellRequest) -> None:
     assert isinstance(order.work, cell_link.Code)
-    session.engines()
+    session.send_sources()
     code = rank_link.BeforeEnd(order.work.source, order.work.first_line, order.ranks, order.show)
     frontend.say(_register(session.record, code))
 

@@ -30,6 +30,7 @@ from hpc_session.values.parcels import Dialogue, Turn
 from hpc_session.views import map_text
 
 MAX_ITEMS = 1_000_000
+KEPT = "The session's `results`, as in `hpc_session.current().results`, has those that had finished."
 _OVER_THE_LIMIT = (
     f"The results together are over the limit of {format_bytes(serialization.LIMIT)}. Have the function save them to "
     "files, and return their names."
@@ -72,7 +73,7 @@ class Dealer:
                 self.fail(index, error.kind, str(error))
                 continue
             self.held[rank], file = index, parcels.store(packed, folder, f"item-{index}")
-            move, buffers = yield from parcels.send(packed, file)
+            move, buffers = yield from parcels.send(packed, file, index)
             del packed
             self._remove(file)
             if isinstance(move, map_link.Parcel):
@@ -185,7 +186,7 @@ def _conclude(dealer: Dealer, ending: BaseException | None) -> None:
     errors, total = sorted(dealer.errors, key=lambda error: error.index), len(dealer.items)
     if isinstance(ending, Interrupted):
         frontend.say(map_text.report(errors, total), "stderr")
-        raise ending
+        raise Interrupted(f"{ending}\n{KEPT}") from None
     if len(errors) == total and ending and all(error.kind == "unfinished" for error in errors):
         raise ending
     text = "\n".join(filter(None, [map_text.report(errors, total), str(ending or "")]))

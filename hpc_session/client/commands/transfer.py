@@ -4,15 +4,16 @@ import contextlib
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from hpc_session.client import frontend
+from hpc_session.client import frontend, link
 from hpc_session.client.attachment import Attachment
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import cell_link, client_link
+from hpc_session.protocol import cell_link, client_link, rank_link
 from hpc_session.storage import records
 from hpc_session.util.units import format_bytes
+from hpc_session.util.wording import name_ranks
 from hpc_session.values import functions, sequences, serialization
 
 _INLINE = 4 << 20  # for all ranks together
@@ -79,6 +80,26 @@ def pull(session: Attachment, names: list[str], ranks: list[int], gather: bool) 
     for values, needs in reversed(pulled):
         functions.supply(needs, values)
     return [values for values, _ in pulled]
+
+
+def require_same_run(session: Attachment, names: Sequence[str], ranks: list[int]) -> None:
+    """Where a cell has set a variable on some ranks, and failed first on others, those have an earlier one."""
+    ask = client_link.Ask(rank_link.GetOrigins([name.partition(".")[0] for name in names]), ranks)
+    origins = link.ask(session.record, ask, client_link.Answers).values
+    if len(set(map(tuple, origins.values()))) <= 1:
+        return
+    entries = link.ask(session.record, client_link.GetCellHistory(), client_link.CellHistory).entries
+    order = {entry.action.name: index for index, entry in enumerate(entries)}
+    for name, cells in zip(names, zip(*origins.values(), strict=True), strict=True):
+        failed = [order[cell] for cell in cells if cell in order and entries[order[cell]].outcome.status != "ok"]
+        if stale := [
+            rank for rank, cell in zip(origins, cells, strict=True) if order.get(cell, -1) < max(failed or [-1])
+        ]:
+            raise HpcSessionError(
+                f"Cannot join {name}: {entries[max(failed)].action.name} did not set it on {name_ranks(stale)}, so "
+                "that part is from an earlier run. Run the cell again there. `--rank all` brings the parts as a list.",
+                "cannot_copy",
+            )
 
 
 def _pull_large(session: Attachment, rank: int, sizes: list[int]) -> bytearray:

@@ -112,7 +112,9 @@ class CellOutput:
 
     def _show_slowest(self, shared: Shared, updated: int) -> None:
         positions = {rank: slowest_bar.of_display(content["data"]) for rank, content in shared.contents.items()}
-        before, shared.owner = shared.owner, slowest_bar.slowest(positions)
+        before = shared.owner
+        if min(positions.values()) < 1 or before not in positions:  # the last to finish stays
+            shared.owner = slowest_bar.slowest(positions)
         if shared.owner == before != updated:
             return
         content, label = shared.contents[shared.owner], self._label([shared.owner]) * (shared.owner > min(positions))

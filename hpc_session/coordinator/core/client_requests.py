@@ -27,7 +27,9 @@ _STILL_AT_WORK = Refused("The ranks are still at work.", "busy")
 _NOT_WHILE_ENDING = (
     client_link.SetTimeouts | rank_link.BeforeEnd | client_link.Restart | client_link.Saving | client_link.Pausing
 )
-_NOT_WHILE_SUSPENDED = client_link.Restart | client_link.Ask | client_link.Saving | client_link.Pausing
+_NOT_WHILE_SUSPENDED = (
+    client_link.Restart | client_link.Ask | client_link.AskNodes | client_link.Saving | client_link.Pausing
+)
 
 
 class ClientRequests:
@@ -84,8 +86,7 @@ class ClientRequests:
             case _ if not session.has_started:
                 return _NOT_STARTED
             case client_link.GetEngines():
-                identities = [None if rank.is_dead else rank.identity for rank in session.roster]
-                return client_link.EngineList(session.launcher.epoch, identities, session.launcher.controller or {})
+                return self._engines()
             case rank_link.BeforeEnd():
                 return self._register(message, now)
             case client_link.StartSave():
@@ -106,7 +107,22 @@ class ClientRequests:
             case client_link.Ask():
                 session.queries.ask(message, event.peer, event.request, session.roster, now)
                 return None
+            case client_link.AskNodes():
+                session.queries.ask_nodes(message, event.peer, event.request, session.launcher.agents, now)
+                return None
         return client_link.Done()
+
+    def _engines(self) -> client_link.EngineList:
+        launcher, roster = self.session.launcher, self.session.roster
+        numbers = {agent: number for number, agent in enumerate(launcher.agents)}
+        return client_link.EngineList(
+            launcher.epoch,
+            [None if rank.is_dead else rank.identity for rank in roster],
+            launcher.controller or {},
+            launcher.host_names,
+            [numbers[rank.agent] for rank in roster],
+            not self.session.plan.here,
+        )
 
     def _pause(self) -> client_link.Done | Refused:
         session = self.session

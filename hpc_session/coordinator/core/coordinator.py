@@ -88,6 +88,8 @@ class Coordinator:
                 session.roster.order([rank], reply)
             case events.FreeSpace(size):
                 session.saves.on_free_space(size)
+            case events.FilesCopied(remarks) if session.shutdown:
+                session.shutdown.on_files_copied(remarks)
             case rank_link.Fault():
                 session.on_fault(event)
             case agent_link.Signalled(name):

@@ -26,12 +26,13 @@ class EndTriggers:
         self._vanished_at = since if status.has_vanished else None
         session.on_job(status, now)
         ending, all_answer = exit_reasons.of_the_job(status), session.nodes.all_answer(now)
+        is_over = status.state == "ended" or (status.state == "ending" and status.advice and not session.has_started)
         if status.state == "never":
-            session.end(Ending("never_starts", f"The job can never start. {ending.reason}."), now)
+            session.end(Ending("never_starts", f"The job can't start. {ending.reason}.", status.advice), now)
         elif status.has_vanished and all_answer:  # one reply may be empty by mistake
             if now - since > _TO_BELIEVE_VANISHED:
                 session.close(ending, now)
-        elif status.state == "ended" and not (session.shutdown and all_answer):  # the ranks may be saving
+        elif is_over and not (session.shutdown and all_answer):  # the ranks may be saving
             reason = ending.reason + ("" if session.launcher.epoch else " before the ranks started")
             session.end(replace(ending, reason=reason, unreported=session.launcher.unreported), now)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hpc_session.coordinator.core.event_log import EventLog
 from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.protocol import agent_link, client_link, messages, rank_link, save_link
+from hpc_session.protocol.outcomes import Remark
 from hpc_session.protocol.request import Owner
 from hpc_session.schedulers.status import JobStatus, NodeLog
 
@@ -81,6 +82,11 @@ class FreeSpace:
 
 
 @dataclass
+class FilesCopied:
+    remarks: list[Remark]
+
+
+@dataclass
 class Tick:
     """Follows each batch of events, and comes at least every `interval` seconds."""
 
@@ -104,6 +110,7 @@ Event = (
     | CheckNotebook
     | FileAnswered
     | FreeSpace
+    | FilesCopied
     | Tick
 )
 
@@ -169,12 +176,22 @@ class NoteRestored:
 
 
 @dataclass
+class CopyFiles:
+    """Those that would go with these nodes. It is answered by `FilesCopied`."""
+
+    job_id: str
+    hosts: list[str]  # of all nodes
+    nodes: list[int]
+    seconds: int
+
+
+@dataclass
 class Release:
     ending: Ending
 
 
 SaveEffect = CallFiles | MeasureSpace | TidySaves | NoteRestored
-Effect = Send | WriteLog | NodeAppeared | PollJob | SaveRecording | SaveOwner | SaveEffect | Release
+Effect = Send | WriteLog | NodeAppeared | PollJob | SaveRecording | SaveOwner | SaveEffect | CopyFiles | Release
 
 
 class Outbox:

@@ -28,6 +28,7 @@ _KINDS: dict[JobEnd | None, EndKind] = {
     JobEnd.REMOVED: "removed",
     JobEnd.WITHDRAWN: "withdrawn",
     JobEnd.PREEMPTED: "preempted",
+    JobEnd.EVICTED: "evicted",
     JobEnd.NODE_LOST: "node_lost",
     JobEnd.OUT_OF_MEMORY: "out_of_memory",
     None: "job_ended",
@@ -57,7 +58,7 @@ class Ending:
 
 def of_the_job(status: JobStatus, is_failure: bool = True) -> Ending:
     reason = status.cause.value if status.cause else status.reason
-    return Ending(_KINDS[status.cause], reason, is_failure=is_failure, job_end=status.cause)
+    return Ending(_KINDS[status.cause], reason, status.advice, is_failure, job_end=status.cause)
 
 
 def helper_died(host: str, job: str, status: int) -> Ending:
@@ -111,7 +112,8 @@ def explained(ending: Ending, statuses: Iterable[JobStatus]) -> Ending:
     is_removed = False
     for attempt, status in enumerate(statuses):
         is_removed |= status.cause is JobEnd.REMOVED
-        if status.cause not in (None, JobEnd.REMOVED, ending.job_end):
+        is_explained = status.advice and status.state in ("ending", "ended") and status.advice != ending.advice
+        if is_explained or status.cause not in (None, JobEnd.REMOVED, ending.job_end):
             return of_the_job(status)
         # A scheduler may show a job as running for some seconds after it has signalled it.
         if status.state != "ending" and (status.state != "running" or (attempt and ending.kind != "signal")):
@@ -129,7 +131,7 @@ def with_logs(ending: Ending, logs: Sequence[NodeLog], if_none: str) -> Ending:
     # When one agent dies, the launcher ends the others and the job, and they may be heard first.
     failed = [log for log in logs if log.host and log.has_failed]
     if failed and not {short_host(log.host) for log in failed} & {*map(short_host, ending.blamed)}:
-        ending = _agents_exited(failed)
+        ending = ending if ending.kind == "job_ended" and ending.advice else _agents_exited(failed)
     suspects = {*map(short_host, [*ending.blamed, *ending.unreported, *(log.host for log in failed)])}
     chosen = [log for log in logs if log.host and (short_host(log.host) in suspects or len(logs) == 1)][:2]
     ends = [

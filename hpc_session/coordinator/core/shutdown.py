@@ -10,6 +10,7 @@ deadline, so that the GPUs are always given back.
 - BEFORE_END. The before-end cell runs, as a cell like any other, on the ranks that are sound.
 - SAVING. The variables are saved, for as long as that gets on.
 - EXITING. The ranks exit as kernels do. Their agents hold them to the deadline for that.
+- FETCHING. Files that would go with the nodes are copied into the notebook's folder.
 
 A scheduler may kill the job in any state. `epilogue` says how far it got.
 """
@@ -32,14 +33,14 @@ from hpc_session.protocol.outcomes import Outcome, Remark
 from hpc_session.schedulers.plan import Plan
 from hpc_session.schedulers.status import JobEnd, JobStatus
 from hpc_session.util.units import format_duration
-from hpc_session.util.wording import name_ranks
+from hpc_session.util.wording import join, name_ranks
 
 _TO_ANSWER = 1.0
 _FOR_HANDLERS = 8.0  # a step after this shows that a handler won't end the training. Hugging Face's Trainer waits 3 s
 _LONGEST_SAVE = 60.0  # between two steps, that a stop waits for
 _PRESS_EVERY = 2.0
 _TO_GIVE_UP = 10.0  # on a cell that is past its deadline, or on an agent
-Step = Literal["abandon_cell", "run_before_end", "save", "end_ranks", "end"]
+Step = Literal["abandon_cell", "run_before_end", "save", "end_ranks", "fetch_files", "end"]
 
 _BEGINS_WITH: dict[ShutdownState, Step] = {
     ShutdownState.BEFORE_END: "run_before_end",
@@ -74,6 +75,8 @@ class Shutdown:
         self._left_out: list[int] = []  # of the before-end cell
         self._is_overdue = False
         self._awaited: set[bytes] = set()
+        self.with_files: set[bytes] = set()  # the agents that may have some to fetch
+        self.has_fetched = False
         self._machine = Machine("shutdown", ShutdownState.SIGNAL_HANDLERS, log)
         if ending.kind in ("signal", "time_limit") and not ending.job_end:
             roster.order(None, signals.for_ranks("SIGTERM"))
@@ -108,7 +111,12 @@ class Shutdown:
 
     def on_ranks_ended(self, agent: bytes, ended: agent_link.RanksEnded) -> None:
         self._awaited.discard(agent)
+        self.with_files |= {agent} if ended.may_have_files else set()
         self.remarks += [explain.killed(ended.killed)] if ended.killed else []
+
+    def on_files_copied(self, remarks: list[Remark]) -> None:
+        self.remarks += remarks
+        self.has_fetched = True
 
     def hurry(self, cell: Cell | None, now: float) -> None:
         """Waits no longer for the ranks' own handlers."""
@@ -121,7 +129,11 @@ class Shutdown:
         """What the supervisor must do now. Ask again once that is done."""
         if self.state is ShutdownState.EXITING:
             self._awaited &= live_agents
-            return "end" if not self._awaited or now > self._entered + timeouts.TO_EXIT + _TO_GIVE_UP else None
+            if self._awaited and now <= self._entered + timeouts.TO_EXIT + _TO_GIVE_UP:
+                return None
+            return "fetch_files" if self.with_files and self._fire(Trigger.DONE, now) else "end"
+        if self.state is ShutdownState.FETCHING:
+            return "end" if self.has_fetched or now > self._entered + self._limits.margin + _TO_GIVE_UP else None
         if self.state is ShutdownState.SIGNAL_HANDLERS:
             if self._awaits_handlers(cell, now):
                 return None
@@ -207,3 +219,15 @@ def unsaved(save: client_link.SaveStatus | None) -> Remark:
     if save and save.manifest:
         return Remark("save_failed", f"The save could not be finished: {problem}.")
     return Remark("save_failed", f"The variables could not be saved at the end: {problem}.")
+
+
+FILES_LOST = Remark("files_lost", "What the ranks wrote on their nodes, and was not fetched, is gone with those.")
+
+
+def files_written(names: list[str], host: str) -> Remark:
+    return Remark(
+        "files_written",
+        f"The ranks have written files that are only on {host}, such as {join(names)}. `%hpc_ddp fetch PATH` copies "
+        "them here. The rest are copied when the session ends, but a crash or `stop --now` would lose them.",
+        names=tuple(names),
+    )

@@ -55,6 +55,7 @@ class ShutdownState(enum.Enum):
     BEFORE_END = "running the before-end cell"
     SAVING = "saving the variables"
     EXITING = "the ranks are exiting"
+    FETCHING = "fetching the files that the ranks wrote"
 
 
 class Trigger(enum.Enum):
@@ -113,7 +114,8 @@ TRANSITIONS: Mapping[Any, Mapping[Trigger, Any]] = {
     _D.STOPPING: {_T.STOP: _D.STOPPING, _T.DONE: _D.BEFORE_END},
     _D.BEFORE_END: {_T.STOP: _D.BEFORE_END, _T.DONE: _D.SAVING},
     _D.SAVING: {_T.STOP: _D.SAVING, _T.DONE: _D.EXITING},
-    _D.EXITING: {_T.STOP: _D.EXITING},
+    _D.EXITING: {_T.STOP: _D.EXITING, _T.DONE: _D.FETCHING},
+    _D.FETCHING: {_T.STOP: _D.FETCHING},
 }
 State = TypeVar("State", SessionState, CellState, RankState, ShutdownState)
 

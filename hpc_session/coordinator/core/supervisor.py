@@ -20,7 +20,7 @@ from hpc_session.coordinator.core.cells.cell_recovery import Recovery, remarks_i
 from hpc_session.coordinator.core.cells.pause import RESUMED, PauseAgreement, PausedCell
 from hpc_session.coordinator.core.drift_report import Drift
 from hpc_session.coordinator.core.event_log import Concluded, Observed
-from hpc_session.coordinator.core.events import Outbox, Release, SaveRecording, WriteLog
+from hpc_session.coordinator.core.events import CopyFiles, Outbox, Release, SaveRecording, WriteLog
 from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.coordinator.core.membership.launcher import Launcher
@@ -30,7 +30,7 @@ from hpc_session.coordinator.core.monitor.summary import SummaryBuilder
 from hpc_session.coordinator.core.notebook_peer import Notebook
 from hpc_session.coordinator.core.queries import Queries
 from hpc_session.coordinator.core.saving.save_manager import SaveManager
-from hpc_session.coordinator.core.shutdown import Shutdown, epilogue, unsaved
+from hpc_session.coordinator.core.shutdown import FILES_LOST, Shutdown, epilogue, files_written, unsaved
 from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, ShutdownState, Trigger
 from hpc_session.coordinator.core.time_limits import Suspension, TimeLimits
 from hpc_session.errors import CellErrorKind, HpcSessionError
@@ -50,8 +50,8 @@ class Supervisor:
     def __init__(self, plan: Plan, secret: str, outbox: Outbox, now: float) -> None:
         self.plan, self.outbox = plan, outbox
         self.transcripts, self.suspension = Transcripts(), Suspension()
-        self.nodes, self.notebook, self.queries = Nodes(outbox), Notebook(outbox, self.transcripts), Queries(outbox)
-        self.launcher = Launcher(plan, self.nodes, secret)
+        self.nodes, self.notebook = Nodes(outbox), Notebook(outbox, self.transcripts)
+        self.launcher, self.queries = Launcher(plan, self.nodes, secret), Queries(outbox, self.nodes)
         self.limits = TimeLimits(plan.request, plan.is_in_a_job, now)
         self.saves = SaveManager(plan, self.limits, self.notebook, outbox)
         self._told_agents: object = None
@@ -71,6 +71,7 @@ class Supervisor:
         self.notes = list(map(messages.printable, plan.notes))
         self._machine = Machine("session", SessionState.QUEUED, outbox.events)
         self._faulty: set[str] = set()
+        self._has_node_files = False  # that would go with a node
         self._said: set[Remark] = set()  # by the ranks, in this cell
         self._cells = self._broken_by = 0
         self.drift = Drift()
@@ -149,6 +150,8 @@ class Supervisor:
             remarks = [*remarks, epilogue(outcome)]
         if self._wants_final_save(ending):
             remarks = [*remarks, unsaved(self.shutdown.save if self.shutdown else None)]
+        if self._has_node_files and not (self.shutdown and self.shutdown.has_fetched):
+            remarks = [*remarks, FILES_LOST]
         release.ending = dataclasses.replace(ending, epilogue=remarks)
 
     def _wants_final_save(self, ending: Ending) -> bool:
@@ -181,6 +184,9 @@ class Supervisor:
                 self._tick_saves(now)
             elif step == "end_ranks":
                 self.launcher.end_ranks()
+            elif step == "fetch_files":
+                nodes = [node for node, agent in enumerate(self.launcher.agents) if agent in shutdown.with_files]
+                self.outbox.add(CopyFiles(self.job_id or "", self.launcher.host_names, nodes, self.limits.margin))
             elif step == "end":
                 self.end(shutdown.ending, now)
 
@@ -378,7 +384,7 @@ class Supervisor:
         match message:
             case agent_link.Hello() if self.state is SessionState.ENDED:
                 self.nodes.send(peer, agent_link.Exit())
-            case agent_link.Hello():
+            case agent_link.Hello() if not self.launcher.awaits_nodes:
                 self._on_allocation(None, now)
             case agent_link.NodeReport():
                 self._advance(now)
@@ -396,6 +402,12 @@ class Supervisor:
                 self.on_fault(message, host)
             case agent_link.HelperDied(job, status):
                 self.close(exit_reasons.helper_died(host, job, status), now)
+            case agent_link.FileAnswer(node, answer):
+                self.queries.handle(node, answer)
+            case agent_link.FilesWritten(names) if not self._has_node_files:
+                self._has_node_files = True
+                if not self.shutdown:
+                    self.notebook.say(files_written(names, host), lasting=True)
             case agent_link.Reloading():
                 self.launcher.is_reloading = True
             case agent_link.RanksEnded() if self.shutdown:

@@ -7,6 +7,7 @@ made in. A rank that is alone gets the state of a plain kernel, with its own GPU
 import copy
 import functools
 import inspect
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,11 @@ class _StateByWorld:
     def world_of(self, instance: Any) -> int | None:
         """The present one for an instance that is new, or a copy."""
         return next((size for size, state in self.states.items() if state is vars(instance)), self._world())
+
+
+def is_of_one_rank(state: Any) -> bool:
+    shared = inspect.getattr_static(type(state), "_shared_state")
+    return isinstance(shared, _StateByWorld) and shared.world_of(state) == 1
 
 
 class AccelerateAdapter:
@@ -131,6 +137,8 @@ def keep_checkpoints_apart(own_folder: Callable[[str], str], module: Any) -> Non
     def save_model(original: Any, trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         if output_dir is None:
             trainer.args.output_dir = own_folder(trainer.args.output_dir)
+        elif not kwargs.get("_internal_call"):
+            output_dir = own_folder(os.fspath(output_dir))
         return original(trainer, output_dir, *args, **kwargs)
 
     patches.wrap(module.Trainer, "train", train)

@@ -49,6 +49,7 @@ class Worlds:
         self._group, self._cell, self._namespace = group, cell, namespace
         self.is_lone_rank = False  # a `--ranks` cell for one rank, which keeps the session's group
         self.hand_over: Callable[[list[Any], Any], None] = lambda old, new: None  # the holders of these groups
+        self.item: int | None = None  # in a map
         self._worlds: dict[int, _SmallWorld] = {}
         self._leave = contextlib.ExitStack()
         self._calls_outside = 0
@@ -158,18 +159,20 @@ class Worlds:
 
     def own_folder(self, shared: str) -> str:
         """Trials that share a folder would overwrite each other's checkpoints, and load them as their own best."""
-        own = os.path.join(shared, f"rank-{self._group.spec.rank}")
-        if self.size != 1 or "://" in shared or not (os.path.isdir(own) or self._is_anothers(shared)):
+        own = os.path.join(
+            shared, trial := f"rank-{self._group.spec.rank}" if self.item is None else f"item-{self.item}"
+        )
+        if self.size != 1 or "://" in shared or not (os.path.isdir(own) or self._is_anothers(shared, trial)):
             return shared
         os.makedirs(own, exist_ok=True)  # and so the rank keeps it in later cells
-        print(f"Another rank's Trainer writes into {shared}, so this one writes into {own}.", file=sys.stderr)
+        print(f"Another trial writes into {shared}, so this one writes into {own}.", file=sys.stderr)
         return own
 
-    def _is_anothers(self, path: str) -> bool:
-        """The first rank that asks in a cell gets it."""
+    def _is_anothers(self, path: str, trial: str) -> bool:
+        """The first trial that asks in a cell gets it."""
         spec = self._group.spec
         key = f"{spec.prefix}/claims/{self._cell()}/{os.path.realpath(path)!r}"
-        return int(rendezvous.connect(spec.store, _TO_CLAIM).compare_set(key, "", str(spec.rank))) != spec.rank
+        return bool(rendezvous.connect(spec.store, _TO_CLAIM).compare_set(key, "", trial) != trial.encode())
 
     def _forward(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if groups.world_of(model.process_group) == self.size:

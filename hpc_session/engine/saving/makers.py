@@ -275,6 +275,10 @@ class Makers:
         with self._world.alone():
             self.construct(value, construction)
 
+    def shared_state_alone(self, kind: type) -> Any:
+        with self._world.alone():
+            return self.shared_state(kind)
+
     def shared_state(self, kind: type) -> Any:
         return trainers.with_shared_state(kind)
 

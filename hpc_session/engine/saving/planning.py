@@ -41,6 +41,7 @@ class RankReport(Struct):
     evidence: dict[str, Evidence] = {}
     has_lost_gpu: bool = False
     is_after_step: bool = False  # its cell was broken off before the next iteration began
+    of_own_trial: set[str] = set()  # as in a sweep. No other rank's can take their place, or depends on them
 
 
 @dataclass
@@ -75,7 +76,11 @@ def merge(
                 merged.left_out.setdefault(each.name, each)
     for name, held in holders.items():
         evidence = by_rank[next(iter(held))].evidence.get(name)
-        _place(merged, held, failed[name] | (set() if evidence == "absent" else absent), behind, evidence)
+        unknown = failed[name] | (set() if evidence == "absent" else absent)
+        if unknown | behind and any(name in report.of_own_trial for report in reports):
+            _place_apart(merged, name, held, unknown)
+        else:
+            _place(merged, held, unknown, behind, evidence)
     for rank in absent:
         merged.unknown[rank] += [
             name for name in of_the_lost.get(rank, ()) if name not in holders and name not in merged.left_out
@@ -85,6 +90,13 @@ def merge(
     if not lead.progress[0] and any(each.kind == "model" for each in merged.ranks[lead.rank].values()):
         merged.doubt = "the optimizer was broken off in the middle of a step"
     return merged
+
+
+def _place_apart(merged: Merged, name: str, held: dict[int, SavedVariable], unknown: set[int]) -> None:
+    for rank, variable in held.items():
+        merged.ranks[rank][name] = variable
+    for rank in unknown - held.keys():
+        merged.unknown[rank].append(name)
 
 
 def _place(

@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hpc_session.engine import frames
-from hpc_session.engine.compat import groups, rebuilding, trainers, zero
+from hpc_session.engine.compat import accelerate, groups, rebuilding, trainers, zero
 from hpc_session.engine.saving.constructions import Constructions
 from hpc_session.engine.saving.tensor_files import bytes_of
 from hpc_session.engine.training.objects.variables import attributes_of
@@ -171,5 +171,5 @@ def _of_a_framework(value: Any) -> Recipe | None:
     if fields := trainers.training_arguments(value):
         return by("called", kind, fields)
     if trainers.has_shared_state(value):
-        return by("shared_state", kind)
+        return by("shared_state_alone" if accelerate.is_of_one_rank(value) else "shared_state", kind)
     return filled(kind, "set_attributes", dict(vars(value))) if trainers.refuses_needlessly(value) else None

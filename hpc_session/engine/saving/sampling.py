@@ -193,6 +193,8 @@ class VariableSampler:
         self._identities: dict[str, int] = {}
         self._history: dict[str, deque[tuple[Moment, int | None]]] = {}
         self._cell, self._named = "", set[str]()
+        self.is_alone = False  # in the running cell, this rank is a world of one
+        self.changed_alone: set[str] = set()
 
     def begin(self) -> None:
         self._first_random_states = process_settings.random_checksums(self._device)
@@ -236,6 +238,9 @@ class VariableSampler:
                 history.append((moment, checksum))
                 changed[name] = checksum
         self._recent |= changed
+        self.changed_alone = (
+            self.changed_alone | changed.keys() if self.is_alone else self.changed_alone - changed.keys()
+        )
         return VariableSamples(moment, changed) if changed or not is_end else None
 
     @property

@@ -99,11 +99,14 @@ class SaveService:
         self._sampler.begin()
         framework_adapters.after_import(self._trainers.adapters())
 
-    def begin_cell(self, name: str, source: str, on_all_ranks: bool) -> None:
-        self._cell, self._trainers.stopped = (name, source), None
+    def begin_cell(self, name: str, source: str, on_all_ranks: bool, is_alone: bool) -> None:
+        self._cell, self._trainers.stopped, self._sampler.is_alone = (name, source), None, is_alone
         with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
             self._sampler.begin_cell(name, source)
             self.watch.begin_work(on_all_ranks)
+
+    def origins(self, names: list[str]) -> list[str]:
+        return [self._sampler.cells.get(name, "") for name in names]
 
     def end_cell(self, finished: rank_link.Finished) -> None:
         if self._trainers.stopped:
@@ -117,11 +120,11 @@ class SaveService:
         """A paused cell."""
         with faults.guard(training_watch.PART, training_watch.CONSEQUENCE):
             self.watch.end_work()
-        cell = self._cell
+        cell, is_alone = self._cell, self._sampler.is_alone
         try:
             yield
         finally:
-            self.begin_cell(*cell, on_all_ranks)
+            self.begin_cell(*cell, on_all_ranks, is_alone)
 
     def _variables(self) -> dict[str, Any]:
         variables = dict(self._observer.variables.namespace)
@@ -253,6 +256,7 @@ class SaveService:
         own = RankReport(spec.rank, [], {}, progress=self.watch.progress, has_lost_gpu=has_lost_gpu)
         own.is_after_step = self.watch.is_after_step and order.manifest.position == "in a cell"
         own.evidence = {} if has_lost_gpu else self._sampler.evidence(found, lost)
+        own.of_own_trial = set(self.watch.of_own_trial(found))
 
         def report() -> RankReport:
             later = [

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -17,6 +17,7 @@ from hpc_session.engine.groups.group import Group
 from hpc_session.engine.saving import discovery, sampling
 from hpc_session.engine.saving.sampling import VariableSampler
 from hpc_session.engine.training.objects.object_registry import parameters_of
+from hpc_session.engine.training.objects.variables import attributes_of
 from hpc_session.engine.training.observer import Observer
 from hpc_session.engine.training.step_history import epoch_of
 from hpc_session.engine.training.steps import Listener
@@ -40,6 +41,7 @@ class TrainingWatch(Listener):
         send: Callable[[messages.Message], None],
     ) -> None:
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # since the latest backward pass
+        self._stepped_alone: weakref.WeakSet[Any] = weakref.WeakSet()  # last in a world of one
         self.has_unused_gradients = self.is_half_updated = self.is_after_step = False
         self._passes = 0, 0  # backward and forward, at the latest step
         self._group, self._observer, self._steps = group, observer, observer.steps
@@ -118,7 +120,24 @@ class TrainingWatch(Listener):
     def after_step(self, optimizer: Any) -> None:
         self.has_unused_gradients, self._done = False, self._done + self._is_on_all_ranks
         self._passes = self._steps.backwards, self._steps.forwards.total()
-        self._stepped.update([] if optimizer is None else [optimizer])
+        if optimizer is not None:
+            self._stepped.add(optimizer)
+            (self._stepped_alone.add if self._sampler.is_alone else self._stepped_alone.discard)(optimizer)
+
+    def of_own_trial(self, found: Iterable[discovery.Found]) -> Iterator[str]:
+        """The models, optimizers and counters of a training that this rank has done alone."""
+        trained = {id(each) for optimizer in self._stepped_alone for each in parameters_of(optimizer)}
+        for each in found:
+            if each.kind == "model":
+                is_trained = any(id(parameter) in trained for parameter in each.value.parameters())
+            else:
+                optimizer = attributes_of(each.value).get("optimizer") if each.kind == "helper" else each.value
+                is_trained = each.kind in ("optimizer", "helper") and any(
+                    discovery.innermost(optimizer) is other for other in self._stepped_alone
+                )
+            may_count = each.kind in ("helper", "trainer") or type(each.value) is int
+            if is_trained or (may_count and (each.holder or each.name) in self._sampler.changed_alone):
+                yield each.name
 
     def has_waiting_optimizer(self) -> bool:
         """One that steps less often than another still needs its gradients."""

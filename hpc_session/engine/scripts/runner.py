@@ -21,6 +21,7 @@ from hpc_session.engine.scripts import script_exit
 from hpc_session.engine.scripts.process_state import ProcessState
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import cell_link
+from hpc_session.storage import mirrors
 from hpc_session.util.wording import some
 
 _LIGHT = ModuleType | FunctionType | type | int | float | str
@@ -36,6 +37,7 @@ class Scripts:
 
     def run_script(self, script: cell_link.Script, cwd: bytes) -> None:
         argv = list(map(os.fsdecode, script.argv))
+        argv[0] = mirrors.find(argv[0])
         folder = os.fsdecode(cwd) if script.is_module else os.path.dirname(argv[0])
         with (
             contextlib.chdir(cwd),

@@ -240,7 +240,7 @@ class CellHandler:
         self.executor.keyboard.begin_cell(request.cell, request.has_keyboard)
         self.publisher.is_recorded = is_users = isinstance(request.work, _OF_THE_USER)
         code = request.work if isinstance(request.work, cell_link.Code) else cell_link.Code("", "", 1)
-        self.executor.saves.begin_cell(code.name, code.source, request.on_all_ranks)
+        self.executor.saves.begin_cell(code.name, code.source, request.on_all_ranks, request.world == 1)
         if is_users:
             self.executor.saved_traceback.begin_cell(request.cell)
         if request.env_update:

@@ -12,6 +12,7 @@ from collections.abc import Collection
 from hpc_session.engine.shell.late_variables import CHOOSING_GPUS
 from hpc_session.protocol import environment
 from hpc_session.settings import env_sync
+from hpc_session.storage import mirrors
 from hpc_session.util.devices import VISIBILITY_VARIABLES
 from hpc_session.util.wording import some
 
@@ -37,7 +38,7 @@ class EnvUpdater:
             notes += self._follow_cwd(now.cwd)
         if (now.path_front, now.path_back) != (seen.path_front, seen.path_back):
             self._follow_path(seen, now)
-        self.cwd = now.cwd if os.path.isdir(now.cwd) else self.cwd
+        self.cwd = os.fsencode(here) if os.path.isdir(here := _on_this_node(now.cwd)) else self.cwd
         return notes
 
     def _follow_env(self, changes: dict[str, environment.Variable]) -> list[str]:
@@ -67,15 +68,15 @@ class EnvUpdater:
 
     def _follow_cwd(self, cwd: bytes) -> list[str]:
         try:
-            os.chdir(cwd)
+            os.chdir(_on_this_node(cwd))
         except OSError as error:
             problem = f"The notebook's folder is {os.fsdecode(cwd)}, but here: {error.strerror}."
             return [f"{problem} Relative paths on this rank still start at {os.fsdecode(self.cwd)}."]
         return []
 
     def _follow_path(self, seen: environment.Environment, now: environment.Environment) -> None:
-        front, back = list(map(os.fsdecode, now.path_front)), list(map(os.fsdecode, now.path_back))
-        for entry in self._added.intersection(map(os.fsdecode, seen.path_front + seen.path_back)):
+        front, back = list(map(_on_this_node, now.path_front)), list(map(_on_this_node, now.path_back))
+        for entry in self._added.intersection(map(_on_this_node, seen.path_front + seen.path_back)):
             self._added.remove(entry)
             with contextlib.suppress(ValueError):  # a cell has removed it
                 sys.path.remove(entry)
@@ -83,6 +84,10 @@ class EnvUpdater:
         sys.path[:] = [*front, *sys.path, *back]
         self._added.update(front, back)
         importlib.invalidate_caches()
+
+
+def _on_this_node(path: bytes) -> str:
+    return mirrors.find(os.fsdecode(path))
 
 
 def _differences(

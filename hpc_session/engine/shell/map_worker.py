@@ -10,11 +10,14 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
+
 from hpc_session.engine import frames
 from hpc_session.engine.shell.executor import Executor
 from hpc_session.engine.training import gpu_memory
 from hpc_session.errors import ErrorKind, HpcSessionError
 from hpc_session.protocol import cell_link, map_link, messages, rank_link
+from hpc_session.util.wording import join
 from hpc_session.values import functions, parcels, serialization
 from hpc_session.values.parcels import Dialogue, Turn
 
@@ -37,6 +40,7 @@ class MapWorker:
             pass
         finally:
             dialogue.close()
+            self._executor.observer.worlds.item = None
 
     def _dialogue(self) -> Dialogue[None]:
         ready: Turn = map_link.Ready(self._sees_folder), []
@@ -46,10 +50,11 @@ class MapWorker:
         move, buffers = yield ready
         while isinstance(move, map_link.Parcel):
             began, data = time.monotonic(), (yield from parcels.receive(move, buffers, self._folder))
+            self._executor.observer.worlds.item = move.index
             try:
                 result, failure = self.run_item(function, data, move.sizes), None
                 self._executor.observer.worlds.require_apart()
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
+            except BaseException as error:
                 if self._executor.interrupts.raised or self._executor.interrupts.was_requested:
                     raise
                 result, failure = None, self._describe(error)
@@ -74,7 +79,10 @@ class MapWorker:
         values, needs = serialization.unpack(data, sizes)
         functions.supply(needs, {})
         self._executor.observer.worlds.count_anew()
-        return serialization.pack({"its result": function(values.pop("the item"))})
+        result = function(values.pop("the item"))
+        if self._executor.group.on_gpu:  # or a kernel's error would be blamed on the next item
+            torch.cuda.synchronize()
+        return serialization.pack({"its result": result})
 
     def _describe(self, error: BaseException) -> map_link.ItemFailure:
         if isinstance(error, HpcSessionError):
@@ -93,16 +101,34 @@ class MapWorker:
         name, (parcel, buffers) = self._call.function, turn
         assert isinstance(parcel, map_link.Parcel)
         data = yield from parcels.receive(parcel, buffers, self._folder)
-        values, needs = serialization.unpack(data, parcel.sizes)
+        with functions.noting_unused() as unused:
+            values, needs = serialization.unpack(data, parcel.sizes)
+        differing = [other for other, value in unused.items() if _clearly_differs(functions.namespace()[other], value)]
         root = name.partition(".")[0]
         if functions.is_own(root) and not _is_alike(self._own_function(), values["the function"]):
+            differing.insert(0, root)
+        if names := [each for each in dict.fromkeys(differing) if each not in functions.OF_EACH_RANK]:
             raise HpcSessionError(
-                f"The notebook and the ranks each have their own {name}. For the notebook's, run `%hpc_ddp push "
-                f"{root}` first. For the ranks', run `del {root}` in the notebook.",
+                f"The notebook and the ranks each have their own {join(names)}. For the notebook's, run `%hpc_ddp push "
+                f"{' '.join(names)}` first. For the ranks', run `del {', '.join(names)}` in the notebook.",
                 "usage",
             )
         functions.supply(needs, {})
         return values["the function"]
+
+
+def _clearly_differs(own: Any, other: Any) -> bool:
+    """Functions and settings are compared. A model or data on the ranks is taken to be meant."""
+    if type(own) is type(other) is FunctionType:
+        return not _is_alike(own, other)
+    return _is_setting(own) and _is_setting(other) and own != other
+
+
+def _is_setting(value: Any, depth: int = 4) -> bool:
+    if type(value) in (list, tuple, dict):
+        parts = value.values() if type(value) is dict else value
+        return depth > 0 and len(value) <= 100 and all(_is_setting(part, depth - 1) for part in parts)
+    return value is None or (type(value) in (bool, int, float, str) and value == value)
 
 
 def _is_alike(one: Any, other: Any) -> bool:

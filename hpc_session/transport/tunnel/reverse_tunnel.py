@@ -15,10 +15,16 @@ Dial = Callable[[], Awaitable[relay.StreamPair]]
 _TO_CONNECT = 4
 _SPARES = 4
 _ENDPOINTS_PER_FORWARD = 16  # sshd often has 1,024 descriptors, and a node of 8 ranks takes about 50
+_ADVICE = (
+    "Make `ssh` to a job's nodes work without a prompt; or ask the site for open ports in either direction, and set "
+    "port_range in the configuration; or run Jupyter inside a job."
+)
 
 
 class ReverseDialer:
-    def __init__(self, gateway: Gateway, key: str, first_host: Callable[[], str | None]) -> None:
+    def __init__(self, gateway: Gateway, key: str, first_host: Callable[[], str | None], advice: str = "") -> None:
+        """With `advice` for the user of its own, an allocation has no ssh."""
+        self.advice = advice
         self._forwarders: list[SshForward] = []
         self._login, self._by_ssh = SshLogin(), itertools.count()
         self._gateway, self._key, self._first_host = gateway, key, first_host
@@ -44,6 +50,8 @@ class ReverseDialer:
         }
 
     def by_ssh(self, endpoint: relay.Endpoint) -> dict[str, Dial]:
+        if self.advice:
+            return {}
         host = self._first_host() or endpoint.host
         if (index := next(self._by_ssh) // _ENDPOINTS_PER_FORWARD) >= len(self._forwarders):
             self._forwarders.append(SshForward(self._login))
@@ -69,9 +77,7 @@ class ReverseDialer:
         tried += [f"ssh said: {said}" for forwarder in self._forwarders[-1:] if (said := forwarder.complaint())]
         raise HpcSessionError(
             f"There is no way between {endpoint.host} and the notebook's host. From the node: Tried {endpoint.tried}. "
-            f"From here: Tried {', '.join(tried)}. Make `ssh` to a job's nodes work without a prompt; or ask the site "
-            "for open ports in either direction, and set port_range in the configuration; or run Jupyter inside a "
-            "job.",
+            f"From here: Tried {', '.join(tried)}. {self.advice or _ADVICE}",
             "start_failed",
         )
 

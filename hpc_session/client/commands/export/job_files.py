@@ -23,7 +23,7 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
     """Returns what to tell the user."""
     if target.suffix != ".py":
         raise HpcSessionError(f"Name a Python file to write, such as train.py, not {target}.", "usage")
-    batch, node, values = (target.with_suffix(suffix) for suffix in (".sh", ".node.sh", ".env"))
+    batch, node, values = (target.with_suffix(suffix) for suffix in (scheduler.job_suffix, ".node.sh", ".env"))
     if not force and (taken := [str(path) for path in (target, batch, node) if path.exists()]):
         raise HpcSessionError(
             f"{taken[0]} exists, and export overwrites nothing by itself. Choose another name, or add --force.",
@@ -50,7 +50,7 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
             )
         files[values] = program.private.text()
     # The user's own words for the scheduler can set variables too, and must stand in the job's script.
-    modes = {values: 0o600, batch: 0o700 if request.extra or request.directives else 0o777}
+    modes = {values: 0o600, batch: 0o700 if request.extra or request.directives or request.pod_template else 0o777}
     try:
         for path, content in files.items():
             path.unlink(missing_ok=True)  # it would keep its mode

@@ -288,7 +288,7 @@ def _optimizer_states(alive: Sequence[Rank]) -> list[str]:
                 "is gone, so that comes from the latest save, if there is one."
             )
         elif "own" in holdings[name]:
-            texts.append(f"Each rank has trained with its own {name}, and the survivors have theirs whole: {where}.")
+            texts.append(f"Of {name} and its weights, each rank has its own, and the survivors' are whole: {where}.")
         else:
             texts.append(f"Of {name} and its weights, each holds a whole replica: {where}.")
     return texts

@@ -36,6 +36,20 @@ class Launcher:
     def unreported(self) -> list[str]:
         return layout.missing_hosts(list(self._nodes.reports.values()), self.hosts)
 
+    @property
+    def agents(self) -> list[bytes]:
+        """Of the nodes that have ranks, by the nodes' numbers."""
+        return self._layout.agents if self._layout else []
+
+    @property
+    def host_names(self) -> list[str]:
+        return [self._nodes.by_peer[agent].host for agent in self.agents]
+
+    @property
+    def awaits_nodes(self) -> bool:
+        """Pods begin one by one, so the job is still queued while some of its known hosts are missing."""
+        return self._plan.submits and len(self._nodes.by_peer) < len(self.hosts)
+
     def lay_out(self) -> list[str]:
         """Places the ranks once all nodes have reported. Returns notes for the user, or raises why it can't be done."""
         if self._layout or not layout.is_complete(self._plan, list(self._nodes.reports.values()), self.hosts):
@@ -58,7 +72,7 @@ class Launcher:
         return self._layout.check(roster)
 
     def end_ranks(self) -> None:
-        for agent in self._layout.agents if self._layout else ():
+        for agent in self.agents:
             self._nodes.send(agent, agent_link.Spawn(self.epoch, [], {}))
 
     def patience(self, ranks: int) -> float | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpc_session.coordinator.core.membership.roster import Rank, Roster
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol import agent_link, capabilities, messages, rank_link
+from hpc_session.protocol import agent_link, capabilities, rank_link
 from hpc_session.protocol.agent_link import Interface, NodeReport
 from hpc_session.schedulers import placement
 from hpc_session.schedulers.plan import Plan
@@ -151,9 +151,6 @@ class Layout:
                 'so NCCL and data loaders may fail with "No space left on device". In a pod, mount an emptyDir with '
                 "medium: Memory there; in Docker, use --shm-size=8g; or pass --env NCCL_SHM_DISABLE=1."
             )
-        if homeless := [node.host for node in nodes if not node.has_cwd]:
-            cwd = messages.printable(self.plan.cwd)
-            notes.append(f"{cwd} does not exist on {some(homeless)}, so relative paths differ there.")
         gpus = [gpu for place in self.placements for gpu in place.gpus * place.ranks_per_gpu]
         if busy := [rank for rank, gpu in enumerate(gpus) if gpu.busy]:
             notes.append(f"Another process already uses the GPU of {name_ranks(busy)}; no free one was left.")

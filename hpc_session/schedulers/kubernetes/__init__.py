@@ -1,0 +1,1 @@
+"""Sessions in the pods of one Indexed Job."""
