@@ -33,6 +33,9 @@ CAPABILITIES = {
         "After an error that leaves ranks in a collective, the session needs `%hpc_ddp restart`.",
         needs=("groups",),
     ),
+    "worlds": Capability(
+        "Giving a cell its own world", "`--independent`, `--world` and `map` are refused.", needs=("groups",)
+    ),
     "ddp": Capability(
         "Repairing DDP models",
         "After a failed cell, wrap the model in DDP again.",

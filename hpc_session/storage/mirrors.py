@@ -20,5 +20,6 @@ def make(folder: str) -> str:
 
 def find(path: str) -> str:
     """What one of the notebook's paths is on this node."""
-    is_moved = os.path.isabs(path) and not os.path.exists(path) and os.path.exists(_substitute(path))
-    return _substitute(path) if is_moved else path
+    if not os.path.isabs(path) or not os.path.exists(other := _substitute(path)):
+        return path
+    return path if (os.path.isdir if os.path.isdir(other) else os.path.exists)(path) else other

@@ -376,7 +376,7 @@ def test_what_cannot_be_carried_is_named_and_nothing_is_assigned(nb):
     [
         ("%%ddp --ranks 4\n1", "usage", "0-3"),
         ("%%ddp --rank 0\n1", "usage", "--ranks"),
-        ("%hpc_ddp pull a.b", "usage", "a.b"),
+        ("%hpc_ddp pull a[0]", "usage", "a[0]"),
         ("%hpc_ddp run nothing.py", "file", "nothing.py"),
         ("%hpc_ddp start --cpu-ranks 2", "session_exists", "%hpc_ddp stop"),
     ],

@@ -86,6 +86,7 @@ CASES = [
     ("timeout", [1], lambda: Cell().report(1, WAITING, after(1, failure="timeout")).ends()),
     ("never_arrived", [1], never_arrives),
     ("recovery_failed", [], lambda: Cell().finish(0, trace=after(intact=False)).finish(1).ends(rank_link.Failed("no"))),
+    ("other_world", [1], lambda: Cell().finish(1, "error", refusal="other_world").ends()),
     ("broken", [0], uses_a_broken_group),
     ("restarted", [], lambda: Cell().asked(client_link.Restart()).ends()),
     ("session_ended", [], lambda: Cell().asked(client_link.Stop(now=True)).ends()),

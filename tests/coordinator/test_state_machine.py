@@ -184,12 +184,14 @@ class Supervision(RuleBasedStateMachine):
         super().__init__()
         self.world, self.notebooks = World(), itertools.count()
 
-    @rule(ranks=st.sampled_from([None, None, None, [0], [1, 3]]), arrives=st.sampled_from([True, True, False]))
-    def submit(self, ranks, arrives):
-        world = self.world
-        world.asked.append(
-            begin := client_link.BeginCell(ranks, world.session.launcher.epoch, client_link.UserAction("code", "x"))
-        )
+    @rule(
+        ranks=st.sampled_from([None, None, None, [0], [1, 3]]),
+        arrives=st.sampled_from([True, True, False]),
+        own_world=st.sampled_from([None, None, 1]),
+    )
+    def submit(self, ranks, arrives, own_world=None):
+        world, action = self.world, client_link.UserAction("code", "x")
+        world.asked.append(begin := client_link.BeginCell(ranks, world.session.launcher.epoch, action, world=own_world))
         world.loses_cells = not arrives
         world.send(world.notebook, begin)
         world.loses_cells = False

@@ -133,7 +133,7 @@ learn(net, adam, done, device); done += 1"""
     until(lambda: snapshot("dead", "running", "running"))
     (shared_place.folder / "go").touch()
     assert (nb.wait().kind, nb.result.culprits) == ("died", [0])
-    assert "its own adam" in nb.result.remarks["survivors"]["text"]
+    assert "each rank has its own" in nb.result.remarks["survivors"]["text"]
     assert "not_restored" in nb.ok("%hpc_ddp restart --keep").remarks
     assert nb.each("'net' in globals()") == [False, True, True]
     nb.ok("%%ddp --independent --ranks 1,2\nlearn(net, adam, done, device); done += 1")

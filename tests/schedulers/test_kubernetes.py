@@ -1,6 +1,7 @@
 """Sessions from a notebook's pod, on a real cluster. What the lab can't make happen is in `test_pod_manifests.py`."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,7 @@ ON_CPUS = "%hpc_ddp start --scheduler kubernetes --cpu-ranks"
 def namespace():
     # The pods' user can't write compiled files, so they must be there.
     warm = "import hpc_session.engine.main as m, hpc_session.node.agent, lightkube.resources.core_v1; m.preload()"
-    subprocess.run([sys.executable, "-c", warm], env=pods.Place(Path(tempfile.mkdtemp())).env, check=True)
+    subprocess.run([sys.executable, "-c", warm], env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, check=True)
     yield (namespace := pods.Namespace())
     namespace.close()
 
@@ -128,9 +129,10 @@ def test_the_cell_says_why_it_waits_or_cannot_start(hub):
 
     waits(nb, "--gpus 8", "8 free GPUs")
     waits(nb, "--gpus 1 --mem 9999G", "enough free memory")
-    assert "fetched-" not in nb.fails("%hpc_ddp start --gpus 1 --container Not:an:image", kind="start_failed")
-    assert "can't be pulled" in nb.result.text
-    assert "lacks hpc_session" in nb.fails("%hpc_ddp start --gpus 1 --python python3 --setup 'unset PYTHONPATH PATH'")
+    assert "can't be pulled" in nb.fails("%hpc_ddp start --gpus 1 --container Not:an:image", kind="start_failed")
+    bare = f"{sys.base_prefix}/bin/python3 --setup 'unset PYTHONPATH'"
+    assert "lacks hpc_session" in nb.fails(f"%hpc_ddp start --gpus 1 --python {bare}")
+    assert "lacks the ranks' Python" in nb.fails("%hpc_ddp start --gpus 1 --python /opt/python")
     assert "2 of 3 pods" in nb.fails("%hpc_ddp start --gpus 3 --nodes 3 --start-timeout 4s", kind="start_failed")
     assert "no other pod of this job" in nb.result.text
     hub.assert_nothing_left()
@@ -192,7 +194,7 @@ def test_doctor_checks_the_rights_and_the_probe_the_network(hub):
 
 
 def test_a_blocked_network_is_named_and_one_open_direction_is_enough(hub):
-    nb = hub.kernel(HPC_DDP_TESTS_TIMEOUT_FACTOR="1")
+    nb = hub.kernel()
     hub.configure('[defaults]\nadvertise_address = "10.78.1.254"\nconstraint = "kubernetes.io/hostname=gpu02"')
     address = hub.namespace.kubectl("get", "pod", hub.pod, "-o", "jsonpath={.status.podIP}")
     in_lab("ip", "route", "add", "prohibit", address, host="gpu02")

@@ -96,3 +96,11 @@ def test_a_reserved_port_is_kept_from_everyone_else():
         port = holder.getsockname()[1]
         with pytest.raises(HpcSessionError, match="port_range"):
             addresses.reserve("127.0.0.1", (port, port))
+
+
+def test_a_second_session_gets_the_gpus_that_the_first_has_left():
+    reports, taken = [node("a", 2), node("b", 2)], dict.fromkeys(("GPU-a-0", "GPU-b-1"), "first")
+    placements = placement.assign(reports, Request(), taken=taken)
+    assert [gpu.uuid for place in placements for gpu in place.gpus] == ["GPU-a-1", "GPU-b-0"]
+    with pytest.raises(HpcSessionError, match="first"):
+        placement.assign(reports, Request(gpus=3), taken=taken)

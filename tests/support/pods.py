@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import BIN, ROOT, TESTS, Kernel, Place, until
 
 K8S_LAB = str(TESTS / "lab" / "k8s-lab")
-EXAMPLES = ROOT / "docs" / "kubernetes"
+EXAMPLES = ROOT / "examples" / "kubernetes"
 IMAGE = "lab.invalid/base:1"
 USER, OWNER = 1000, 701000  # in a pod, and on the machine
 # The lab's nodes count only the machine's cores.
@@ -136,8 +136,7 @@ class PodPlace(Place):
     def kernel(self, **options):
         if not self.pod:
             self.spawn(**options)
-        lab = {name: value for name, value in os.environ.items() if name.startswith("K8S_LAB")}
-        self.kernels.append(Kernel(self, self.enter(), self.env | lab))
+        self.kernels.append(Kernel(self, self.enter(), self.env))
         self.kernels[-1].ok("%load_ext hpc_session")
         return self.kernels[-1]
 

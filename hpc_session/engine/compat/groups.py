@@ -102,14 +102,6 @@ def world_of(group: Any) -> int | None:
     return small_worlds.get(group.group_name)
 
 
-def swap_default(group: Any, next_number: int) -> tuple[Any, int]:
-    """Makes it the default group, with the number that names the next new one. Returns the two that it replaces."""
-    before = dist.group.WORLD, c10d._world.group_count
-    c10d._update_default_pg(group)
-    c10d._world.group_count = next_number
-    return before
-
-
 def _sides() -> list[tuple[str, tuple[int, ...], str, Any]]:
     found = []
     for group, name in _named():
@@ -183,7 +175,3 @@ def prove() -> None:
     require(named(recipes[0].name) is group, "a new group has another name")
     counts = [side.sequence for side in known() if side.name == recipes[0].name]
     require(counts == [1] and count_calls() == before + 1, "a collective was not counted")
-    before_swap = swap_default(None, 90)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    other, _ = swap_default(*before_swap)
-    require(other.group_name == "90" and dist.group.WORLD is before_swap[0], "the default group was not swapped")

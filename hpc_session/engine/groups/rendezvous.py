@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 
+import psutil
 import torch.distributed as dist
+
+from hpc_session.util.processes import has_exited
 
 # What torch says when `_without_dns` has done its job.
 NAMELESS = re.compile(r"\[W[^\n\[]{0,80}\[c10d\] The hostname of the client socket cannot be retrieved[^\n]*\n")
@@ -40,8 +43,8 @@ def connect(address: tuple[str, int], timeout: timedelta) -> dist.TCPStore:
 
 
 def serve(listener: int) -> None:
-    """In a process of its own, so that it outlives any rank."""
-    parent = os.getppid()
+    """In a process of its own, so that it outlives any rank, and the fork server too: the last save needs it."""
+    agent = psutil.Process().parents()[1].pid
     with socket.socket(fileno=os.dup(listener)) as bound:
         address, port = bound.getsockname()
     start = partial(dist.TCPStore, address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
@@ -50,8 +53,8 @@ def serve(listener: int) -> None:
             store = start()
         except NotImplementedError:  # in older versions, only the server without libuv takes a bound socket
             store = start(use_libuv=False)
-    while os.getppid() == parent:
-        time.sleep(2)
+    while not has_exited(agent):
+        time.sleep(1)
     del store
 
 

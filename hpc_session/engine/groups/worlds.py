@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from hpc_session.engine import patches, switches, user_threads
-from hpc_session.engine.compat import frameworks, groups, lightning
+from hpc_session.engine.compat import default_group, frameworks, groups, lightning
 from hpc_session.engine.groups import rendezvous
 from hpc_session.engine.groups.group import Group
 from hpc_session.errors import HpcSessionError
@@ -103,7 +103,7 @@ class Worlds:
             self._enter(size)
 
     def _enter(self, size: int) -> None:
-        if not switches.is_on("groups"):
+        if not switches.is_on("worlds"):
             raise HpcSessionError(
                 f"A cell can't have a world of its own with torch {torch.__version__}.", "unsupported"
             )
@@ -113,13 +113,13 @@ class Worlds:
         if world.group and not groups.members_of(world.group):
             world.earlier.add(world.group)
             world.group, world.next_number, world.of_deepspeed = None, size * _NAMES, {}
-        of_session = groups.swap_default(world.group, world.next_number)
+        of_session = default_group.swap(world.group, world.next_number)
         of_deepspeed = frameworks.swap_deepspeed_groups(world.of_deepspeed)
         creation.world = size
 
         def leave() -> None:
             creation.world = None
-            world.group, world.next_number = groups.swap_default(*of_session)
+            world.group, world.next_number = default_group.swap(*of_session)
             world.of_deepspeed = frameworks.swap_deepspeed_groups(of_deepspeed)
 
         self._leave.callback(leave)

@@ -120,6 +120,8 @@ def require_valid(job: Json) -> None:
     """The API server would drop a misspelt field without a word."""
     try:
         problem = next(_dropped(job, batch_v1.Job.from_dict(job).to_dict(), ""), "")
+        containers = job["spec"]["template"].get("spec", {}).get("containers") or [{}]
+        problem = problem if containers[0].get("volumeMounts") else "it removes the worker, or its mounts"
     except msgspec.ValidationError as error:
         problem = str(error).replace("$.spec.template.", "")
     if problem:

@@ -244,7 +244,8 @@ def _gpu_affinity(kind: str | None) -> Json:
 def with_templates(manifest: Json, templates: Sequence[Json]) -> Json:
     for template in templates:
         spec = template.get("spec")
-        for container in (spec.get("containers") or []) if isinstance(spec, dict) else ():
+        containers = spec.get("containers") if isinstance(spec, dict) else None
+        for container in containers if isinstance(containers, list) else ():
             if isinstance(container, dict):
                 container.setdefault("name", CONTAINER)
         manifest = patched(manifest, {"spec": {"template": template}})

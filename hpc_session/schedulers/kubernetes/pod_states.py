@@ -114,7 +114,7 @@ def _failure(pod: Pod, logs: str) -> JobStatus | None:
         return JobStatus("ended", reason, advice=f"The image {image} needs bash.")
     if pod.exit_status and (lacking := re.search(r"No module named '(\w+)'|cannot import (torch)", logs)):
         return JobStatus("ended", f"the image {image} lacks {lacking[1] or lacking[2]}", advice=_INSTALL)
-    if pod.exit_status == 127 and "exec: " in logs:
+    if pod.exit_status == 127 and re.search(r"agent.sh: line \d+: .*(: not found|No such file)", logs):
         return JobStatus("ended", f"the image {image} lacks the ranks' Python", advice="Name its own with --python.")
     if pod.exit_status:
         return JobStatus("ended", f"the pod {pod.name} failed (status {pod.exit_status})")
