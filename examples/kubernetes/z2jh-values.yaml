@@ -1,6 +1,8 @@
 # Values for the chart Zero to JupyterHub. First apply rights.yaml and network-policy.yaml in the hub's namespace.
 singleuser:
   serviceAccountName: hpc-session
+  # That takes a privileged container, which the level "baseline" forbids. The network policies block the same address.
+  cloudMetadata: {blockWithIptables: false}
   networkPolicy:
     ingress:
       - from:
@@ -15,6 +17,6 @@ singleuser:
       mountPath: /etc/hpc-session/config.toml
       stringData: |
         [defaults]
-        gpus_per_node = 4  # CHANGE THIS to what your GPU nodes have
+        max_gpus_per_pod = 4  # CHANGE THIS to what your GPU nodes have
         port_range = "40000-40099"
         max_time = "8h"

@@ -102,6 +102,8 @@ def clear_up() -> None:
     for record in unfinished()[0]:
         is_gone = record.ended is not None or (record.process.is_here and not record.process.is_alive)
         if is_gone and (job := _job_of(record)) and job.status().state == "ended":
+            if job.needs_cancel_after_end and job.cancel():
+                continue
             if record.ended is None:
                 record.ended, record.end_kind = GONE, "coordinator_lost"
             record.job_name = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from hpc_session.errors import HpcSessionError
+from hpc_session.protocol.file_link import RESCUED
 from hpc_session.util import file_tree
 from hpc_session.util.units import format_bytes
 
@@ -40,7 +41,8 @@ class _IgnoreRules:
     def _rules(self, folder: str) -> list[tuple[int, GitIgnoreSpec]]:
         if folder not in self._by_folder:
             paths = filter(os.path.isfile, (os.path.join(folder, name) for name in reversed(IGNORE_FILES)))
-            own = [_parse(Path(path).read_text("utf-8-sig", "surrogateescape"), path) for path in paths]
+            readable = [path for path in paths if os.access(path, os.R_OK)]
+            own = [_parse(Path(path).read_text("utf-8-sig", "surrogateescape"), path) for path in readable]
             above = [] if folder == self._top else self._rules(os.path.dirname(folder))
             self._by_folder[folder] = [(len(os.path.join(folder, "")), spec) for spec in own] + above
         return self._by_folder[folder]
@@ -64,7 +66,8 @@ def scan(folder: str) -> SourceFiles:
         total, seen[top] = total + 1, seen.get(top, 0) + 1
         if total > MOST_SEEN:
             raise _too_large(folder, f"{MOST_SEEN:,} files", seen)
-        return not (entry.name.endswith(_CODE + _TEXT) or entry.is_dir()) or bool(rules.verdict(entry))
+        is_wanted = not entry.name.startswith(RESCUED) if entry.is_dir() else entry.name.endswith(_CODE + _TEXT)
+        return not is_wanted or bool(rules.verdict(entry))
 
     for entry in file_tree.walk(folder, is_skipped):
         try:

@@ -33,7 +33,7 @@ class FileRescue:
 
     def run(self, order: events.CopyFiles) -> None:
         """Into a new folder, so that nothing is replaced. The newest go first, and half of the free space stays."""
-        folder, deadline = Path(self._cwd, f"fetched-{order.job_id}"), time.monotonic() + order.seconds
+        folder, deadline = Path(self._cwd, file_link.RESCUED + order.job_id), time.monotonic() + order.seconds
         asker, problems, found = node_copies.NodeAsker(order.hosts, self._ask), list[str](), {}
 
         def on_progress(_: int) -> None:

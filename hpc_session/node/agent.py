@@ -29,6 +29,7 @@ from hpc_session.util.processes import has_exited, kill_tree
 
 SILENCE = timeouts.long(45)  # outlasts a network pause of 20 s and TCP's back-off after it
 AFTER_DISCONNECT = 6
+AFTER_SIGNAL = 15  # the job is ending, so there is no time to wait a pause out
 GREETING = 20
 PAUSE = 2.0  # a longer turn of the loop means that this process was suspended
 GATHER = 0.05  # how long one rank's report waits for the others', so that the coordinator wakes once for all
@@ -111,7 +112,7 @@ class Agent:
         self.sampler.start()
         self.file_thread.start()
         now = time.monotonic()
-        deadline = now + SILENCE
+        silence, deadline = SILENCE, now + SILENCE
         while self.running:
             self._choose_ranks_to_hear()
             ready = dict(self.poller.poll(int(1000 * self._patience)))
@@ -129,10 +130,13 @@ class Agent:
             if self.file_thread.wake.fileno() in ready:
                 self._send(self.file_thread.take())
             while self.socket in ready and sockets.has_message(self.socket):
-                deadline = now + SILENCE
+                deadline = now + silence
                 self._on_coordinator(self.socket.recv_multipart(), now)
             for name in self.signals.news(now):
                 self._send(agent_link.Signalled(name))
+                if name in signals.ENDINGS:
+                    silence = min(silence, AFTER_SIGNAL)
+                    deadline = min(deadline, now + silence)
                 self._pass_on(None, signals.for_ranks(name), now)
             if now > deadline and not self.is_alone:
                 self.is_alone = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import heapq
 import itertools
 import os
 import time
@@ -60,8 +61,9 @@ class NodeFiles:
                     return self._put(self.make(question.folder), question)
             case file_link.ListFiles(folder, path):
                 local = mirrors.find(os.fsdecode(folder))
-                found = self.unfetched(local) if path is None else self._under(local, os.fsdecode(path))
-                return list(itertools.islice(found, file_link.MOST_FILES + 1))
+                if path is None:
+                    return heapq.nlargest(file_link.MOST_FILES + 1, self.unfetched(local), lambda file: file.modified)
+                return list(itertools.islice(self._under(local, os.fsdecode(path)), file_link.MOST_FILES + 1))
             case file_link.ReadFiles(pieces):
                 return [_read(*piece) for piece in pieces]
             case file_link.NoteFetched(files):

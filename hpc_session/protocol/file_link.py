@@ -5,6 +5,7 @@ from msgspec import Struct
 from hpc_session.protocol.messages import Message
 
 CHUNK = 4 << 20  # bytes of files in one message
+RESCUED = "fetched-"  # and the job's id: the folder for what is copied at a session's end
 MOST_FILES = 100_000  # in one list
 
 

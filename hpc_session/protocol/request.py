@@ -76,6 +76,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     job_wide: bool = False
     parallel_environment: str | None = None
     gpu_resource: str | None = None
+    max_gpus_per_pod: int | None = None
     namespace: str | None = None
     pod_template: tuple[str, ...] = ()  # YAML, weakest first
     port_range: tuple[int, int] | None = None

@@ -13,6 +13,7 @@ class Allocation(ABC):
     job_id: str | None = None  # these two are set only for a job that we have submitted, and so must cancel
     job_name = ""
     has_job = False  # whether a scheduler knows of it, and so may know why it has ended
+    needs_cancel_after_end = False  # such a job may still hold its nodes
     if_no_logs = ""  # what to tell the user where a failure has left none
     network_advice = ""  # for nodes that can't be reached, where ssh is no way to them
 

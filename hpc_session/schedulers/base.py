@@ -28,6 +28,7 @@ class Scheduler(ABC):
     title: ClassVar[str]  # what messages call it
     submit_command: ClassVar[str] = "bash"  # what a user types before an exported job's file
     job_suffix: ClassVar[str] = ".sh"  # of that file
+    job_holds_variables: ClassVar[bool] = False  # with their values, which may be secrets
 
     @abstractmethod
     def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:

@@ -120,7 +120,7 @@ def describe(plan: Plan, folder: Path) -> str:
         parts.append("--- commands\n" + "\n".join(map(shlex.join, launch.by_host.values())))
         parts.append(f"--- their standard input, followed by the session's key\n{launch.agent}")
     elif isinstance(launch, NewPods):
-        parts.append(f"--- the Job\n{FOR_PODS.as_text(launch.job)}")
+        parts.append(f"--- the Job\n{FOR_PODS.shown(launch.job)}")
         parts.append(f"--- agent.sh, which a Secret holds together with the session's key\n{launch.agent_script}")
     elif launch:
         command = launch.submit if isinstance(launch, NewJob) else ["bash", "job.sh"]

@@ -213,6 +213,7 @@ OPTIONS = {
     "job_wide": Option(_boolean, "on|off", "ask for the whole job's resources, and not for chunks", "file only"),
     "parallel_environment": Option(_word, "NAME", "Grid Engine's parallel environment", "file only"),
     "gpu_resource": Option(_word, "NAME", "the site's name for the resource that counts GPUs", "file only"),
+    "max_gpus_per_pod": Option(_count, "N", "how many GPUs the cluster's nodes have", "file only"),
     "namespace": Option(_matching(r"[a-z0-9-]{1,63}", "a namespace"), "NAME", "where pods are made", "file only"),
     "pod_template": Option(_template, "YAML", "a patch for the workers' pods", "file only"),
     "port_range": Option(_ports, "LOW-HIGH", "the ports to listen on", "file only"),

@@ -15,7 +15,9 @@ if [ "$grant" ]; then  # other jobs' GPUs may be visible too
 fi
 #: torchrun finds the first node by resolving names, which fails where a node has several.
 first=${meeting%:*} role=
-if PATH=$PATH:/usr/sbin:/sbin ip -4 -o address show 2>/dev/null | grep -qF " $first/"; then
+if [ "$HPC_DDP_POD_IP" ]; then  # a pod's name is in no DNS
+  role="--rdzv-conf is_host=$((JOB_COMPLETION_INDEX == 0)) --local-addr $HPC_DDP_POD_IP"
+elif PATH=$PATH:/usr/sbin:/sbin ip -4 -o address show 2>/dev/null | grep -qF " $first/"; then
   role="--rdzv-conf is_host=1 --local-addr $first"
 elif [ "${first%%.*}" = "${here%%.*}" ]; then
   role="--rdzv-conf is_host=1"

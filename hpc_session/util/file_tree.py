@@ -1,5 +1,6 @@
 """The user's own files under a folder."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 
@@ -11,20 +12,18 @@ _OF_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 def walk(top: str, is_skipped: Callable[[os.DirEntry[str]], bool] = lambda _: False) -> Iterator[os.DirEntry[str]]:
     """Leaves out what is hidden or can't be read, Python's environments, and other file systems."""
-    folders, seen = [top], {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
-    seen.add(os.path.realpath(top))
+    mounts = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
+    folders = [(top, [os.path.realpath(top)])]  # each with the way to it, since a link could lead in circles
     while folders:
-        try:
-            with os.scandir(folder := folders.pop()) as entries:
-                if folder != top and any(os.path.exists(f"{folder}/{name}") for name in _OF_AN_ENVIRONMENT):
-                    continue
-                for entry in entries:
+        folder, way = folders.pop()
+        if folder != top and any(os.path.exists(f"{folder}/{name}") for name in _OF_AN_ENVIRONMENT):
+            continue
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:  # it has just been deleted, or is another's
+            for entry in entries:
+                with contextlib.suppress(OSError):  # a broken link
                     if entry.name.startswith(".") or entry.name in _NOT_THE_USERS or is_skipped(entry):
                         continue
                     if entry.is_file():
                         yield entry
-                    elif entry.is_dir() and (real := os.path.realpath(entry)) not in seen:
-                        seen |= {real} if entry.is_symlink() else set()  # or a link could lead in circles
-                        folders.append(entry.path)
-        except OSError:  # it has just been deleted, or is another user's
-            continue
+                    elif entry.is_dir() and (real := os.path.realpath(entry)) not in way and real not in mounts:
+                        folders.append((entry.path, [*way, real]))

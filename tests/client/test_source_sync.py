@@ -54,9 +54,12 @@ def test_data_environments_and_hidden_files_stay(tmp_path):
         tmp_path, dict.fromkeys(names, "") | {"big.json": " " * (2 << 20), ".gitignore": "?.py", ".hpcignore": "!a.py"}
     )
     os.symlink(tmp_path, tmp_path / "src/loop")
+    os.symlink("src", tmp_path / "same")
+    os.symlink("knot", tmp_path / "knot")
+    write(tmp_path, {"fetched-1/a.py": ""})
     os.mkfifo(tmp_path / "pipe.txt")
     found = source_files.scan(str(tmp_path))
-    assert (list(found.files), found.too_large) == (["src/a.py"], ["big.json"])
+    assert (sorted(found.files), found.too_large) == (["same/a.py", "src/a.py"], ["big.json"])
 
 
 @pytest.mark.parametrize(

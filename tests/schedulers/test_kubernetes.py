@@ -13,7 +13,7 @@ import pytest
 import yaml
 from harness import until
 from pods import EXAMPLES, USER, in_lab
-from training import MODEL, assert_trains, recovers, repeats_gloo
+from training import MODEL, assert_trains, recovers
 
 from hpc_session.schedulers.kubernetes.pod_scheduler import RIGHTS
 
@@ -54,7 +54,7 @@ def waits(nb, options, words):
 
 @pytest.mark.gpu
 def test_eight_gpus_in_two_pods_train_recover_and_are_restored_after_an_eviction(hub):
-    hub.site["gpus_per_node"] = 4
+    hub.site["max_gpus_per_pod"] = 4
     (hub.folder / "layers.py").write_text("import torch\nclass Mine(torch.nn.Linear): pass")
     nb = hub.kernel()
     assert nb.ok("%hpc_ddp start --gpus 8", 300).views("monitor")
@@ -146,7 +146,6 @@ def test_the_cell_says_why_it_waits_or_cannot_start(hub):
     hub.assert_nothing_left()
 
 
-@repeats_gloo
 def test_it_waits_for_an_image_or_a_queue_and_gives_up_or_goes_on(hub):
     nb = hub.kernel()
     said = nb.fails("%hpc_ddp start --gpus 1 --container lab.invalid/other:1 --start-timeout 8s", kind="start_failed")
@@ -181,10 +180,9 @@ def test_the_manuals_rights_are_the_least_and_a_missing_one_is_named(hub):
     nb = hub.kernel(account="default")
     hub.configure(values["extraFiles"]["hpc-session"]["stringData"])
     assert "create jobs" in nb.fails("%hpc_ddp start --gpus 4 --scheduler kubernetes", kind="scheduler")
-    assert "create jobs" in nb.fails("%hpc_ddp start --gpus 8")
+    assert "create jobs" in nb.fails("%hpc_ddp start --gpus 8 --nodes 2")
 
 
-@repeats_gloo
 def test_doctor_checks_the_rights_and_the_probe_the_network(hub):
     hub.spawn()
     assert "all the rights" in hub.shell("doctor")
@@ -215,13 +213,13 @@ def test_a_killed_coordinator_and_a_deleted_notebook_pod_leave_nothing(hub):
     nb.ok("%%ddp\nunsaved = 1")
     nb.ok(f"%%local\nimport os; os.kill({hub.records()[0]['process']['pid']}, 9)")
     hub.assert_nothing_left(90)
-    nb.ok(f"{ON_CPUS} 1")
+    nb.ok(f"{ON_CPUS} 1 --setup 'unset HPC_DDP_TESTS_TIMEOUT_FACTOR'")
+    nb.ok("%%ddp\nunsaved = 1")
     assert {each["kind"] for each in hub.namespace.ours()} == {"Job", "Pod", "Secret"}
     hub.delete_pod()
     hub.assert_nothing_left()
 
 
-@repeats_gloo
 def test_an_exported_job_runs_on_two_pods_and_a_failure_on_one_fails_it(hub):
     code = (
         "%%ddp\nimport os; total = torch.ones(1); dist.all_reduce(total); assert not (rank and os.path.exists('bad'))"

@@ -1,11 +1,13 @@
 """A Job's manifest, and the states that the lab can't produce. Those follow Kubernetes' API reference."""
 
+from pathlib import Path
+
 import pytest
 
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol.request import Request
 from hpc_session.schedulers.catalog import FOR_PODS
-from hpc_session.schedulers.choice import make_plan
+from hpc_session.schedulers.choice import describe, make_plan
 from hpc_session.schedulers.kubernetes import manifest, pod_states
 from hpc_session.schedulers.site import Site
 from hpc_session.schedulers.status import JobEnd
@@ -21,6 +23,13 @@ VOLUMES = {
     "/var/run/secrets/kubernetes.io/serviceaccount": {"secret": {"secretName": "an-old-token"}},
     "/token": {"projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}},
 }
+VARIABLES = {
+    "JUPYTERHUB_USER": "ada",
+    "BUCKET": "s3://a-secret/$(JUPYTERHUB_USER)",
+    "JPY_API_TOKEN": "1",
+    "NVIDIA_VISIBLE_DEVICES": "none",
+    "AWS_WEB_IDENTITY_TOKEN_FILE": "/token/token",
+}
 POD = {
     "metadata": {"name": "jupyter-a", "uid": "1"},
     "spec": {
@@ -30,9 +39,7 @@ POD = {
                 "name": "notebook",
                 "image": "course:1",
                 "securityContext": {"privileged": True, "runAsUser": 0},
-                "env": [
-                    {"name": name, "value": "1"} for name in ("HF_HOME", "JPY_API_TOKEN", "NVIDIA_VISIBLE_DEVICES")
-                ],
+                "env": [{"name": name, "value": value} for name, value in VARIABLES.items()],
                 "volumeMounts": [{"name": f"v{n}", "mountPath": path} for n, path in enumerate(VOLUMES)],
             },
         ],
@@ -44,7 +51,7 @@ POD = {
 @pytest.fixture
 def plan(monkeypatch, tmp_path):
     def notebook_pod(request, site):
-        return manifest.NotebookPod(POD, {"course"}, (1000, 100), "/home/jovyan", not request.namespace)
+        return manifest.NotebookPod(POD, {"course"}, (1000, 100), "ada", "/home/jovyan", not request.namespace)
 
     def plan(*files, cwd="/home/jovyan/work", gpus_here=0, **options):
         site = Site({"KUBERNETES_SERVICE_HOST": "", "PATH": ""})
@@ -64,7 +71,8 @@ def worker(plan):
 
 def test_a_pod_with_enough_gpus_of_its_own_uses_them(plan):
     cases = [{}, {"gpus": 2}, {"cpu_ranks": 9}, {"gpus": 3}, {"gpus": 2, "nodes": 2}]
-    assert [plan(gpus_here=2, **each).scheduler for each in cases] == ["local"] * 3 + ["kubernetes"] * 2
+    chosen = [plan("[defaults]\nmax_gpus_per_pod = 1", gpus_here=2, **each).scheduler for each in cases]
+    assert chosen == ["local"] * 3 + ["kubernetes"] * 2
 
 
 def test_workers_take_what_another_node_can_have_and_no_token(plan):
@@ -80,7 +88,11 @@ def test_workers_take_what_another_node_can_have_and_no_token(plan):
         "/dev/shm": {"emptyDir"},
         manifest.SECRET_FOLDER: {"secret"},
     }
-    assert (container["image"], [each["name"] for each in container["env"]]) == ("course:1", ["HF_HOME"])
+    assert (container["image"], [each["name"] for each in container["env"]]) == (
+        "course:1",
+        ["HOME", "USER", "JUPYTERHUB_USER", "BUCKET"],
+    )
+    assert "a-secret" not in describe(made, Path())
     assert container["securityContext"] == {"runAsUser": 1000, "runAsGroup": 100}
     assert (spec["automountServiceAccountToken"], made.ephemeral) == (False, ["/home/jovyan"])
     assert "/scratch" in made.notes[0]
@@ -94,7 +106,7 @@ def test_another_namespace_gets_no_owner_which_would_delete_the_job_at_once(plan
 
 @pytest.mark.parametrize(("gpus", "pods", "each"), [(2, 1, 2), (6, 2, 3), (7, 2, 4), (8, 2, 4)])
 def test_options_become_resources(plan, gpus, pods, each):
-    made = plan("[defaults]\ngpus_per_node = 4", gpus=gpus, mem="2G", cpus_per_gpu=3, time="1h", queue="course")
+    made = plan("[defaults]\nmax_gpus_per_pod = 4", gpus=gpus, mem="2G", cpus_per_gpu=3, time="1h", queue="course")
     spec, container = worker(made)
     assert container["resources"]["limits"] == {"nvidia.com/gpu": str(each), "memory": "2048Mi", "cpu": str(3 * each)}
     assert (made.launch.job["spec"]["completions"], spec["activeDeadlineSeconds"]) == (pods, 3600)
@@ -110,10 +122,17 @@ spec:
   volumes: [{name: work, nfs: {server: a, path: /}}]
   containers:
     - volumeMounts: [{name: work, mountPath: /home/jovyan}]
-      resources: {limits: {rdma/ib: "1"}}
+      resources: {limits: {rdma/ib: "1", memory: 1Gi}}
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms: [{matchExpressions: [{key: pool, operator: Exists}]}]
 '''"""
-    spec, container = worker(made := plan(site, '[defaults.pod_template.spec]\npriorityClassName = "high"', gpus=1))
-    assert container["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/ib": "1"}
+    own = '[defaults.pod_template.spec]\npriorityClassName = "high"'
+    spec, container = worker(made := plan(site, own, gpus="a100:1", mem="2G"))
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "1", "rdma/ib": "1", "memory": "2048Mi"}
+    (required,) = spec["affinity"]["nodeAffinity"].values()
+    assert all("pool" in str(term) and "a100" in str(term) for term in required["nodeSelectorTerms"])
     assert (spec["priorityClassName"], len(spec["tolerations"]), made.ephemeral) == ("high", 2, [])
 
 
@@ -128,8 +147,8 @@ def test_a_bad_template_is_refused(plan, text):
 
 
 def test_a_command_stays_text():
-    job = manifest.job(Request(gpus=1), manifest.NotebookPod(POD), "job", "/", ["echo", "$(HF_HOME)"])
-    assert job["spec"]["template"]["spec"]["containers"][0]["command"] == ["echo", "$$(HF_HOME)"]
+    job = manifest.job(Request(gpus=1), manifest.NotebookPod(POD), "job", "/", "echo $(BUCKET)")
+    assert job["spec"]["template"]["spec"]["containers"][0]["command"][-1].endswith("echo $$(BUCKET)")
 
 
 def state(**fields):
@@ -168,4 +187,5 @@ def test_a_job_waits_for_its_queue_or_for_room_in_the_quota():
     assert pod_states.why_over(job, [], "", has_begun=False) is None
     assert "course" in pod_states.waiting(job, [], [], request).reason
     said = "exceeded quota: q, requested: {0}=2, used: {0}=3, limited: {0}=4".format("requests.nvidia.com/gpu")
-    assert pod_states.waiting({"spec": {}}, [], [{"message": said}], request).state == "queued"
+    status = pod_states.waiting({"spec": {}}, [], [{"reason": "FailedCreate", "message": said}], request)
+    assert (status.state, "quota" in status.reason) == ("queued", True)

@@ -82,7 +82,6 @@ class PodPlace(Place):
         self.home = self.folder / ".state"
         self.sockets.mkdir()
         self.variables = {
-            "HOME": str(self.folder),
             "HPC_DDP_HOME": str(self.home),
             "PATH": f"{BIN}:/usr/bin:/busybox",
             "PYTHONPATH": str(ROOT),
@@ -130,7 +129,16 @@ class PodPlace(Place):
         self.namespace.kubectl("wait", "--for=condition=Ready", f"pod/{self.pod}", "--timeout=100s")
 
     def enter(self, host=None):
-        words = ["--namespace", self.namespace.name, self.pod, "--", "env", "-C", str(self.folder)]
+        words = [
+            "--namespace",
+            self.namespace.name,
+            self.pod,
+            "--",
+            "env",
+            "-C",
+            str(self.folder),
+            f"HOME={self.folder}",
+        ]
         return [K8S_LAB, "run", "kubectl", "exec", *words]
 
     def kernel(self, **options):

@@ -19,6 +19,7 @@ class RemoteFiles:
 
     def __init__(self, send: Callable[[FileCall], None]) -> None:
         self._send, self._numbers = send, itertools.count(1)
+        self.is_reachable = True
         self._waiting: dict[int, queue.SimpleQueue[FileReply]] = {}
 
     def handle(self, reply: FileReply) -> None:
@@ -30,7 +31,7 @@ class RemoteFiles:
         replies = self._waiting[call.number] = queue.SimpleQueue()
         try:
             self._send(call)
-            return replies.get(timeout=timeouts.SAVE_STALL)
+            return replies.get(timeout=timeouts.SAVE_STALL * self.is_reachable)
         except queue.Empty:
             return FileReply(error="this node doesn't share that folder, and the coordinator does not answer")
         finally:

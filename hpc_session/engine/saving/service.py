@@ -282,6 +282,7 @@ class SaveService:
         )
         mailbox = Mailbox(dist.PrefixStore(f"{spec.prefix}/save/{job.token}", store), job.check)
         participant = Participant(spec.rank, capture, report, user_threads.activity() != "none", self._send)
+        self._remote.is_reachable = not order.is_alone
         Saver(order, participant, Folder(order.location, self._remote, job.note_work), mailbox).run()
 
     def _stream(self) -> Any | None:

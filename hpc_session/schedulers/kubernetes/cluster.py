@@ -54,9 +54,10 @@ class Cluster:
         except lightkube.ApiError as error:
             raise ApiRefusal(error.status.code or 0, error.status.message or "") from None
         except (httpx2.HTTPError, lightkube.ConfigError, msgspec.MsgspecError) as error:
-            server = self._client.config.cluster.server
+            server, is_of_tls = self._client.config.cluster.server, "SSL" in str(error)
+            cause = "Python does not accept its certificate." if is_of_tls else "A NetworkPolicy may block it."
             raise HpcSessionError(
-                f"Kubernetes' API server, {server}, does not answer ({error!r:.200}). A NetworkPolicy may block it.",
+                f"Kubernetes' API server, {server}, can't be reached ({error!r:.200}). {cause}",
                 "no_answer",
             ) from None
 

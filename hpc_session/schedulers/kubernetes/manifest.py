@@ -18,9 +18,15 @@ _LABELS = {"app.kubernetes.io/name": "hpc-session"}
 _KEPT_AFTER_END = round(timeouts.long(60))  # longer than the coordinator takes to read why
 # NVIDIA's operator, GKE, and Karpenter on AWS
 _GPU_TYPE_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name")
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_SWITCHED_OFF = {"automountServiceAccountToken": False, "enableServiceLinks": False}
 _SIDECARS = ("istio-proxy", "linkerd-proxy")
 _NOTEBOOKS_OWN = re.compile(r"(JUPYTER|JPY|NB_|MEM_|CPU_|EXTRA_RESOURCE_).*|\w+_VISIBLE_DEVICES")
 _ON_ANY_NODE = {"nfs", "cephfs", "glusterfs", "azureFile", "configMap", "secret", "projected", "downwardAPI", "image"}
+# GKE mounts it there, and leaves the path to the image.
+_FIND_DRIVER = """driver=/usr/local/nvidia/lib64
+[ ! -d $driver ] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$driver
+"""
 _UNSUPPORTED = ("account", "qos", "reservation", "extra", "directives", "launch", "whole_nodes")
 
 
@@ -31,6 +37,7 @@ class NotebookPod:
     pod: Json = field(default_factory=dict)
     shared_claims: set[str] = field(default_factory=set)  # those that several nodes can mount
     user: tuple[int, int] | None = None  # of this process, since an image may begin as root
+    user_name: str = ""
     home: str = "/"
     is_in_namespace: bool = True  # the workers'. Nothing in another can be referred to
 
@@ -84,22 +91,18 @@ def require_supported(request: Request) -> None:
         )
 
 
-def job(request: Request, notebook: NotebookPod, name: str, cwd: str, command: list[str]) -> Json:
+def job(request: Request, notebook: NotebookPod, name: str, cwd: str, script: str) -> Json:
     """Before the site's templates are applied."""
     pods, (volumes, mounts) = request.nodes or 1, _volumes(request, notebook, cwd)
-    container = _container(request, notebook) | {"command": [*map(_literal, command)], "volumeMounts": mounts}
+    command = ["bash", "-c", (_FIND_DRIVER + script).replace("$", "$$")]  # Kubernetes would expand $(NAME)
+    container = _container(request, notebook, mounts) | {"command": command, "volumeMounts": mounts}
     other_pods = {"labelSelector": {"matchLabels": {JOB_LABEL: name}}, "topologyKey": "kubernetes.io/hostname"}
     spec = {key: notebook.spec[key] for key in ("imagePullSecrets", "securityContext") if key in notebook.spec} | {
         "restartPolicy": "Never",
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
         "shareProcessNamespace": True,  # as the first process, a set-up command would ignore SIGTERM
         "terminationGracePeriodSeconds": request.end_margin or END_MARGIN,
-        "activeDeadlineSeconds": request.time,  # the Job's own would also count the time in the queue
         "tolerations": _tolerations(request, notebook),
-        "nodeSelector": _node_selector(request.constraint),
-        "affinity": _gpu_affinity(request.gpu_type)
-        | ({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [other_pods]}} if pods > 1 else {}),
+        "affinity": pods > 1 and {"podAntiAffinity": {_REQUIRED: [other_pods]}},
         "containers": [container],
         "volumes": volumes,
     }
@@ -120,7 +123,7 @@ def job(request: Request, notebook: NotebookPod, name: str, cwd: str, command: l
             "backoffLimit": 0,
             "template": {
                 "metadata": {"labels": _LABELS | {"sidecar.istio.io/inject": "false"}, "annotations": annotations},
-                "spec": {key: value for key, value in spec.items() if value or value is False},
+                "spec": {key: value for key, value in spec.items() if value} | _SWITCHED_OFF,
             },
         },
     }
@@ -151,37 +154,43 @@ def _as_owner(version: str, kind: str, owner: Json) -> Json:
     return {"apiVersion": version, "kind": kind, "name": owner["metadata"]["name"], "uid": owner["metadata"]["uid"]}
 
 
-def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in a command."""
-    return text.replace("$", "$$")
-
-
-def _container(request: Request, notebook: NotebookPod) -> Json:
-    own, each = notebook.container, per_pod(request)
+def _container(request: Request, notebook: NotebookPod, mounts: list[Json]) -> Json:
+    own = notebook.container
     if not (image := (request.container or own.get("image", "")).removeprefix("docker://")):
         raise HpcSessionError(
             "The notebook's own pod is not known, so name the workers' image with --container.", "usage"
         )
-    limits = {gpu_resource(request): str(each)} if request.gpus else {}
-    limits |= {"memory": f"{request.mem}Mi"} if request.mem else {}
-    limits |= {"cpu": str(each * request.cpus_per_gpu)} if request.cpus_per_gpu else {}
     # A privileged container would see all of its node's GPUs.
     security = {key: value for key, value in own.get("securityContext", {}).items() if key != "privileged"}
     security |= {"runAsUser": notebook.user[0], "runAsGroup": notebook.user[1]} if notebook.user else {}
-    env = [each for each in own.get("env", []) if not _NOTEBOOKS_OWN.fullmatch(each["name"])]
-    env = [each for each in env if request.inherit_variables and (notebook.is_in_namespace or "value" in each)]
-    # CUDA's images ask for all GPUs in this variable.
-    env += [] if request.gpus else [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     fields = {
         "name": CONTAINER,
         "image": image,
         "imagePullPolicy": None if request.container else own.get("imagePullPolicy"),
-        "resources": {"requests": {"cpu": str(each)} | limits, "limits": limits},
+        "resources": {"requests": {"cpu": str(per_pod(request))}},
         "securityContext": security,
-        "env": env,
+        "env": _variables(request, notebook, [mount["mountPath"] for mount in mounts]),
         "envFrom": request.inherit_variables and notebook.is_in_namespace and own.get("envFrom"),
     }
     return {key: value for key, value in fields.items() if value}
+
+
+def _variables(request: Request, notebook: NotebookPod, mounted: list[str]) -> list[Json]:
+    own = notebook.container
+    referred_to = {name for name in re.findall(r"\$\((\w+)\)", str(own)) if "TOKEN" not in name}
+    missing = tuple(path for each in own.get("volumeMounts", []) if (path := each["mountPath"]) not in mounted)
+
+    def is_passed_on(variable: Json) -> bool:
+        is_of_a_token = variable["name"].endswith("TOKEN_FILE") and variable.get("value", "").startswith(missing)
+        is_own = _NOTEBOOKS_OWN.fullmatch(variable["name"]) or is_of_a_token or not request.inherit_variables
+        return (notebook.is_in_namespace or "value" in variable) and (variable["name"] in referred_to or not is_own)
+
+    # A start-up script of the image may have set these, and another image may not know the user at all.
+    has_home = not request.container or any(map(PurePosixPath(notebook.home).is_relative_to, mounted))
+    values = {"HOME": notebook.home if has_home else "/tmp", "USER": notebook.user_name} if notebook.user else {}
+    values |= {} if request.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}  # CUDA's images ask for all GPUs there
+    passed_on = [each for each in own.get("env", []) if is_passed_on(each) and each["name"] not in values]
+    return [*({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()), *passed_on]
 
 
 def _volumes(request: Request, notebook: NotebookPod, cwd: str) -> tuple[list[Json], list[Json]]:
@@ -198,7 +207,7 @@ def _volumes(request: Request, notebook: NotebookPod, cwd: str) -> tuple[list[Js
         path = mount["mountPath"].rstrip("/")
         if notebook.is_shareable(volume := known[mount["name"]]) and not path.startswith("/var/run/secrets/"):
             volumes[volume["name"]], mounts[path] = volume, mount
-        elif any(PurePosixPath(folder).is_relative_to(path) for folder in (cwd, notebook.home)):
+        elif "emptyDir" in volume or any(PurePosixPath(folder).is_relative_to(path) for folder in (cwd, notebook.home)):
             add(path, {"emptyDir": {}})
     if request.container and cwd != "/" and not any(map(PurePosixPath(cwd).is_relative_to, mounts)):
         add(cwd, {"emptyDir": {}})
@@ -235,10 +244,34 @@ def _node_selector(constraint: str | None) -> Json:
     return {label: value for label, _, value in pairs}
 
 
-def _gpu_affinity(kind: str | None) -> Json:
-    terms = [{"matchExpressions": [{"key": key, "operator": "In", "values": [kind]}]} for key in _GPU_TYPE_LABELS]
-    any_of = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-    return {"nodeAffinity": any_of} if kind else {}
+def with_options(manifest: Json, request: Request) -> Json:
+    """After the templates, since what the user has asked for must hold."""
+    each = per_pod(request)
+    limits = {gpu_resource(request): str(each)} if request.gpus else {}
+    limits |= {"memory": f"{request.mem}Mi"} if request.mem else {}
+    limits |= {"cpu": str(each * request.cpus_per_gpu)} if request.cpus_per_gpu else {}
+    spec: Json = {
+        "containers": limits and [{"name": CONTAINER, "resources": {"requests": limits, "limits": limits}}],
+        "activeDeadlineSeconds": request.time,  # the Job's own would also count the time in the queue
+        "nodeSelector": _node_selector(request.constraint),
+    }
+    if request.gpu_type:  # one term must match, with all of its expressions
+        required = manifest["spec"]["template"]["spec"].get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+        kinds = [{"key": label, "operator": "In", "values": [request.gpu_type]} for label in _GPU_TYPE_LABELS]
+        terms = [
+            term | {"matchExpressions": [*term.get("matchExpressions", []), kind]}
+            for term in required.get("nodeSelectorTerms") or [{}]
+            for kind in kinds
+        ]
+        spec["affinity"] = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": terms}}}
+    return with_templates(manifest, [{"spec": {key: value for key, value in spec.items() if value}}])
+
+
+def without_values(manifest: Json) -> Json:
+    """For showing it. A hub may put a user's token into any variable."""
+    env = manifest["spec"]["template"]["spec"]["containers"][0].get("env", [])
+    hidden = [{"name": each["name"], "value": "(left out)"} for each in env if "value" in each]
+    return with_templates(manifest, [{"spec": {"containers": [{"env": hidden}]}}])
 
 
 def with_templates(manifest: Json, templates: Sequence[Json]) -> Json:

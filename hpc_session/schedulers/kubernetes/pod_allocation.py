@@ -46,7 +46,7 @@ class _PodLog(threading.Thread):
 
 
 class PodAllocation(Allocation):
-    has_job = True
+    has_job = needs_cancel_after_end = True
     network_advice = _NETWORK_ADVICE
 
     def __init__(self, plan: Plan, folder: Path) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_session.errors import HpcSessionError
-from hpc_session.protocol.request import Request
+from hpc_session.protocol.request import MAX_RANKS, Request
 from hpc_session.schedulers import node_script
 from hpc_session.schedulers.allocation import Allocation
 from hpc_session.schedulers.base import Scheduler
@@ -21,6 +21,7 @@ from hpc_session.schedulers.kubernetes.manifest import Json, NotebookPod
 from hpc_session.schedulers.plan import NewPods, Plan
 from hpc_session.schedulers.site import Site
 from hpc_session.schedulers.status import Grant
+from hpc_session.util import processes
 from hpc_session.util.templates import render
 from hpc_session.util.wording import count, join, some
 
@@ -30,6 +31,7 @@ RIGHTS = (
 )  # fmt: skip
 ASK_ADMINISTRATOR = "The hub's administrator can allow it: see the manual's page on Kubernetes."
 _TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+_WITH_DATA = {"persistentVolumeClaim", "hostPath", "csi", "ephemeral"}
 _AGENT = f"exec bash {manifest.SECRET_FOLDER}/agent.sh 3<{manifest.SECRET_FOLDER}/ticket"
 
 
@@ -38,6 +40,7 @@ class Kubernetes(Scheduler):
     title = "Kubernetes"
     submit_command = "kubectl create -f"
     job_suffix = ".yaml"
+    job_holds_variables = True
 
     def is_around(self, site: Site) -> bool:
         """Whether this is a pod."""
@@ -63,13 +66,14 @@ class Kubernetes(Scheduler):
                 "Say how many GPUs Kubernetes should allocate, as in --gpus 2. To run without GPUs, use --cpu-ranks 2.",
                 "usage",
             )
-        # A namespace's user may not list the nodes, so only --gpus-per-node can tell how large they are.
-        request = replace(request, nodes=request.nodes or 1, container_runtime=self.name)
+        # A namespace's user may not list the nodes, so only the configuration can tell how large they are.
+        nodes = request.nodes or -(-(request.gpus or 1) // (request.max_gpus_per_pod or MAX_RANKS))
+        request = replace(request, nodes=nodes, container_runtime=self.name)
         return replace(request, gpus_per_node=request.gpus_per_node and manifest.per_pod(request))
 
     def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:
         request, notebook = draft.request, self.notebook_pod(draft.request, site)
-        job = manifest.job(request, notebook, job_name, draft.cwd, ["bash", "-c", _AGENT])
+        job = manifest.job(request, notebook, job_name, draft.cwd, _AGENT)
         job = _finish(manifest.for_session(job, notebook), request)
         pods, each = request.nodes or 1, manifest.per_pod(request)
         draft.launch = NewPods(job, node_script.agent(draft) + "\n")
@@ -83,7 +87,9 @@ class Kubernetes(Scheduler):
         if request.gpus and (idle := pods * each - request.gpus):
             draft.notes.append(f"A Job's pods are all alike, so {count(idle, 'GPU')} more will be held, and not used.")
         if left := _left_behind(notebook, job):
-            draft.notes.append(f"The pods can't have the notebook's volumes at {some(left)}, which are on its node.")
+            draft.notes.append(
+                f"The pods can't have the notebook's volumes at {some(left)}. `pod_template` can add them."
+            )
         return draft
 
     def export(self, request: Request, site: Site, name: str, command: str, marker: str) -> str:
@@ -93,7 +99,7 @@ class Kubernetes(Scheduler):
             notebook.shared_claims.add(claim)
         script = render("export-pod.sh", marker=shlex.quote(marker), command=command, nodes=pods)
         job_name = f"{name.lower().encode('ascii', 'ignore').decode()[:40].strip('-') or 'job'}-{os.urandom(3).hex()}"
-        job = manifest.job(request, notebook, job_name, folder, ["bash", "-c", script])
+        job = manifest.job(request, notebook, job_name, folder, script)
         fields = {"HPC_DDP_POD_IP": "status.podIP", "HPC_DDP_JOB": "metadata.labels['controller-uid']"}
         env = [{"name": key, "valueFrom": {"fieldRef": {"fieldPath": path}}} for key, path in fields.items()]
         job = _finish(manifest.with_templates(job, [{"spec": {"containers": [{"env": env}]}}]), request)
@@ -103,10 +109,10 @@ class Kubernetes(Scheduler):
                 f"folder on a volume claim{' that is ReadWriteMany' * (pods > 1)}.",
                 "file",
             )
-        return self.as_text(job)
-
-    def as_text(self, job: Json) -> str:
         return str(_client().as_yaml(job))
+
+    def shown(self, job: Json) -> str:
+        return str(_client().as_yaml(manifest.without_values(job)))
 
     def open(self, plan: Plan, folder: Path) -> Allocation:
         _client()
@@ -124,7 +130,7 @@ class Kubernetes(Scheduler):
             pod = None  # as with rights in another namespace only
         if not (cluster and pod):
             return NotebookPod()
-        notebook = NotebookPod(pod, set(), (os.getuid(), os.getgid()), str(Path.home()))
+        notebook = NotebookPod(pod, set(), (os.getuid(), os.getgid()), processes.user_name(), str(Path.home()))
         notebook.is_in_namespace = cluster.namespace == cluster.own_namespace
         for volume in notebook.spec.get("volumes", []) if notebook.is_in_namespace else ():
             if name := volume.get("persistentVolumeClaim", {}).get("claimName"):
@@ -157,7 +163,7 @@ def _finish(job: Json, request: Request) -> Json:
     job = manifest.with_templates(job, [*map(_client().read_template, request.pod_template)])
     job["metadata"] |= {"namespace": request.namespace} if request.namespace else {}
     _client().require_valid(job)
-    return job
+    return manifest.with_options(job, request)
 
 
 def _left_behind(notebook: NotebookPod, job: Json) -> list[str]:
@@ -167,5 +173,5 @@ def _left_behind(notebook: NotebookPod, job: Json) -> list[str]:
         path
         for mount in notebook.container.get("volumeMounts", [])
         if (path := mount["mountPath"].rstrip("/")) not in taken
-        and manifest.volume_for(path, notebook.container, notebook.spec).keys() & {"persistentVolumeClaim", "hostPath"}
+        and manifest.volume_for(path, notebook.container, notebook.spec).keys() & _WITH_DATA
     ]

@@ -18,6 +18,7 @@ _DISRUPTIONS = {
     "DeletionByTaintManager": JobEnd.NODE_LOST,
     "DeletionByPodGC": JobEnd.NODE_LOST,
 }
+_OBSTACLES = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
 _NO_SUCH_IMAGE = re.compile("not found|unauthorized|denied|manifest unknown|forbidden|invalid", re.IGNORECASE)
 _CHECK_IMAGE = "Check --container, and that the notebook's pod has a pull secret for that registry."
 _CHECK_TEMPLATE = "Check pod_template in the configuration, or show this to the hub's administrator."
@@ -57,6 +58,10 @@ class Pod:
         return bool(self.data["spec"].get("nodeName"))
 
     @property
+    def is_deleted(self) -> bool:
+        return "deletionTimestamp" in self.data["metadata"]
+
+    @property
     def is_running(self) -> bool:
         return self.state("running") is not None
 
@@ -76,17 +81,17 @@ def why_over(job: Json | None, pods: Sequence[Pod], logs: str, has_begun: bool) 
             return found
     if not job or job["metadata"].get("deletionTimestamp"):
         return JobStatus("ended", cause=JobEnd.CANCELLED)
-    if job["spec"].get("suspend") and has_begun:  # as Kueue preempts. Resuming would make new pods
-        return JobStatus("ended", cause=JobEnd.PREEMPTED, advice="Its queue needed the GPUs. Start again.")
-    deleted = [pod for pod in pods if pod.data["metadata"].get("deletionTimestamp")]
+    if job["spec"].get("suspend"):  # as Kueue preempts. Resuming would make new pods
+        advice = "Its queue needed the GPUs. Start again."
+        return JobStatus("ended", cause=JobEnd.PREEMPTED, advice=advice) if has_begun else None
     for pod in pods:
-        if pod not in deleted and (found := _failure(pod, logs)):
+        if not pod.is_deleted and (found := _failure(pod, logs)):
             return found
     for condition in job.get("status", {}).get("conditions", []):
         if condition["type"] in ("Complete", "Failed", "FailureTarget") and condition["status"] == "True":
             is_deleted = condition.get("reason") == "BackoffLimitExceeded"  # since no pod shows a failure
             return JobStatus("ended", "its pods have ended", cause=JobEnd.CANCELLED if is_deleted else None)
-    return JobStatus("ended", cause=JobEnd.CANCELLED) if deleted else None
+    return JobStatus("ended", cause=JobEnd.CANCELLED) if has_begun and any(pod.is_deleted for pod in pods) else None
 
 
 def _ended_by_cluster(pod: Pod) -> JobStatus | None:
@@ -145,9 +150,11 @@ def subject(job: Json, pods: Sequence[Pod], request: Request) -> str:
 
 
 def waiting(job: Json, pods: Sequence[Pod], warnings: Sequence[Json], request: Request) -> JobStatus:
+    warnings = [event for event in warnings if event.get("reason") in _OBSTACLES]
     latest = max(warnings, key=lambda event: event.get("lastTimestamp") or "", default={}).get("message", "")
     if job["spec"].get("suspend"):
-        return JobStatus("queued", f"it waits for its turn in the queue {request.partition or ''}".rstrip())
+        queue = f"the queue {request.partition}" if request.partition else "a queue (--queue)"
+        return JobStatus("queued", f"it waits to be admitted by {queue}. That needs a queue with enough quota")
     if len(pods) < (request.nodes or 1):
         return _not_created(latest, request) if latest else JobStatus("queued", "its pods are being made")
     late = [pod for pod in pods if not pod.has_begun]
@@ -159,9 +166,7 @@ def waiting(job: Json, pods: Sequence[Pod], warnings: Sequence[Json], request: R
         reason = f"the image can't be pulled so far ({state.get('message', ''):.300})"
         return JobStatus("queued", reason, advice=_CHECK_IMAGE)
     said = state.get("message") or latest
-    if said and not re.search(
-        'FailedScheduling|nodes are available|"hpc-session"', said
-    ):  # that Secret follows at once
+    if said and '"hpc-session"' not in said:  # that Secret follows at once
         return JobStatus("queued", f"a pod can't start so far ({said:.300})", advice=_CHECK_TEMPLATE)
     advice = "If the image is large, raise --start-timeout."
     return JobStatus("queued", "the pods are starting, which is slow if a node must fetch the image", advice=advice)
@@ -185,7 +190,9 @@ def _not_created(said: str, request: Request) -> JobStatus:
 
 def _not_placed(said: str, request: Request) -> JobStatus:
     each = manifest.per_pod(request)
-    smaller = " (if nodes have fewer, add --gpus-per-node)" * (each > 1 and not request.gpus_per_node)
+    smaller = " (if nodes have fewer, add --gpus-per-node)" * (
+        each > 1 and not (request.gpus_per_node or request.max_gpus_per_pod)
+    )
     causes = {
         f"Insufficient {manifest.gpu_resource(request)}": f"{count(each, 'free GPU')}{smaller}",
         "Insufficient memory": "enough free memory (--mem)",

@@ -50,7 +50,8 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
             )
         files[values] = program.private.text()
     # The user's own words for the scheduler can set variables too, and must stand in the job's script.
-    modes = {values: 0o600, batch: 0o700 if request.extra or request.directives or request.pod_template else 0o777}
+    modes = {values: 0o600, batch: 0o700 if request.extra or request.directives else 0o777}
+    modes |= {batch: 0o600} if scheduler.job_holds_variables else {}
     try:
         for path, content in files.items():
             path.unlink(missing_ok=True)  # it would keep its mode
@@ -63,6 +64,10 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
     lines = [f"Wrote {target}, {batch} and {node}. Run it with: {scheduler.submit_command} {shlex.quote(str(batch))}"]
     if names := ["--setup" if name == "SETUP" else name for name in program.private.names]:
         lines.append(f"{values}, which only you can read, holds {some(names, 40)}. Keep it out of git.")
+    if scheduler.job_holds_variables:
+        lines.append(
+            f"{batch}, which only you can read, holds the variables of the notebook's pod. Keep it out of git."
+        )
     return "\n".join(lines + [f"Not carried over: {item}" for item in lost] + program.warnings)
 
 
