@@ -95,11 +95,11 @@ def _digests(
     return digests
 
 
-def _read(folder: str, name: bytes) -> file_link.Source | None:
+def _read(folder: str, name: bytes) -> file_link.SourceFile | None:
     """None for a file that Python could not import here either."""
     try:
         status = (path := Path(folder, os.fsdecode(name))).stat()
-        return file_link.Source(name, path.read_bytes(), status.st_mode & 0o777 | 0o600, status.st_mtime_ns)
+        return file_link.SourceFile(name, path.read_bytes(), status.st_mode & 0o777 | 0o600, status.st_mtime_ns)
     except (FileNotFoundError, PermissionError):
         return None
 

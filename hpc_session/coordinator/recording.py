@@ -52,7 +52,7 @@ _REPLACED: dict[type, dict[str, object]] = {
     plan.OwnJob: {"script": "", "agent_script": ""},
     plan.NewJob: {"script": "", "agent_script": "", "submit": []},
     plan.NewPods: {"job": {}, "agent_script": ""},
-    file_link.Source: {"data": b""},
+    file_link.SourceFile: {"data": b""},
     environment.Variable: {"value": b"", "at_launch": ""},
     client_link.UserAction: {"text": _LEFT_OUT},
     rank_link.BeforeEnd: {"source": _LEFT_OUT},

@@ -29,7 +29,7 @@ class Differences(Struct):
     surplus: list[bytes]  # it has got them earlier
 
 
-class Source(Struct, array_like=True):
+class SourceFile(Struct, array_like=True):
     name: bytes
     data: bytes
     mode: int
@@ -40,7 +40,7 @@ class PutSources(Message):
     """Answered by the paths that the node's own, differing files were moved to."""
 
     folder: bytes
-    sources: list[Source]
+    sources: list[SourceFile]
     deleted: list[bytes]
 
 

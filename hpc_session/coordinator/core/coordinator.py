@@ -4,7 +4,7 @@ Nothing behind `handle` reads a clock, a socket or a file. So tests drive it thr
 seconds, with messages in any order. The server makes the events, and carries out the effects.
 """
 
-from hpc_session.coordinator.core import events, exit_reasons
+from hpc_session.coordinator.core import events, exit_reasons, shutdown_steps
 from hpc_session.coordinator.core.client_requests import ClientRequests
 from hpc_session.coordinator.core.end_triggers import EndTriggers
 from hpc_session.coordinator.core.event_log import Observed
@@ -65,6 +65,7 @@ class Coordinator:
             case events.Tick(wall_time):
                 if not session.suspension.is_on:
                     session.tick(now)
+                    shutdown_steps.advance(session, now)
                     self.view.observe(now, wall_time)
                 if real - self._beat_at >= HEARTBEAT:
                     self._beat(real)

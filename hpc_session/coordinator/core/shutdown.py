@@ -40,6 +40,7 @@ _FOR_HANDLERS = 8.0  # a step after this shows that a handler won't end the trai
 _LONGEST_SAVE = 60.0  # between two steps, that a stop waits for
 _PRESS_EVERY = 2.0
 _TO_GIVE_UP = 10.0  # on a cell that is past its deadline, or on an agent
+_FILES_LOST = Remark("files_lost", "What the ranks wrote on their nodes, and was not fetched, is gone with those.")
 Step = Literal["abandon_cell", "run_before_end", "save", "end_ranks", "fetch_files", "end"]
 
 _BEGINS_WITH: dict[ShutdownState, Step] = {
@@ -208,20 +209,25 @@ class Shutdown:
         return replace(outcome, status="error", text=text, kind="broken" if self._left_out else "session_ended")
 
 
-def epilogue(before_end: Outcome) -> Remark:
+def epilogue(shutdown: Shutdown | None, before_end: Outcome | None, lacks_save: bool, has_files: bool) -> list[Remark]:
+    """`has_files`: the ranks have written some that would go with their nodes."""
+    remarks = list(shutdown.remarks) if shutdown else []
+    remarks += [_of_before_end(before_end)] if before_end else []
+    remarks += [_unsaved(shutdown.save if shutdown else None)] if lacks_save else []
+    return remarks + ([_FILES_LOST] if has_files and not (shutdown and shutdown.has_fetched) else [])
+
+
+def _of_before_end(before_end: Outcome) -> Remark:
     if before_end.status == "ok":
         return Remark("before_end_ran", "The before-end cell has run.")
     return Remark("before_end_failed", f"The before-end cell failed. {explain.headline(before_end)}.")
 
 
-def unsaved(save: client_link.SaveStatus | None) -> Remark:
+def _unsaved(save: client_link.SaveStatus | None) -> Remark:
     problem = save.problem.rstrip(".") if save else "the ranks were gone first"
     if save and save.manifest:
         return Remark("save_failed", f"The save could not be finished: {problem}.")
     return Remark("save_failed", f"The variables could not be saved at the end: {problem}.")
-
-
-FILES_LOST = Remark("files_lost", "What the ranks wrote on their nodes, and was not fetched, is gone with those.")
 
 
 def files_written(names: list[str], host: str) -> Remark:

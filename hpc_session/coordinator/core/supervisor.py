@@ -20,7 +20,7 @@ from hpc_session.coordinator.core.cells.cell_recovery import Recovery, remarks_i
 from hpc_session.coordinator.core.cells.pause import RESUMED, PauseAgreement, PausedCell
 from hpc_session.coordinator.core.drift_report import Drift
 from hpc_session.coordinator.core.event_log import Concluded, Observed
-from hpc_session.coordinator.core.events import CopyFiles, Outbox, Release, SaveRecording, WriteLog
+from hpc_session.coordinator.core.events import Outbox, Release, SaveRecording, WriteLog
 from hpc_session.coordinator.core.exit_reasons import Ending
 from hpc_session.coordinator.core.membership import layout
 from hpc_session.coordinator.core.membership.launcher import Launcher
@@ -30,8 +30,8 @@ from hpc_session.coordinator.core.monitor.summary import SummaryBuilder
 from hpc_session.coordinator.core.notebook_peer import Notebook
 from hpc_session.coordinator.core.queries import Queries
 from hpc_session.coordinator.core.saving.save_manager import SaveManager
-from hpc_session.coordinator.core.shutdown import FILES_LOST, Shutdown, epilogue, files_written, unsaved
-from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, ShutdownState, Trigger
+from hpc_session.coordinator.core.shutdown import Shutdown, epilogue, files_written
+from hpc_session.coordinator.core.states import CellState, Machine, RankState, SessionState, Trigger
 from hpc_session.coordinator.core.time_limits import Suspension, TimeLimits
 from hpc_session.errors import CellErrorKind, HpcSessionError
 from hpc_session.protocol import agent_link, client_link, messages, outcomes, pause_link, rank_link, save_link
@@ -112,8 +112,8 @@ class Supervisor:
         if not self.has_started or self.suspension.is_on:
             self.end(ending, now)
         elif not self.shutdown:
-            self._stop_paused(now)
-            saves = self._wants_final_save(ending)
+            self.stop_paused(now)
+            saves = self.wants_final_save(ending)
             self.shutdown = Shutdown(
                 ending, self.plan, self.limits, self.roster, self.cell, saves, self.outbox.events, now
             )
@@ -140,55 +140,27 @@ class Supervisor:
         self._break_off("session_ended", "The session has ended.", now)
         self.outbox.events.add(Concluded("session", ending.kind))
         self.saves.cancel("the session ended first")
-        remarks = self.shutdown.remarks if self.shutdown else []
         if self.limits.before_end and not self.transcripts.before_end:
             self.transcripts.begin_before_end(_NEVER_RAN, [], None, 0)
             why = f"It could not run: {self.why_broken or 'the ranks were gone first'}."
             why = f"It was not run, since {self.saves.doubt}." if self.saves.doubt else why
             self.transcripts.conclude(outcomes.Outcome(_NEVER_RAN, "error", [], why, kind="session_ended"))
-        if outcome := self.transcripts.before_end and self.transcripts.before_end.head.outcome:
-            remarks = [*remarks, epilogue(outcome)]
-        if self._wants_final_save(ending):
-            remarks = [*remarks, unsaved(self.shutdown.save if self.shutdown else None)]
-        if self._has_node_files and not (self.shutdown and self.shutdown.has_fetched):
-            remarks = [*remarks, FILES_LOST]
+        before_end = self.transcripts.before_end.head.outcome if self.transcripts.before_end else None
+        remarks = epilogue(self.shutdown, before_end, self.wants_final_save(ending), self._has_node_files)
         release.ending = dataclasses.replace(ending, epilogue=remarks)
 
-    def _wants_final_save(self, ending: Ending) -> bool:
+    def wants_final_save(self, ending: Ending) -> bool:
         """A user who has typed `stop` is done, unless the before-end cell has let them down."""
         outcome = self.transcripts.before_end and self.transcripts.before_end.head.outcome
         has_failed = bool(self.limits.before_end) and not (outcome and outcome.status == "ok")
         return self.saves.is_automatic and self.saves.has_unsaved and (ending.kind not in STOP_REASONS or has_failed)
 
-    def _watch_shutdown(self, shutdown: Shutdown, now: float) -> None:
-        while self.has_started and (self.cell or self.recovery or not self.saves.run):  # a save has its own deadline
-            if shutdown.state is ShutdownState.STOPPING:  # a cell in the pause had to end first
-                self._stop_paused(now)
-            if not (step := shutdown.next_step(self.cell, bool(self.cell or self.recovery), self.nodes.live, now)):
-                return
-            if step == "abandon_cell":
-                self._break_off("session_ended", "It did not react to the interrupt.", now)
-                busy = self.roster.within(RankState.RUNNING) | self.roster.within(RankState.RECOVERING)
-                self.roster.fire(busy, Trigger.ABANDON)
-                self.breakage = causes.GroupAborted()
-                self._settle(now)
-            elif step == "run_before_end" and not self.saves.doubt and (code := shutdown.before_end()):
-                if shutdown.has_stopped_a_cell:
-                    self.notebook.say(Remark("before_end_began", "Running the before-end cell."))
-                begin = client_link.BeginCell(code.ranks, self.launcher.epoch)
-                number = self.begin_cell(begin, now, is_from_notebook=False)
-                self.transcripts.begin_before_end(number, code.ranks, code.show, len(self.roster))
-                self.roster.order(code.ranks, rank_link.RunBeforeEnd(number, code))
-            elif step == "save" and self._wants_final_save(shutdown.ending):
-                shutdown.save = self.saves.begin("end")
-                self._tick_saves(now)
-            elif step == "end_ranks":
-                self.launcher.end_ranks()
-            elif step == "fetch_files":
-                nodes = [node for node, agent in enumerate(self.launcher.agents) if agent in shutdown.with_files]
-                self.outbox.add(CopyFiles(self.job_id or "", self.launcher.host_names, nodes, self.limits.margin))
-            elif step == "end":
-                self.end(shutdown.ending, now)
+    def abandon_cell(self, now: float) -> None:
+        self._break_off("session_ended", "It did not react to the interrupt.", now)
+        busy = self.roster.within(RankState.RUNNING) | self.roster.within(RankState.RECOVERING)
+        self.roster.fire(busy, Trigger.ABANDON)
+        self.breakage = causes.GroupAborted()
+        self._settle(now)
 
     def set_timeouts(self, changes: dict[str, int | None], now: float) -> dict[str, int | None]:
         values = self.limits.change(changes, now)
@@ -236,7 +208,7 @@ class Supervisor:
         number = self.begin_cell(client_link.BeginCell(None, self.launcher.epoch), now, is_from_notebook=False)
         return self.saves.begin_restore(request, number)
 
-    def _tick_saves(self, now: float) -> None:
+    def tick_saves(self, now: float) -> None:
         held, is_broken = self.saves.holds_ranks, self.state is SessionState.BROKEN
         self.saves.tick(self.cell, bool(self.recovery), is_broken, bool(self.shutdown), now)
         if held and not self.is_at_work:
@@ -507,7 +479,7 @@ class Supervisor:
         if self.cell and number in (None, self.cell.number):
             self.cell.interrupt(now)
         elif self.paused and number in (None, self.paused.number):
-            self._stop_paused(now)
+            self.stop_paused(now)
         for rank in self.roster.pick(self.roster.within(RankState.STUCK)):
             if number in (None, rank.cell):
                 self.roster.order([rank.rank], rank_link.Interrupt(rank.cell))
@@ -629,7 +601,7 @@ class Supervisor:
         else:
             self.notebook.say(RESUMED, paused.number, urgent=True)
 
-    def _stop_paused(self, now: float) -> None:
+    def stop_paused(self, now: float) -> None:
         if self.paused and self.state is SessionState.READY and not self.is_busy:
             self.resume(now, stops=True)
 
@@ -653,6 +625,4 @@ class Supervisor:
         self._tell_drift(now, patience=0.5 + self.roster.slack)
         self.queries.tick(self.roster, now)
         if self.has_started:
-            self._tick_saves(now)
-        if self.shutdown:
-            self._watch_shutdown(self.shutdown, now)
+            self.tick_saves(now)
