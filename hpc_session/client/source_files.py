@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ _TEXT = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf", ".gin", ".j
 @dataclass
 class SourceFiles:
     files: dict[str, os.stat_result] = field(default_factory=dict)  # by their names within the folder
+    folders: dict[str, str] = field(default_factory=dict)  # those at the top, and links with where they lead
     too_large: list[str] = field(default_factory=list)
 
 
@@ -55,8 +57,8 @@ class _IgnoreRules:
         return None
 
 
-def scan(folder: str) -> SourceFiles:
-    """Raises as soon as it has passed a limit."""
+def scan(folder: str, is_shared: Callable[[str], bool] = lambda _: False) -> SourceFiles:
+    """Raises as soon as it has passed a limit. `is_shared`: whether the nodes see a folder that a link leads to."""
     found, rules, seen, size = SourceFiles(), _IgnoreRules(folder), dict[str, int](), 0
     total = 0
 
@@ -66,15 +68,23 @@ def scan(folder: str) -> SourceFiles:
         total, seen[top] = total + 1, seen.get(top, 0) + 1
         if total > MOST_SEEN:
             raise _too_large(folder, f"{MOST_SEEN:,} files", seen)
-        is_wanted = not entry.name.startswith(RESCUED) if entry.is_dir() else entry.name.endswith(_CODE + _TEXT)
-        return not is_wanted or bool(rules.verdict(entry))
+        if entry.name.startswith((".", RESCUED)):
+            return True
+        if not entry.is_dir():
+            is_source = entry.name.endswith(_CODE + _TEXT)
+            return not is_source if (verdict := rules.verdict(entry)) is None else verdict
+        if entry.is_symlink() and is_shared(target := os.path.realpath(entry)):
+            found.folders[os.path.relpath(entry.path, folder)] = target
+            return True
+        found.folders |= {top: ""} if os.path.dirname(entry.path) == folder else {}
+        return bool(rules.verdict(entry))
 
     for entry in file_tree.walk(folder, is_skipped):
         try:
             name, status = os.path.relpath(entry.path, folder), entry.stat()
         except FileNotFoundError:
             continue
-        if status.st_size > LARGEST_TEXT and not name.endswith(_CODE):
+        if status.st_size > LARGEST_TEXT and name.endswith(_TEXT):
             found.too_large.append(name)
             continue
         found.files[name], size = status, size + status.st_size

@@ -4,10 +4,10 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from hpc_session.client import link, source_files
@@ -18,47 +18,58 @@ from hpc_session.util.units import format_bytes
 from hpc_session.util.wording import some
 
 Stamp = tuple[int, int, int]
+_FETCHED = "fetched.msgpack"
 
 
 @contextlib.contextmanager
-def asking_nodes(record: records.Record, engines: client_link.EngineList) -> Iterator[NodeAsker]:
+def asking_nodes(record: records.Record, engines: client_link.EngineList, seconds: float = 120) -> Iterator[NodeAsker]:
     with link.Link(record) as asker:
-        yield NodeAsker(engines.hosts, lambda ask: asker.ask(ask, client_link.Answers, ask.seconds + 10))
+        yield NodeAsker(engines.hosts, lambda ask: asker.ask(ask, client_link.Answers, seconds + 10), seconds)
 
 
-@dataclass
-class _Folder:
-    nodes: list[int]  # that can't see it
-    sent: dict[str, tuple[Stamp, str]] | None = None  # each file's, with its digest
+def note_fetched(record: records.Record, files: Iterable[Path]) -> None:
+    """As long as they stay as they are, these are not sent back."""
+    times = _fetched(record) | {os.fsencode(path): path.stat().st_mtime_ns for path in files}
+    records.write(records.folder(record.name) / _FETCHED, msgspec.msgpack.encode(times))
+
+
+def _fetched(record: records.Record) -> dict[bytes, int]:
+    path = records.folder(record.name) / _FETCHED
+    return msgspec.msgpack.decode(path.read_bytes(), type=dict[bytes, int]) if path.exists() else {}
 
 
 class SourceSync:
     def __init__(self, record: records.Record) -> None:
-        self._record, self._folders, self._lock = record, dict[str, _Folder](), threading.Lock()
-        self._latest = ""
+        self._record, self._lock = record, threading.Lock()
+        self._unable: dict[str, list[int]] = {}  # the nodes that can't see each folder
+        self._folder, self._digests, self._folders = "", dict[str, tuple[Stamp, str]](), dict[str, str]()  # as sent
 
     def update(self, cwd: bytes, engines: client_link.EngineList, tell: Callable[[list[str]], None]) -> None:
         """`tell` leaves out what it has told before."""
-        if not engines.has_other_hosts:
-            return
         with self._lock:
-            folder = os.fsdecode(cwd)
-            if folder not in self._folders:
-                with asking_nodes(self._record, engines) as asker:
-                    self._folders[folder] = _Folder(_unable_to_see(folder, asker))
-            if not (state := self._folders[folder]).nodes:
+            if not engines.has_other_hosts or not (nodes := self._unable_to_see(folder := os.fsdecode(cwd), engines)):
                 return
-            found = source_files.scan(folder)
-            notes = [_introduction([engines.hosts[node] for node in state.nodes])]
+            found = source_files.scan(folder, lambda target: not self._unable_to_see(target, engines))
+            fetched = _fetched(self._record)
+            for name, status in list(found.files.items()) if fetched else ():
+                if fetched.get(os.path.join(cwd, os.fsencode(name))) == status.st_mtime_ns:
+                    del found.files[name]
+            notes = [_introduction([engines.hosts[node] for node in nodes])]
             if found.too_large:
                 limit = format_bytes(source_files.LARGEST_TEXT)
                 notes.append(f"Not copied to the ranks, since they are over {limit}: {some(sorted(found.too_large))}.")
             tell([*map(messages.printable, notes)])
-            now = _digests(folder, found, state.sent or {})
-            if now != state.sent or folder != self._latest:  # folders can lie within each other
+            now = folder, _digests(folder, found, self._digests if folder == self._folder else {}), found.folders
+            if now != (self._folder, self._digests, self._folders):
                 with asking_nodes(self._record, engines) as asker:
-                    tell([*map(messages.printable, _send(folder, state.nodes, now, asker))])
-                state.sent, self._latest = now, folder
+                    tell([*map(messages.printable, _send(*now, nodes, asker))])
+                self._folder, self._digests, self._folders = now
+
+    def _unable_to_see(self, folder: str, engines: client_link.EngineList) -> list[int]:
+        if folder not in self._unable:
+            with asking_nodes(self._record, engines) as asker:
+                self._unable[folder] = _look_for_marker(folder, asker)
+        return self._unable[folder]
 
 
 def _introduction(hosts: list[str]) -> str:
@@ -68,8 +79,8 @@ def _introduction(hosts: list[str]) -> str:
     )
 
 
-def _unable_to_see(folder: str, asker: NodeAsker) -> list[int]:
-    """A folder of the same name may be another, so the nodes look for a new file."""
+def _look_for_marker(folder: str, asker: NodeAsker) -> list[int]:
+    """A folder of the same name may be another, so the nodes look for a new file. Returns those that miss it."""
     marker = Path(folder, f".hpc-session-{secrets.token_hex(8)}")
     with contextlib.suppress(OSError):
         marker.touch()
@@ -104,14 +115,13 @@ def _read(folder: str, name: bytes) -> file_link.SourceFile | None:
         return None
 
 
-def _send(folder: str, nodes: list[int], now: dict[str, tuple[Stamp, str]], asker: NodeAsker) -> Iterator[str]:
+def _send(
+    folder: str, now: dict[str, tuple[Stamp, str]], folders: dict[str, str], nodes: list[int], asker: NodeAsker
+) -> Iterator[str]:
     """Yields what the user must know."""
     path, digests = os.fsencode(folder), [(os.fsencode(name), digest) for name, (_, digest) in now.items()]
-    found = asker.each(file_link.CompareSources(path, digests), nodes, file_link.Differences)
-    for node, differences in found.items():
-        if differences.kept:
-            names = some(map(os.fsdecode, differences.kept))
-            yield f"The ranks on {asker.hosts[node]} have written their own {names}, and keep it."
+    made = [(os.fsencode(name), os.fsencode(target)) for name, target in folders.items()]
+    found = asker.each(file_link.CompareSources(path, digests, made), nodes, file_link.Differences)
     by_need: dict[tuple[tuple[bytes, ...], ...], list[int]] = {}
     for node, differences in found.items():
         deleted = sorted(name for name in differences.surplus if not os.path.exists(os.path.join(path, name)))

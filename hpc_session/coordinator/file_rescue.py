@@ -3,7 +3,6 @@
 import itertools
 import os
 import queue
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,8 +12,7 @@ from hpc_session.protocol import client_link, file_link, messages
 from hpc_session.protocol.file_link import NodeFile
 from hpc_session.protocol.outcomes import Remark
 from hpc_session.transport import node_copies
-from hpc_session.util.units import format_bytes
-from hpc_session.util.wording import count, some
+from hpc_session.util.wording import some
 
 PEER = b"rescue"  # it asks as a client does
 
@@ -33,36 +31,30 @@ class FileRescue:
 
     def run(self, order: events.CopyFiles) -> None:
         """Into a new folder, so that nothing is replaced. The newest go first, and half of the free space stays."""
-        folder, deadline = Path(self._cwd, file_link.RESCUED + order.job_id), time.monotonic() + order.seconds
-        asker, problems, found = node_copies.NodeAsker(order.hosts, self._ask), list[str](), {}
-
-        def on_progress(_: int) -> None:
-            if time.monotonic() > deadline:
-                raise HpcSessionError("The time was up (--end-margin).", "timeout")
-
+        asker, problems, found = node_copies.NodeAsker(order.hosts, self._ask), list[str](), []
         for node in order.nodes:
             try:
-                found[node] = asker.one(file_link.ListFiles(os.fsencode(self._cwd), None), node, list[NodeFile])
-            except HpcSessionError as error:
-                problems.append(str(error))
-        copier, room, names = node_copies.Copier(asker, on_progress), node_copies.free_space(folder) // 2, set()
-        first, again = {node: list[NodeFile]() for node in found}, {node: list[NodeFile]() for node in found}
-        for node, files in found.items():
-            problems += [f"There were over {file_link.MOST_FILES:,}."] * (len(files) > file_link.MOST_FILES)
-            for file in sorted(files, key=lambda file: -file.modified):
-                if file.size <= room:
-                    (again if file.name in names else first)[node].append(file)
-                    names.add(file.name)
-                    room -= file.size
-                else:
-                    problems.append("They would have taken over half of the free space.")
-        copies = [(node, files, folder, None) for node, files in first.items()]
-        for copy in [*copies, *((node, files, folder / f"node-{node}", folder) for node, files in again.items())]:
+                files = asker.one(file_link.ListFiles(os.fsencode(self._cwd), None), node, list[NodeFile])
+                problems += [f"There were over {file_link.MOST_FILES:,}."] * (len(files) > file_link.MOST_FILES)
+                found += [(node, file) for file in files]
+            except HpcSessionError:
+                problems.append(f"{order.hosts[node]} did not answer, so all that was only there is gone.")
+        folder, copier = node_copies.rescue_folder(self._cwd, order.job_id), node_copies.Copier(asker)
+        first = {file.name: node for node, file in reversed(found)}  # the other nodes' go into folders of their own
+        room, chosen = node_copies.free_space(folder) // 2, []
+        for node, file in sorted(found, key=lambda each: (first[each[1].name] != each[0], -each[1].modified)):
+            if file.size <= room:
+                chosen.append((node, first[file.name] == node, file))
+                room -= file.size
+            else:
+                problems.append("They would have taken over half of the free space.")
+        for (node, is_first), run in itertools.groupby(chosen, key=lambda each: each[:2]):
             try:
-                copier.copy(*copy)
+                own = (folder, None) if is_first else (folder / f"node-{node}", folder)
+                copier.copy(node, [file for _, _, file in run], *own)
             except HpcSessionError as error:
                 problems.append(str(error))
-        lost = {file for files in found.values() for file in files}.difference(copier.copied)
+        lost = {file for _, file in found}.difference(copier.copied)
         self._post(events.FilesCopied(_remarks(copier.copied, lost, problems, folder)))
 
 
@@ -70,12 +62,11 @@ def _remarks(copied: list[NodeFile], lost: set[NodeFile], problems: list[str], f
     remarks = []
     if copied:
         sizes = {file.name: file.size for file in copied}
-        text = (
-            f"What the ranks wrote ({count(len(sizes), 'file')}, {format_bytes(sum(sizes.values()))}) is in {folder}."
-        )
+        text = f"What the ranks wrote ({node_copies.describe(len(sizes), sum(sizes.values()))}) is in {folder}."
         remarks.append(Remark("files_fetched", messages.printable(text)))
     if lost or problems:
-        names = some(sorted({os.fsdecode(file.name) for file in lost})) or "any others"
+        names = some(sorted({os.fsdecode(file.name) for file in lost}))
         why = " ".join(dict.fromkeys(problems)) or "They were still being written."
-        remarks.append(Remark("files_lost", messages.printable(f"These files went with the nodes: {names}. {why}")))
+        text = f"These files went with the nodes: {names}. {why}" if names else why
+        remarks.append(Remark("files_lost", messages.printable(text)))
     return remarks

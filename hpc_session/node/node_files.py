@@ -5,6 +5,7 @@ import glob
 import heapq
 import itertools
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ from hpc_session.storage import mirrors, records
 from hpc_session.util import file_tree
 
 _LARGEST_SOURCE = 64 << 20
+_LOG = re.compile(rb"\.(log|txt|out|err|csv|tsv|jsonl)$|tfevents")  # of use while it is being written
 _Digests = list[tuple[bytes, str]]
 
 
@@ -53,9 +55,10 @@ class NodeFiles:
                     return os.path.exists(os.path.join(folder, marker))
                 ours = [*self._made, *self._read_copies()]
                 return os.path.isdir(folder) and not any(_is_within(each, [os.fsdecode(folder)]) for each in ours)
-            case file_link.CompareSources(folder, digests):
+            case file_link.CompareSources(folder, digests, folders):
+                _make_folders(local := self.make(folder), folders)
                 with self._keeping_copies():
-                    return self._compare(self.make(folder), digests)
+                    return self._compare(local, digests)
             case file_link.PutSources():
                 with self._keeping_copies():
                     return self._put(self.make(question.folder), question)
@@ -92,13 +95,13 @@ class NodeFiles:
 
     def _compare(self, folder: str, digests: _Digests) -> file_link.Differences:
         self._synced += [] if folder in self._synced else [folder]
-        found, wanted = file_link.Differences([], [], []), set()
+        found, wanted = file_link.Differences([], []), set()
         for name, digest in digests:
             wanted.add(path := os.path.join(folder, os.fsdecode(name)))
             if (here := _digest(path)) == digest:
                 self._note_copy(path, digest)
             elif here is None or self._copies.get(path) != digest:  # or only the ranks have changed it
-                (found.kept if self._is_ranks_own(path, here) else found.needed).append(name)
+                found.needed.append(name)
         surplus = [path for path in self._copies.keys() - wanted if _is_within(path, [folder])]
         found.surplus = [os.fsencode(os.path.relpath(path, folder)) for path in surplus]
         return found
@@ -108,12 +111,6 @@ class NodeFiles:
             return True
         return _is_within(path, self._disposable) and os.stat(path).st_ctime_ns < self._began  # it is the image's
 
-    def _is_ranks_own(self, path: str, digest: str | None) -> bool:
-        """Such as a log that was fetched, and has grown since."""
-        if self._is_dispensable(path, digest):
-            return False
-        return not path.endswith(".py") and os.stat(path).st_ctime_ns >= self._began
-
     def _put(self, folder: str, put: file_link.PutSources) -> list[bytes]:
         """Returns the new names of the node's own files that were in the way."""
         for path in (os.path.join(folder, os.fsdecode(name)) for name in put.deleted):
@@ -122,12 +119,10 @@ class NodeFiles:
         backups = []
         for source in put.sources:
             path, digest = os.path.join(folder, os.fsdecode(source.name)), xxhash.xxh3_128_hexdigest(source.data)
-            if (here := _digest(path)) == digest or self._is_ranks_own(path, here):
+            if (here := _digest(path)) == digest:
                 continue
             if not self._is_dispensable(path, here):
-                names = (f"{path}.~{number}~" for number in itertools.count(1))  # as `cp --backup` makes them
-                os.rename(path, backup := next(name for name in names if not os.path.lexists(name)))
-                backups.append(os.fsencode(backup))
+                backups.append(os.fsencode(file_tree.back_up(path)))
             (file := Path(path)).parent.mkdir(parents=True, exist_ok=True)
             records.write(file, source.data, source.mode)
             os.utime(path, ns=(source.modified, source.modified))
@@ -142,11 +137,13 @@ class NodeFiles:
     # The ranks' files
 
     def unfetched(self, folder: str) -> Iterator[NodeFile]:
-        for entry in itertools.chain.from_iterable(map(file_tree.walk, self.ephemeral)):
+        settings = os.path.expanduser("~/.")  # as those of programs
+        trees = (file_tree.walk(top, lambda entry: entry.path.startswith(settings)) for top in self.ephemeral)
+        for entry in itertools.chain.from_iterable(trees):
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat()
                 if status.st_ctime_ns >= self._began and self._safe.get(entry.path) != _stamp(status):
-                    yield _describe(entry.path, status, folder if _is_within(entry.path, [folder]) else "/")
+                    yield self._describe(entry.path, status, folder if _is_within(entry.path, [folder]) else "/")
 
     def _under(self, folder: str, given: str) -> Iterator[NodeFile]:
         """What lies outside the notebook's folder comes into it, under its last name."""
@@ -156,13 +153,17 @@ class NodeFiles:
             top = os.path.normpath(os.path.join(folder, match))
             base = folder if _is_within(top, [folder]) else os.path.dirname(top)
             if os.path.isfile(top):
-                yield _describe(top, os.stat(top), base)
+                yield self._describe(top, os.stat(top), base)
             for parent, _, names in os.walk(top):
                 for path in filter(os.path.isfile, (os.path.join(parent, name) for name in sorted(names))):
                     with contextlib.suppress(FileNotFoundError):
                         is_source = path in self._copies and self._safe.get(path) == _stamp(os.stat(path))
                         if not is_source and "__pycache__" not in parent:
-                            yield _describe(path, os.stat(path), base)
+                            yield self._describe(path, os.stat(path), base)
+
+    def _describe(self, path: str, status: os.stat_result, base: str) -> NodeFile:
+        name, earlier = os.path.relpath(path, base), self._safe.get(path, (0, 0))[1]
+        return NodeFile(os.fsencode(path), os.fsencode(name), *_stamp(status), earlier)
 
 
 def _list_of_copies() -> Path:
@@ -177,8 +178,12 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _describe(path: str, status: os.stat_result, base: str) -> NodeFile:
-    return NodeFile(os.fsencode(path), os.fsencode(os.path.relpath(path, base)), *_stamp(status))
+def _make_folders(top: str, folders: list[tuple[bytes, bytes]]) -> None:
+    for name, target in folders:
+        if not os.path.lexists(path := os.path.join(os.fsencode(top), name)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # by a node that shares this folder
+                os.symlink(target, path) if target else os.mkdir(path)
 
 
 def _digest(path: str) -> str | None:
@@ -192,8 +197,10 @@ def _digest(path: str) -> str | None:
 def _read(file: NodeFile, offset: int) -> bytes | None:
     try:
         with open(file.path, "rb") as opened:
-            data = os.pread(opened.fileno(), file_link.CHUNK, offset)
-            return data if _stamp(os.fstat(opened.fileno())) == (file.size, file.modified) else None
+            data = os.pread(opened.fileno(), min(file_link.CHUNK, file.size - offset), offset)
+            size, modified = _stamp(os.fstat(opened.fileno()))
+            has_only_grown = size >= file.size and _LOG.search(file.path)
+            return data if has_only_grown or (size, modified) == (file.size, file.modified) else None
     except FileNotFoundError:
         return None
     except OSError as error:

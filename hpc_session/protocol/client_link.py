@@ -45,7 +45,7 @@ class AskNodes(Message):
 
     question: FileQuestion
     nodes: list[int]
-    seconds: float = 120
+    seconds: float
 
 
 class GetSamples(Message):
@@ -181,6 +181,7 @@ class EngineList(Message):
     hosts: list[str] = []  # by the node's number
     nodes: list[int] = []  # by rank
     has_other_hosts: bool = False  # than the notebook's
+    cwd: str = ""  # the notebook's, at the start
 
 
 class Answers(Message):

@@ -21,11 +21,11 @@ class CompareSources(Message):
 
     folder: bytes
     digests: list[tuple[bytes, str]]  # of all source files, by their names within it
+    folders: list[tuple[bytes, bytes]]  # to be made. Each with where it leads, if it is a link
 
 
 class Differences(Struct):
     needed: list[bytes]
-    kept: list[bytes]  # the ranks have written their own
     surplus: list[bytes]  # it has got them earlier
 
 
@@ -56,6 +56,7 @@ class NodeFile(Struct, array_like=True, frozen=True):
     name: bytes  # where it belongs within the notebook's folder
     size: int
     modified: int
+    earlier: int = 0  # the time of the version of it that the notebook has, or has got
 
 
 class ReadFiles(Message):

@@ -15,17 +15,23 @@ import msgspec
 from hpc_session.errors import HpcSessionError
 from hpc_session.protocol import client_link, file_link
 from hpc_session.protocol.file_link import CHUNK, NodeFile
+from hpc_session.storage import records
+from hpc_session.util import file_tree
+from hpc_session.util.units import format_bytes
+from hpc_session.util.wording import count
 
 T = TypeVar("T")
 _MOST_PIECES = 1000
 
 
 class NodeAsker:
-    def __init__(self, hosts: Sequence[str], ask: Callable[[client_link.AskNodes], client_link.Answers]) -> None:
-        self.hosts, self._ask = hosts, ask
+    def __init__(
+        self, hosts: Sequence[str], ask: Callable[[client_link.AskNodes], client_link.Answers], seconds: float = 120
+    ) -> None:
+        self.hosts, self._ask, self._seconds = hosts, ask, seconds
 
     def each(self, question: file_link.FileQuestion, nodes: Sequence[int], kind: type[T]) -> dict[int, T]:
-        answers = self._ask(client_link.AskNodes(question, list(nodes)))
+        answers = self._ask(client_link.AskNodes(question, list(nodes), self._seconds))
         for node, (problem, why) in answers.missing.items():
             raise HpcSessionError(f"On {self.hosts[node]}: {why.rstrip('.')}.", problem)
         return {node: msgspec.convert(answers.values[node], kind) for node in nodes}
@@ -36,12 +42,13 @@ class NodeAsker:
 
 @dataclass
 class Copier:
-    """A file appears whole or not at all, and with the time that it has on its node."""
+    """A file appears whole or not at all, with its node's time. It replaces only an earlier version of itself."""
 
     asker: NodeAsker
-    on_progress: Callable[[int], None]  # with the bytes so far. It may raise
+    on_progress: Callable[[int], None] = lambda size: None
     copied: list[NodeFile] = field(default_factory=list)
     changed: list[NodeFile] = field(default_factory=list)  # while they were read
+    backups: list[str] = field(default_factory=list)  # of other files that were in the way
     size: int = 0
 
     def copy(self, node: int, files: Sequence[NodeFile], folder: Path, unless_as_in: Path | None = None) -> None:
@@ -69,6 +76,8 @@ class Copier:
                     (piece,) = self.asker.one(file_link.ReadFiles([(file, opened.tell())]), node, list[bytes | None])
             if piece is not None:
                 os.utime(draft, ns=(file.modified, file.modified))
+                if path.exists() and not is_version(path, file.earlier):
+                    self.backups.append(file_tree.back_up(str(path)))
                 draft.replace(path)
         except OSError as error:
             raise HpcSessionError(f"Cannot write {path}: {error.strerror}.", "file") from None
@@ -89,6 +98,20 @@ def target(folder: Path, file: NodeFile) -> Path:
     if (name := Path(os.fsdecode(file.name))).is_absolute() or ".." in name.parts:
         raise HpcSessionError(f"{name} would lie outside {folder}.", "file")
     return folder / name
+
+
+def is_version(path: Path, modified: int) -> bool:
+    """A file system may keep only whole seconds."""
+    return bool(modified) and path.stat().st_mtime_ns in (modified, modified // 10**9 * 10**9)
+
+
+def rescue_folder(cwd: str, job_id: str) -> Path:
+    """For the files that would go with a job's nodes."""
+    return (Path(cwd) if os.access(cwd, os.W_OK) else records.root().parent) / f"{file_link.RESCUED}{job_id}"
+
+
+def describe(number: int, size: int) -> str:
+    return count(number, "file") + f" of {format_bytes(size)}" * (size >= 1 << 20)
 
 
 def free_space(folder: Path) -> int:

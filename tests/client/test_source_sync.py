@@ -49,9 +49,11 @@ def test_data_environments_and_hidden_files_stay(tmp_path):
         "src/a.py",
         "b.py",
         "c.py",
+        "t.csv",
     ]
     write(
-        tmp_path, dict.fromkeys(names, "") | {"big.json": " " * (2 << 20), ".gitignore": "?.py", ".hpcignore": "!a.py"}
+        tmp_path,
+        dict.fromkeys(names, "") | {"big.json": " " * (2 << 20), ".gitignore": "?.py", ".hpcignore": "!a.py\n!*.csv"},
     )
     os.symlink(tmp_path, tmp_path / "src/loop")
     os.symlink("src", tmp_path / "same")
@@ -59,7 +61,7 @@ def test_data_environments_and_hidden_files_stay(tmp_path):
     write(tmp_path, {"fetched-1/a.py": ""})
     os.mkfifo(tmp_path / "pipe.txt")
     found = source_files.scan(str(tmp_path))
-    assert (sorted(found.files), found.too_large) == (["same/a.py", "src/a.py"], ["big.json"])
+    assert (sorted(found.files), found.too_large) == (["same/a.py", "src/a.py", "t.csv"], ["big.json"])
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,20 @@ torch.save(torch.arange(1_500_000) + rank, f'out/{rank}.pt')""")
         assert nb.value("[open('out/log.txt').read(), int(torch.load('out/1.pt')[-1])]") == ["0", 1_500_000]
         assert nb.each("open('out/log.txt').read()") == ["0", "1"]
         nb.ok("put('out/0.pt', 'newer')\n%hpc_ddp fetch out/0.pt")
-        assert nb.value("open('out/0.pt').read()") == "newer"
+        nb.ok("%hpc_ddp fetch out/log.txt --rank 1")
+        assert nb.value("[open(f'out/{name}').read() for name in ('0.pt.~1~', 'log.txt.~1~', 'log.txt')]") == [
+            "newer",
+            "0",
+            "1",
+        ]
+        nb.ok("%%ddp\nopen('out/log.txt', 'a').write('+')\n%hpc_ddp fetch out/log.txt --rank 1")
+        assert nb.value("[open('out/log.txt').read(), os.path.exists('out/log.txt.~2~')]") == ["1+", False]
+        assert nb.each("open('out/log.txt').read()") == ["0+", "1+"]
+        nb.ok("put('out/log.txt', 'edited')")
+        assert nb.each("[path.read_text() for path in sorted(pathlib.Path('out').glob('log*'))]") == [
+            ["edited", "0+"],
+            ["edited"],
+        ]
         nb.fails("%hpc_ddp fetch nothing", kind="file")
         nb.fails("%hpc_ddp fetch out --rank 2", kind="usage")
         nb.fails("%%ddp\nopen('last', 'w').close(); os.kill(os.getpid(), 9)", kind="died")

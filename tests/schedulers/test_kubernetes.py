@@ -85,6 +85,8 @@ def test_eight_gpus_in_two_pods_train_recover_and_are_restored_after_an_eviction
 
 def test_it_meets_the_schedulers_contract_and_files_travel_both_ways(hub):
     (hub.folder / "helper.py").write_text("def value(): return 1")
+    (hub.folder / "empty").mkdir()
+    (hub.folder / "runs").symlink_to(hub.shared)
     nb = hub.kernel()
     options = "--time 90m --mem 3G --setup 'export FROM_SETUP=$(echo 1)' --env 'TEXT=a b;$(c)'"
     nb.ok(f"%load_ext autoreload\n%autoreload 2\n%hpc_ddp start --cpu-ranks 3 --nodes 2 {options}")
@@ -105,17 +107,20 @@ def test_it_meets_the_schedulers_contract_and_files_travel_both_ways(hub):
     (hub.folder / "helper.py").write_text("def value(): return 2")
     (hub.folder / "train.py").write_text("import os, helper; open(f'ran{os.environ[\"RANK\"]}.pt', 'w').write('x')")
     assert nb.each("helper.value()") == [2] * 3
-    nb.ok(f"%%ddp\nprint('logged', rank); open('{hub.shared}/kept', 'w').close()\n%hpc_ddp run train.py")
+    nb.ok("%%ddp\nprint('logged', rank); open('runs/kept', 'w').close()\n%hpc_ddp run train.py")
     until(lambda: "logged 2" in nb.ok("%hpc_ddp logs --rank 2").text)
     assert (hub.shared / "kept").exists() and not list(hub.folder.glob("ran*"))
     until(lambda: "only on" in hub.shell("logs"))
     nb.ok("%hpc_ddp fetch 'ran*' --rank 2")
     assert [path.name for path in hub.folder.glob("ran*")] == ["ran2.pt"]
-    nb.ok("%%ddp --before-end\nopen('last.pt', 'w').write(str(rank // 2))")
+    nb.ok("%%ddp --before-end\nopen('empty/.last.pt', 'w').write(str(rank // 2))")
+    nb.ok("%%ddp --ranks 2\nopen('sparse', 'w').truncate(1 << 42)")
+    nb.fails("%hpc_ddp stop", kind="limit")
+    nb.ok("%%ddp --ranks 2\nos.remove('sparse')")
     nb.ok("%hpc_ddp stop")
     (rescued,) = hub.folder.glob("fetched-*")
     found = {str(path.relative_to(rescued)): path.read_text() for path in rescued.rglob("*.pt")}
-    assert found == {"ran0.pt": "x", "ran1.pt": "x", "last.pt": "0", "node-1/last.pt": "1"}
+    assert found == {"ran0.pt": "x", "ran1.pt": "x", "empty/.last.pt": "0", "node-1/empty/.last.pt": "1"}
     assert hub.end_kind() == "stopped"
     hub.assert_nothing_left()
 

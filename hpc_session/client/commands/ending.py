@@ -8,7 +8,7 @@ from typing import Any
 
 from hpc_session.client import frontend, link, registry
 from hpc_session.client.attachment import Attachment, CellRequest
-from hpc_session.client.commands import wait
+from hpc_session.client.commands import fetching, wait
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol import cell_link, client_link, rank_link
 from hpc_session.protocol.request import CHANGEABLE, flag
@@ -21,6 +21,8 @@ from hpc_session.util.wording import join
 def stop(record: records.Record, now: bool) -> None:
     """Shows how the ranks' work was ended. Raises if the before-end cell has failed, after the GPUs are given back."""
     was_live, began = records.is_live(record), time.time()
+    if was_live and (records.reload(record) or record).job_id and not now:
+        fetching.require_room(record)
     try:
         registry.stop(record, now=now)
     except KeyboardInterrupt:

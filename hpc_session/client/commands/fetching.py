@@ -4,14 +4,16 @@ import os
 from pathlib import Path
 
 from hpc_session.client import frontend, link
-from hpc_session.client.source_sync import asking_nodes
+from hpc_session.client.source_sync import asking_nodes, note_fetched
 from hpc_session.errors import HpcSessionError, Interrupted
 from hpc_session.protocol import client_link, file_link, messages
 from hpc_session.protocol.file_link import NodeFile
 from hpc_session.storage import records
 from hpc_session.transport import node_copies
 from hpc_session.util.units import format_bytes
-from hpc_session.util.wording import count, some
+from hpc_session.util.wording import some
+
+_BEFORE_STOP = 10
 
 
 def fetch(record: records.Record, path: str, rank: int | str | None) -> list[Path]:
@@ -34,37 +36,52 @@ def fetch(record: records.Record, path: str, rank: int | str | None) -> list[Pat
         chosen: dict[bytes, tuple[int, NodeFile]] = {}
         for node, files in found.items():
             chosen = {file.name: (node, file) for file in files} | chosen
-        ages = {file: _age(node_copies.target(folder, file), file) for _, file in chosen.values()}
-        wanted = [(node, file) for node, file in chosen.values() if ages[file] in ("absent", "older")]
+        targets = {file: node_copies.target(folder, file) for _, file in chosen.values()}
+        wanted = [(node, file) for node, file in chosen.values() if not _is_there(targets[file], file)]
         copier = _copy(asker, wanted, folder)
-    others = [file for files in found.values() for file in files if file != chosen[file.name][1]]
+    note_fetched(record, [targets[file] for file in copier.copied])
+    said = f"Fetched {node_copies.describe(len(copier.copied), copier.size)} into {folder}."
+    frontend.say(messages.printable(said if wanted else f"{path} is here already."))
+    others = [file for files in found.values() for file in files if file is not chosen[file.name][1]]
     notes = {
-        "Other nodes have their own {}. This is the lowest rank's, and --rank chooses another.": others,
-        "Not fetched, since the notebook's own is newer: {}. Rename that first.": [
-            file for file, age in ages.items() if age == "newer"
-        ],
-        "Not fetched, since the ranks are still writing them: {}. Try again.": copier.changed,
+        "Other nodes have their own {}. This is the lowest rank's, and --rank chooses another.": _names(others),
+        "Other files were in the way. They are now {}.": [os.path.relpath(name, folder) for name in copier.backups],
+        "Not fetched, since the ranks are still writing them: {}. Try again.": _names(copier.changed),
     }
-    replaced = sum(ages[file] == "older" for file in copier.copied)
-    said = f"Fetched {count(len(copier.copied), 'file')} ({format_bytes(copier.size)}) into {folder}"
-    said += f", in place of {count(replaced, 'older one')}." if replaced else "."
-    frontend.say(messages.printable(said if wanted or "same" not in ages.values() else f"{path} is here already."))
-    for note, files in notes.items():
-        if files:
-            names = some(sorted({os.fsdecode(file.name) for file in files}))
-            frontend.say(messages.printable(note.format(names)), "stderr")
-    here = [*copier.copied, *(file for file, age in ages.items() if age == "same")]
-    return sorted(node_copies.target(folder, file) for file in here)
+    for note, names in notes.items():
+        if names:
+            frontend.say(messages.printable(note.format(some(names))), "stderr")
+    return sorted(targets[file] for file in targets.keys() - copier.changed)
 
 
-def _age(path: Path, file: NodeFile) -> str:
-    """Of the notebook's own, against the node's. A file system may keep only whole seconds."""
-    if not path.exists():
-        return "absent"
-    status = path.stat()
-    if status.st_size == file.size and status.st_mtime_ns in (file.modified, file.modified // 10**9 * 10**9):
-        return "same"
-    return "newer" if status.st_mtime_ns > file.modified else "older"
+def require_room(record: records.Record) -> None:
+    """Before a typed `stop`, which copies the files that would go with the nodes."""
+    try:
+        engines = link.ask(record, client_link.GetEngines(), client_link.EngineList, _BEFORE_STOP)
+        with asking_nodes(record, engines, _BEFORE_STOP) as asker:
+            found = asker.each(file_link.ListFiles(b"/", None), range(len(engines.hosts)), list[NodeFile])
+    except HpcSessionError:  # such a session must be stopped all the more, and its end says what was lost
+        return
+    files = [file for its in found.values() for file in its]
+    size, room = (
+        sum(file.size for file in files),
+        node_copies.free_space(node_copies.rescue_folder(engines.cwd, "")) // 2,
+    )
+    if size > room or any(len(its) > file_link.MOST_FILES for its in found.values()):
+        raise HpcSessionError(
+            f"The ranks have written {node_copies.describe(len(files), size)}, which would go with their nodes. A stop "
+            f"copies at most {file_link.MOST_FILES:,} files of {format_bytes(room)}, so the session goes on. Use "
+            "`%hpc_ddp fetch PATH` for those that you need, and then `%hpc_ddp stop --now`.",
+            "limit",
+        )
+
+
+def _names(files: list[NodeFile]) -> list[str]:
+    return sorted({os.fsdecode(file.name) for file in files})
+
+
+def _is_there(path: Path, file: NodeFile) -> bool:
+    return path.exists() and path.stat().st_size == file.size and node_copies.is_version(path, file.modified)
 
 
 def _copy(asker: node_copies.NodeAsker, wanted: list[tuple[int, NodeFile]], folder: Path) -> node_copies.Copier:

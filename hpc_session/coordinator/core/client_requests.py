@@ -7,7 +7,7 @@ from hpc_session.coordinator.core.saving.save_run import participants
 from hpc_session.coordinator.core.states import RankState, SessionState
 from hpc_session.coordinator.core.supervisor import Supervisor
 from hpc_session.coordinator.core.view import View
-from hpc_session.protocol import client_link, outcomes, rank_link
+from hpc_session.protocol import client_link, messages, outcomes, rank_link
 from hpc_session.protocol.client_link import Refused
 from hpc_session.protocol.endings import STOP_REASONS
 
@@ -122,6 +122,7 @@ class ClientRequests:
             launcher.host_names,
             [numbers[rank.agent] for rank in roster],
             not self.session.plan.here,
+            messages.printable(self.session.plan.cwd),
         )
 
     def _pause(self) -> client_link.Done | Refused:

@@ -182,7 +182,6 @@ class CopyFiles:
     job_id: str
     hosts: list[str]  # of all nodes
     nodes: list[int]
-    seconds: int
 
 
 @dataclass

@@ -10,7 +10,7 @@ deadline, so that the GPUs are always given back.
 - BEFORE_END. The before-end cell runs, as a cell like any other, on the ranks that are sound.
 - SAVING. The variables are saved, for as long as that gets on.
 - EXITING. The ranks exit as kernels do. Their agents hold them to the deadline for that.
-- FETCHING. Files that would go with the nodes are copied into the notebook's folder.
+- FETCHING. Files that would go with the nodes are copied here. Only each piece has a deadline.
 
 A scheduler may kill the job in any state. `epilogue` says how far it got.
 """
@@ -134,7 +134,7 @@ class Shutdown:
                 return None
             return "fetch_files" if self.with_files and self._fire(Trigger.DONE, now) else "end"
         if self.state is ShutdownState.FETCHING:
-            return "end" if self.has_fetched or now > self._entered + self._limits.margin + _TO_GIVE_UP else None
+            return "end" if self.has_fetched else None
         if self.state is ShutdownState.SIGNAL_HANDLERS:
             if self._awaits_handlers(cell, now):
                 return None
@@ -234,6 +234,7 @@ def files_written(names: list[str], host: str) -> Remark:
     return Remark(
         "files_written",
         f"The ranks have written files that are only on {host}, such as {join(names)}. `%hpc_ddp fetch PATH` copies "
-        "them here. The rest are copied when the session ends, but a crash or `stop --now` would lose them.",
+        "them here. Those in the notebook's folder and your home are also copied when the session ends, but a crash or "
+        "`stop --now` would lose them.",
         names=tuple(names),
     )

@@ -39,7 +39,8 @@ def _take(step: Step, session: Supervisor, shutdown: Shutdown, now: float) -> No
         case "end_ranks":
             launcher.end_ranks()
         case "fetch_files":
-            nodes = [node for node, agent in enumerate(launcher.agents) if agent in shutdown.with_files]
-            session.outbox.add(CopyFiles(session.job_id or "", launcher.host_names, nodes, session.limits.margin))
+            meant = shutdown.with_files | (session.nodes.by_peer.keys() - session.nodes.live)  # so that a loss is named
+            nodes = [node for node, agent in enumerate(launcher.agents) if agent in meant]
+            session.outbox.add(CopyFiles(session.job_id or "", launcher.host_names, nodes))
         case "end":
             session.end(shutdown.ending, now)
