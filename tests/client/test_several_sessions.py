@@ -67,6 +67,7 @@ def test_a_second_session_evaluates_a_paused_training_and_keeps_its_own_saves(pl
 
 @pytest.mark.gpu
 @pytest.mark.cluster
+@pytest.mark.repeats("nccl")
 def test_sessions_share_the_notebooks_job_until_it_is_full(place):
     nb = place.kernel("login", ["salloc", "-N2", "--gpus-per-node=1", "--cpus-per-gpu=1"])
     for name in ("a", "b", "c --no-wait"):

@@ -137,6 +137,7 @@ train(5); good = {name: each.clone() for name, each in model.state_dict().items(
     assert nb.each("torch.equal(model.bias.to_local(), good['bias'].to_local())") == [True] * 2
 
 
+@pytest.mark.repeats("gloo")
 def test_a_stop_saves_if_the_before_end_cell_misses_a_rank(place):
     nb = place.kernel()
     nb.ok(START)
@@ -181,6 +182,7 @@ def test_on_a_full_disk_models_go_first_and_earlier_saves_stay(place, small_disk
     assert nb.each(BIAS) == bias
 
 
+@pytest.mark.repeats("gloo")
 def test_a_quota_or_a_kill_in_the_middle_of_a_save_leaves_the_earlier_one(place):
     nb = place.kernel()
     nb.ok(START)

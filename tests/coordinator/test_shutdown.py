@@ -265,6 +265,7 @@ def test_a_time_limit_on_this_machine_sends_the_signal_and_then_saves(place):
 
 @pytest.mark.both(needs=2)
 @pytest.mark.repeats("gloo")
+@pytest.mark.repeats("nccl")
 def test_ranks_save_even_when_the_coordinator_is_killed(place, backend):
     nb = place.kernel()
     nb.ok(backend.start(2))

@@ -239,6 +239,7 @@ def test_faults_of_our_own_are_told_once_and_cells_still_end(nb, tmp_path):
 
 
 @pytest.mark.both(needs=1)
+@pytest.mark.repeats("gloo")
 def test_a_start_proves_the_tracer_and_takes_any_environment(place, backend):
     large = {f"SITE_PATH_{number}": "/opt/software/lib:" * 1500 for number in range(6)}
     nb = place.kernel(FULL_NAME=os.fsdecode(b"Ren\xe9e"), NCCL_ODD=os.fsdecode(b"\xff"), **large)

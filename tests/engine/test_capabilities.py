@@ -59,6 +59,12 @@ def torchruns(shared_place, backend):
     return [json.loads((shared_place.folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+LEAN = {
+    "gloo": {"groups", "recovery", "ddp", "tracing", "default_group"},
+    "nccl": set(ON_GPUS) - {"groups", "recovery"},
+}
+
+
 @pytest.fixture(scope="module")
 def changed(shared_place, backend):
     """Restarts a session's two ranks with these changes, and returns the kernel."""
@@ -75,9 +81,10 @@ def changed(shared_place, backend):
 
 
 @pytest.fixture(scope="module")
-def failed_proofs(shared_place, backend):
+def failed_proofs(shared_place, backend, pytestconfig):
     """For each change that is tried on this backend."""
     modules = ON_GPUS if backend.on_gpu else renaming.modules()
+    modules = [each for each in modules if each in LEAN[backend.name] or not pytestconfig.getoption("lean")]
     changes = [change for module in modules for change in renaming.changes(module)]
     argv = [sys.executable, SUPPORT / "renaming.py", backend.name, *changes]
     lines = subprocess.check_output(argv, cwd=shared_place.folder, env=shared_place.env, timeout=300).splitlines()
@@ -85,7 +92,7 @@ def failed_proofs(shared_place, backend):
 
 
 def case(module):
-    return pytest.param(module, marks=[pytest.mark.repeats("nccl")] * (module in ("groups", "recovery")))
+    return pytest.param(module, marks=[pytest.mark.repeats(name) for name, kept in LEAN.items() if module not in kept])
 
 
 @pytest.mark.timeout(600)
@@ -110,6 +117,7 @@ def test_without_any_private_name_ddp_gives_torchruns_weights(changed, torchruns
         assert status["off"] or lot[0].startswith("signature") or unnoticed.search(lot[0]), lot
 
 
+@pytest.mark.repeats("nccl")
 def test_ranks_that_cant_be_freed_end_the_cell_and_a_better_torch_brings_recovery_back(changed):
     nb = changed("gone group_count")
     assert CAPABILITIES["recovery"].cost in nb.result.text
@@ -135,6 +143,7 @@ def test_nodes_that_differ_in_their_capabilities_are_refused_at_once(place, back
 
 
 @pytest.mark.repeats("nccl")
+@pytest.mark.repeats("gloo")
 def test_doctor_says_what_is_off_and_what_that_costs(place):
     (place.folder / "sitecustomize.py").write_text(
         "import sys\nif 'hpc_session.engine.proofs' in sys.orig_argv:\n"
@@ -144,6 +153,7 @@ def test_doctor_says_what_is_off_and_what_that_costs(place):
     assert [name for name, each in CAPABILITIES.items() if each.cost in said] == ["ddp", "training", "timers"], said
 
 
+@pytest.mark.repeats("nccl")
 def test_without_training_hooks_nothing_watches_the_steps_and_a_failed_cell_still_recovers(place, backend, torchruns):
     nb = place.kernel()
     nb.ok(f"{backend.start(2)} --training-hooks off")

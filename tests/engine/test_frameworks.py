@@ -266,6 +266,7 @@ accelerator.end_training()""")
 
 @pytest.mark.packages("accelerate", "transformers")
 @repeats_gloo
+@pytest.mark.repeats("nccl")
 def test_hugging_face_trainer_on_a_pretrained_model(nb, tmp_path, pretrained):
     result = nb.ok(f"""%%ddp
 import transformers
@@ -319,6 +320,8 @@ def test_a_sweep_and_embeddings_equal_a_plain_kernels(nb, shared_place, backend,
 weights = [trial(rate, 'plain') for rate in {rates}]
 vectors = torch.cat([embed(each) for each in {sentences}]).flatten().tolist()""")
     nb.ok(f"%%ddp{setup}encoder.to(device); shared = trainer_for(0.1, 'shared')")
+    contexts = "[torch._C._cuda_hasPrimaryContext(each) for each in range(torch.cuda.device_count())]"
+    before = nb.each(contexts)
     result = nb.ok(f"%%ddp --independent\nweights = trial({rates}[rank])")
     assert not (result.remarks or result.notices), result.text
     assert plain.wait(seconds=240).status == "ok", plain.result.text
@@ -359,7 +362,7 @@ assert piped.model.device == piped.device == device and piped('a sentence')""")
     )
     for vectors in ("vectors", "__import__('torch').cat(mapped)"):
         assert nb.value(f"{vectors}.flatten().tolist()") == pytest.approx(plain.value("vectors"), abs=1e-5)
-    assert "stray" not in [each["kind"] for each in nb.status()["findings"]]
+    assert not backend.on_gpu or nb.each(contexts) == before
     plain.close()
 
 
@@ -422,6 +425,7 @@ def test_sigterm_stops_lightning_on_a_step_and_the_before_end_cell_saves(nb, sha
 
 @repeats_gloo
 @pytest.mark.cluster
+@pytest.mark.repeats("nccl")
 def test_lightning_on_uneven_nodes_from_inside_a_real_one_task_step(place, backend):
     job = ["salloc", "-N2", "--gpus=3", "--cpus-per-gpu=1", "srun", "-N1", "-n1", "--gpus=1"]
     nb = place.kernel("login", job, KUBERNETES_PORT="tcp://127.0.0.1:443")

@@ -50,8 +50,11 @@ IN_NOISY_LOOPS = {
 }
 FORGET = "model2 = optimizer2 = ema = accelerator = None"  # or a later recipe's messages may name them
 # With --lean, the others are left to the long soak.
-LEAN = {"GAN": repeats_gloo, "Join": repeats_nccl, "accumulation by i % 3": repeats_gloo}
-LEAN |= dict.fromkeys(["LBFGS", "EMA in a helper object", "FSDP2 with optimizers in hooks"], repeats_nccl)
+LEAN = {"accumulation by i % 3": repeats_gloo, "EMA in a helper object": repeats_nccl, "GAN": repeats_nccl}
+ONLY_IN_A_FULL_RUN = (
+    "accumulation", "BatchNorm", "averaged model", "static_graph", "step counter", "pushed", "pipeline", "comm hook",
+    "ZeroRedundancyOptimizer", "chained schedulers",
+)  # fmt: skip
 
 
 def noisy_case(name):
@@ -94,7 +97,7 @@ def test_the_oracle_says_no_to_a_message_that_leaves_something_out(nb, monkeypat
 def case(name):
     marks = [pytest.mark.packages(*RECIPES[name].packages)]
     marks += [repeats_nccl] if name == "Hugging Face Trainer" else [repeats_gloo]
-    marks += [repeats_nccl] * (name in ("accumulation", "BatchNorm", "averaged model", "static_graph", "step counter"))
+    marks += [repeats_nccl] * (name in ONLY_IN_A_FULL_RUN)
     return pytest.param(name, marks=marks + ([needs_fsdp2] if "FSDP2" in name or name == "pipeline" else []))
 
 

@@ -60,6 +60,7 @@ def undisturbed(nb, set_up=SET_UP, code="train()"):
     return expected
 
 
+@pytest.mark.repeats("gloo")
 def test_nothing_that_is_done_in_a_pause_changes_the_training(nb, shared_place):
     expected = undisturbed(nb)
     step = pause(nb)
@@ -323,7 +324,7 @@ def state():
 """
 TRAINERS = [
     pytest.param(HUGGING_FACE, id="Hugging Face", marks=[pytest.mark.packages("transformers"), repeats_nccl]),
-    pytest.param(LIGHTNING, id="Lightning", marks=[pytest.mark.packages("lightning"), repeats_gloo]),
+    pytest.param(LIGHTNING, id="Lightning", marks=[pytest.mark.packages("lightning"), repeats_gloo, repeats_nccl]),
 ]
 
 

@@ -436,7 +436,7 @@ def position():
         pytest.param(
             HUGGING_FACE,
             id="Hugging Face with PEFT",
-            marks=[pytest.mark.packages("transformers", "peft"), repeats_nccl],
+            marks=[pytest.mark.packages("transformers", "peft"), repeats_nccl, repeats_gloo],
         ),
         pytest.param(LIGHTNING, id="Lightning", marks=[pytest.mark.packages("lightning"), repeats_gloo]),
     ],
@@ -477,6 +477,7 @@ def train():
 
 @pytest.mark.packages("accelerate")
 @repeats_nccl
+@pytest.mark.repeats("gloo")
 def test_a_loop_with_accelerate_goes_on(nb, backend):
     resize(nb, backend, 2)
     nb.ok(f"{ACCELERATE}\ntrain()")

@@ -146,6 +146,7 @@ def test_the_options_of_run(nb, shared_place):
 
 @both
 @repeats_gloo
+@pytest.mark.repeats("nccl")
 def test_an_exported_session_gives_the_notebooks_result_under_torchrun(nb, shared_place, backend):
     folder = shared_place.folder
     write(folder, {"data/src/helper.py": "V = 7", "helper.py": "V = 'beside the script'"})
