@@ -146,7 +146,11 @@ class Attachment:
 
     def send_sources(self, cwd: bytes | None = None) -> None:
         """To the nodes that can't see the notebook's folder."""
-        self._sources.update(cwd or self._env_watcher.look().cwd, self.engines(), self.tell_notes)
+        try:
+            self._sources.update(cwd or self._env_watcher.look().cwd, self.engines(), self.tell_notes)
+        except HpcSessionError as error:
+            if error.kind != "died":  # a lost node ends the session, which then refuses the cell and says why
+                raise
 
     def select(self, ranks: Ranks, option: str = "--ranks") -> list[int] | None:
         if ranks is None:

@@ -29,6 +29,7 @@ class Scheduler(ABC):
     submit_command: ClassVar[str] = "bash"  # what a user types before an exported job's file
     job_suffix: ClassVar[str] = ".sh"  # of that file
     job_holds_variables: ClassVar[bool] = False  # with their values, which may be secrets
+    job_sees_notebooks_folder: ClassVar[bool] = True  # or else it works in the folder that it is exported into
 
     @abstractmethod
     def plan(self, draft: Plan, site: Site, folder: Path, job_name: str) -> Plan:

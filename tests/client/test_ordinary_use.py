@@ -33,6 +33,7 @@ def export(place, monkeypatch, capsys):
     return export
 
 
+@pytest.mark.repeats("gloo")
 def test_an_export_keeps_values_private_and_its_job_gets_them_and_the_sessions_order_of_a_set(place):
     place.configure('[defaults]\nenv = {A = "hush-a"}\nsetup = ["export B=hush-b"]')
     (place.folder / "beside.py").touch()

@@ -160,6 +160,7 @@ def small_disk(place):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.repeats("gloo")
 def test_on_a_full_disk_models_go_first_and_earlier_saves_stay(place, small_disk):
     nb = place.kernel()
     nb.ok(f"{START} --save-dir disk")

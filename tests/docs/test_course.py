@@ -89,7 +89,10 @@ def run_notebook(kernel, path, changes):
 def on_both(number):
     """06 asks for two nodes, so on GPUs it needs the cluster."""
     needs = {"01": 2, "02": 4, "03": 2, "04": 4, "05": 2, "07": 3}.get(number)
-    repeats = pytest.mark.repeats("gloo" if number in ("01", "04", "06") else "nccl")
+    on_nccl = number in ("01", "04", "06")
+    repeats = pytest.mark.repeats(
+        *["gloo"] * (on_nccl or number == "05"), *["nccl"] * (not on_nccl)
+    )  # 05 takes minutes
     return pytest.param(number, marks=[pytest.mark.both(needs=needs) if needs else needs_fsdp2, repeats])
 
 
@@ -121,6 +124,7 @@ def test_the_words_hold_on_one_machine(place, number, request, backend):
 @pytest.mark.cluster
 @pytest.mark.repeats("nccl")
 @needs_fsdp2
+@pytest.mark.repeats("gloo")
 def test_the_words_hold_on_a_cluster(place, backend):
     if not backend.on_gpu:
         place.configure('[defaults]\ndevice = "cpu"')

@@ -148,6 +148,7 @@ check.Link = Watching""")
     assert re.search(r"rank 0 .*0% -> 95%", result.text)
 
 
+@pytest.mark.repeats("gloo")
 def test_one_mig_slice_works_and_several_are_explained(place, gpus):
     gpus.set({"uuid": "MIG-1111", "load": -3, "used": 500}, {"uuid": "MIG-2222", "load": -3})
     nb = place.kernel(CUDA_VISIBLE_DEVICES="MIG-1111,MIG-2222")

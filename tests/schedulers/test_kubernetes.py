@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pods
 import pytest
-import yaml
 from harness import until
 from pods import EXAMPLES, USER, in_lab
 from training import MODEL, assert_trains, recovers
 
 from hpc_session.schedulers.kubernetes.pod_scheduler import RIGHTS
 
+yaml = pytest.importorskip("yaml")
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
 ON_CPUS = "%hpc_ddp start --scheduler kubernetes --cpu-ranks"
 
@@ -188,6 +188,7 @@ def test_the_manuals_rights_are_the_least_and_a_missing_one_is_named(hub):
     assert "create jobs" in nb.fails("%hpc_ddp start --gpus 8 --nodes 2")
 
 
+@pytest.mark.repeats("gloo")
 def test_doctor_checks_the_rights_and_the_probe_the_network(hub):
     hub.spawn()
     assert "all the rights" in hub.shell("doctor")
@@ -230,10 +231,10 @@ def test_an_exported_job_runs_on_two_pods_and_a_failure_on_one_fails_it(hub):
         "%%ddp\nimport os; total = torch.ones(1); dist.all_reduce(total); assert not (rank and os.path.exists('bad'))"
     )
     cells = [f"{code}\nopen(f'sum{{rank}}', 'w').write(str(total.item())); dist.barrier()"]
-    (hub.shared / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": c} for c in cells]}))
+    (hub.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": c} for c in cells]}))
     nb, shape = hub.kernel(), "--scheduler kubernetes --cpu-ranks 2 --nodes 2"
-    nb.fails(f"%hpc_ddp export {hub.shared}/a.ipynb a.py {shape}", kind="file")
-    nb.ok(f"%cd {hub.shared}\n%hpc_ddp export a.ipynb a.py {shape}")
+    nb.fails(f"%hpc_ddp export a.ipynb a.py {shape}", kind="file")
+    nb.ok(f"%hpc_ddp export a.ipynb {hub.shared}/a.py {shape}")
 
     def outcome():
         hub.namespace.kubectl("create", "-f", "-", text=(hub.shared / "a.yaml").read_text())

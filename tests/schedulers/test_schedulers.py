@@ -116,6 +116,7 @@ def test_an_exported_job_takes_only_the_granted_gpus_where_all_are_visible(place
 
 
 @pytest.mark.parametrize("site", ["pbs"], indirect=True)
+@pytest.mark.repeats("gloo")
 def test_pbs_suspends_the_ranks_with_their_job_and_lets_them_save_although_its_launcher_exits(place, site):
     nb = site.kernel(place)
     nb.ok("%hpc_ddp start --gpus 2 --nodes 2 --device cpu")
@@ -183,6 +184,7 @@ else:
 
 
 @pytest.mark.parametrize("site", ["sge"], indirect=True)
+@pytest.mark.repeats("gloo")
 def test_a_notebook_inside_a_grid_engine_job_uses_its_grant_and_never_guesses_it(place, site):
     restored = " ".join(f"{name}={place.env[name]}" for name in ("PATH", "LD_LIBRARY_PATH"))  # the job loses both
     (place.folder / "inside.py").write_text(INSIDE)

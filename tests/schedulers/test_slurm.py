@@ -73,6 +73,7 @@ while not os.path.exists('seen'): torch.cuda._sleep(10**8); torch.cuda.synchroni
     assert ("SIGKILL" in result.error, ".cpp" in result.text) == (True, False), result.text
 
 
+@pytest.mark.repeats("gloo")
 def test_ranks_train_on_two_nodes_under_the_monitor_and_export_a_batch_job(place, gpus):
     for host, base in (("gpu01", 10), ("gpu02", 50)):
         gpus.set(*range(base, base + 4), host=host)
@@ -148,6 +149,7 @@ def test_inside_a_one_task_step_all_nodes_of_the_job_are_used(place):
     assert queue("%T") == ["RUNNING"]
 
 
+@pytest.mark.repeats("gloo")
 def test_inside_an_uneven_job_each_node_gives_all_of_its_gpus(place):
     nb = place.kernel("login", ["salloc", "--gpus=6", "--cpus-per-gpu=1"])
     nb.ok(f"{START} --gpus 6")
@@ -158,6 +160,7 @@ def listed(place, host="login"):
     return [(each["job_id"], each["state"]) for each in json.loads(place.shell("list", "--json", host=host))]
 
 
+@pytest.mark.repeats("gloo")
 def test_inside_a_job_without_gpus_a_new_job_inherits_nothing_and_another_host_can_only_cancel_that(place):
     nb = place.kernel("login", ["salloc", "-n1", "--mem=500", "srun"])
     (own,) = queue()

@@ -149,6 +149,7 @@ print('trained')""")
 
 
 @pytest.mark.browser
+@pytest.mark.repeats("gloo")
 def test_the_debugger_works_and_a_reload_and_a_rename_lose_nothing(place):
     start, context = "%load_ext hpc_session\n%hpc_ddp start --cpu-ranks 2", "jupyterapp.shell.currentWidget.context"
     with server(place) as url, chromium(place) as page:

@@ -63,10 +63,8 @@ def require_room(record: records.Record) -> None:
     except HpcSessionError:  # such a session must be stopped all the more, and its end says what was lost
         return
     files = [file for its in found.values() for file in its]
-    size, room = (
-        sum(file.size for file in files),
-        node_copies.free_space(node_copies.rescue_folder(engines.cwd, "")) // 2,
-    )
+    size = sum(file.size for file in files)
+    room = node_copies.free_space(node_copies.rescue_folder(engines.cwd, "")) // 2
     if size > room or any(len(its) > file_link.MOST_FILES for its in found.values()):
         raise HpcSessionError(
             f"The ranks have written {node_copies.describe(len(files), size)}, which would go with their nodes. A stop "

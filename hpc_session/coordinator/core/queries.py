@@ -59,7 +59,10 @@ class Queries:
                 dead = {node for node in query.awaited if self._nodes.by_peer[query.agents[node]].is_lost}
             if now > query.deadline or query.awaited <= dead:
                 query.answers.missing |= {
-                    rank: ("died", "dead") if rank in dead else ("no_answer", "no answer") for rank in query.awaited
+                    rank: ("died", "dead" if query.agents is None else "the node is lost")
+                    if rank in dead
+                    else ("no_answer", "no answer")
+                    for rank in query.awaited
                 }
                 self._outbox.send(query.peer, query.answers, query.request)
                 del self._open[number]

@@ -40,7 +40,7 @@ class Kubernetes(Scheduler):
     title = "Kubernetes"
     submit_command = "kubectl create -f"
     job_suffix = ".yaml"
-    job_holds_variables = True
+    job_holds_variables, job_sees_notebooks_folder = True, False
 
     def is_around(self, site: Site) -> bool:
         """Whether this is a pod."""

@@ -29,7 +29,7 @@ def write(program: Program, request: Request, scheduler: Scheduler, cwd: str, ta
             f"{taken[0]} exists, and export overwrites nothing by itself. Choose another name, or add --force.",
             "file",
         )
-    site = this_site()
+    site, cwd = this_site(), cwd if scheduler.job_sees_notebooks_folder else str(target.absolute().parent)
     request = containers.resolve(scheduler.resolve_tools(request, site), cwd)
     if isinstance(scheduler, BatchScheduler):
         request = scheduler.shape(request, site.survey(scheduler, request))
