@@ -261,7 +261,8 @@ def test_a_damaged_newer_or_foreign_save_changes_nothing(place):
 @pytest.mark.cluster
 @pytest.mark.both
 @pytest.mark.parametrize(
-    "end", [pytest.param("time_limit", marks=repeats_gloo), pytest.param("cancelled", marks=repeats_nccl)]
+    "end",
+    [pytest.param("time_limit", marks=[repeats_gloo, repeats_nccl]), pytest.param("cancelled", marks=repeats_nccl)],
 )
 def test_a_job_without_checkpoint_code_goes_on_after_its_end_on_slurm(place, backend, end):
     nb = place.kernel("login")

@@ -59,10 +59,7 @@ def torchruns(shared_place, backend):
     return [json.loads((shared_place.folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
-LEAN = {
-    "gloo": {"groups", "recovery", "ddp", "tracing", "default_group"},
-    "nccl": set(ON_GPUS) - {"groups", "recovery"},
-}
+LEAN = {"gloo": {"groups", "recovery", "ddp", "tracing", "default_group"}, "nccl": set()}
 
 
 @pytest.fixture(scope="module")

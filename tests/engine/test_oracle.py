@@ -53,7 +53,7 @@ FORGET = "model2 = optimizer2 = ema = accelerator = None"  # or a later recipe's
 LEAN = {"accumulation by i % 3": repeats_gloo, "EMA in a helper object": repeats_nccl, "GAN": repeats_nccl}
 ONLY_IN_A_FULL_RUN = (
     "accumulation", "BatchNorm", "averaged model", "static_graph", "step counter", "pushed", "pipeline", "comm hook",
-    "ZeroRedundancyOptimizer", "chained schedulers",
+    "ZeroRedundancyOptimizer", "chained schedulers", "DeepSpeed ZeRO-2", "FSDP2 x tensor parallel",
 )  # fmt: skip
 
 
